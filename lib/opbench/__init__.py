@@ -1,0 +1,54 @@
+"""Validate and time every backend of a PyTorch operator.
+
+Names load on first use, so that `import opbench.ops` in a training job brings in torch and nothing else.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opbench.dispatch import Declined, FallbackWarning, OpsProxy, is_strict_mode, op, set_strict_mode
+    from opbench.harness.availability import status
+    from opbench.store import load_run
+    from opbench.timing import bench, compare
+    from opbench.validation import Rule, check
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Declined",
+    "FallbackWarning",
+    "OpsProxy",
+    "Rule",
+    "bench",
+    "check",
+    "compare",
+    "is_strict_mode",
+    "load_run",
+    "op",
+    "set_strict_mode",
+    "status",
+]
+
+_HOMES = {
+    "Rule": "validation",
+    "bench": "timing",
+    "check": "validation",
+    "compare": "timing",
+    "load_run": "store",
+    "status": "harness.availability",
+}
+_PUBLIC_MODULES = ("jit", "ops", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PUBLIC_MODULES:
+        return import_module(f"opbench.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'opbench' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"opbench.{_HOMES.get(name, 'dispatch')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PUBLIC_MODULES]

@@ -1,0 +1,42 @@
+"""Which devices this machine has, and which one a call is for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MIXED = "mixed"
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def missing_device(devices: tuple[str, ...] | None) -> str | None:
+    """Why this machine can serve none of `devices`, or None when it can."""
+    if devices != ("cuda",) or torch.cuda.is_available():
+        return None
+    if torch.version.cuda is None:
+        return "no CUDA device: this build of torch is CPU-only"
+    return "no CUDA device is visible"
+
+
+def device_of(values: Iterable[Any]) -> str | None:
+    """The device type of the tensors among `values`: None without any, MIXED when they disagree."""
+    found = None
+    for value in values:
+        if isinstance(value, Tensor):
+            # `.device.type` builds two objects; these flags cost a fifth of that.
+            kind = "cpu" if value.is_cpu else "cuda" if value.is_cuda else value.device.type
+        elif isinstance(value, (list, tuple)):
+            kind = device_of(value) or ""
+        elif isinstance(value, dict):
+            kind = device_of(value.values()) or ""
+        else:
+            continue
+        if kind and kind != found:
+            if found is not None:
+                return MIXED
+            found = kind
+    return found
