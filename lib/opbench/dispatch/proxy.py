@@ -176,9 +176,11 @@ class OpsProxy:
             served = (devices,) if isinstance(devices, str) else tuple(devices)
         if automatic is None:
             automatic = name not in ON_REQUEST_ONLY
-        backend = Backend(
-            name, loader, checker, served, automatic, compiles_per_shape, dict(deviations or {})
+        self._add(
+            Backend(name, loader, checker, served, automatic, compiles_per_shape, dict(deviations or {}))
         )
+
+    def _add(self, backend: Backend) -> None:
         with _lock:
             self._backends = _in_order([*self.backends.values(), backend])
 

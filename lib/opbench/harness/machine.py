@@ -1,0 +1,101 @@
+"""The machine's description: hardware, package versions and memory."""
+
+import contextlib
+import math
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opbench
+from opbench.harness.errors import UsageError
+
+_PACKAGES = ("triton", "numpy", "cuda-bindings", "nvidia-cuda-nvrtc", "external_accel", "papermill")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def device_name(device: str) -> str:
+    """The product name of "cpu" or of a CUDA device."""
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_name(device)
+    return _proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware() -> dict[str, Any]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return {
+        "cpu": device_name("cpu"),
+        "cores": cpu_count(),
+        "memory_gib": round(_total_memory() / 2**30),
+        "gpus": [device_name(f"cuda:{index}") for index in range(gpus)],
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "python": platform.python_version(),
+        "opbench": opbench.__version__,
+        "torch": str(torch.__version__),
+    }
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def free_memory(device: str) -> int:
+    """Bytes that new tensors on this device may take."""
+    if device.startswith("cuda"):
+        return torch.cuda.mem_get_info(device)[0]
+    available = _proc_field("/proc/meminfo", "MemAvailable")
+    limit = min(_total_memory(), _memory_setting() or _total_memory())
+    return min(limit, int(available.split()[0]) * 1024) if available else limit
+
+
+def worker_memory_limit() -> int:
+    """A worker is stopped at this many bytes, before the system has to choose a victim."""
+    return _memory_setting() or int(0.9 * free_memory("cpu"))
+
+
+def resident_bytes(pid: int) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * _PAGE_BYTES
+    except OSError:
+        return 0
+
+
+def _memory_setting() -> int | None:
+    text = os.environ.get("OPBENCH_MEMORY_GIB")
+    if not text:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return int(float(text) * 2**30)
+    raise UsageError(f"OPBENCH_MEMORY_GIB must be a positive number, not {text!r}")
+
+
+def _total_memory() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _proc_field(path: str, name: str) -> str | None:
+    with contextlib.suppress(OSError), Path(path).open() as file:
+        for line in file:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return None
