@@ -1,0 +1,1 @@
+"""Frames in, figures out. No pyplot: nothing here touches global state."""
