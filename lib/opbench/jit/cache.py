@@ -1,0 +1,80 @@
+"""The on-disk build cache. Safe under concurrent threads and processes, and after a killed build."""
+
+import atexit
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OPBENCH_CACHE"):
+        return _writable(Path(chosen).expanduser().absolute())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return _writable(Path(home).absolute() / "opbench")
+
+
+def cached(name: str, key: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
+    """The file that `build(path)` writes, built at most once for each `key`.
+
+    `path` lies in a scratch folder, which `build` may use for other files.
+    """
+    digest = hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:24]
+    stem = re.sub(r"\W+", "_", name, flags=re.ASCII)[:60]
+    target = cache_folder() / f"{stem}-{digest}{suffix}"
+    if _intact(target):
+        return target
+    with FileLock(f"{target}.lock"):
+        if not _intact(target):
+            with tempfile.TemporaryDirectory(dir=target.parent, prefix="building-") as scratch:
+                built = Path(scratch) / target.name
+                build(built)
+                _checksum_file(target).write_text(_checksum(built))
+                built.replace(target)
+    return target
+
+
+def _intact(target: Path) -> bool:
+    # Loading a truncated library kills the process with SIGBUS, so it must be noticed first.
+    try:
+        return _checksum_file(target).read_bytes() == _checksum(target).encode()
+    except OSError:
+        return False
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _checksum_file(target: Path) -> Path:
+    return target.with_name(f"{target.name}.sha256")
+
+
+def _writable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return _temporary_stand_in(folder, error.strerror)
+    return folder
+
+
+@functools.cache
+def _temporary_stand_in(folder: Path, reason: str | None) -> Path:
+    warnings.warn(
+        f"cannot write to the build cache {folder} ({reason}), so every process rebuilds its kernels; "
+        "set OPBENCH_CACHE to a writable folder",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    stand_in = Path(tempfile.mkdtemp(prefix="opbench-"))
+    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
+    return stand_in

@@ -1,0 +1,1 @@
+"""Run CUDA and Triton kernels on the CPU, for validation."""

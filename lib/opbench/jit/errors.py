@@ -1,0 +1,9 @@
+"""What can go wrong between a kernel's source and its result."""
+
+
+class BuildError(RuntimeError):
+    """A kernel could not be built. The message is the compiler's, or names the missing tool."""
+
+
+class KernelFault(RuntimeError):
+    """An emulated kernel did something that is undefined on a GPU."""

@@ -1,0 +1,40 @@
+"""The shape of a CUDA launch, held to the limits of every GPU from sm_80 on."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Extent = int | Sequence[int]
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+
+    @classmethod
+    def checked(cls, grid: Extent, block: Extent, shared_bytes: int) -> "Geometry":
+        geometry = cls(
+            checked_extent("grid", grid, MAX_GRID), checked_extent("block", block, MAX_BLOCK), shared_bytes
+        )
+        if not 1 <= math.prod(geometry.block) <= MAX_THREADS:
+            raise ValueError(f"a block holds 1 to {MAX_THREADS} threads, not {block}")
+        if not 0 <= shared_bytes < 2**31:
+            raise ValueError(f"shared_bytes cannot be {shared_bytes}")
+        return geometry
+
+
+def checked_extent(what: str, extent: Extent, limits: tuple[int, int, int]) -> tuple[int, ...]:
+    """`extent` as three sizes."""
+    sizes = tuple(map(operator.index, extent if isinstance(extent, Sequence) else (extent,)))
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"a {what} has one to three dimensions, not {extent}")
+    sizes += (1,) * (3 - len(sizes))
+    if not all(0 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
+        raise ValueError(f"the {what} {sizes} is outside CUDA's limits of {limits}")
+    return sizes

@@ -1,0 +1,200 @@
+// Vectors of float32 for CPU kernels, loaded from and stored to float32, float16 and bfloat16.
+// Written with the compiler's portable vector types; AVX-512 and AVX2 get shortcuts.
+#pragma once
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+#define OPBENCH_AVX512
+#elif defined(__AVX2__) && defined(__F16C__)
+#define OPBENCH_AVX2
+#endif
+#if defined(OPBENCH_AVX512) || defined(OPBENCH_AVX2)
+#include <immintrin.h>
+#endif
+
+#define OPBENCH_INLINE inline __attribute__((always_inline))
+
+namespace opbench {
+
+struct Float16 { uint16_t bits; };
+struct BFloat16 { uint16_t bits; };
+
+#if defined(OPBENCH_AVX512)
+constexpr int kLanes = 16;
+#elif defined(OPBENCH_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+// A lane count that is known at compile time to fill the vector.
+using AllLanes = std::integral_constant<int, kLanes>;
+
+OPBENCH_INLINE Floats splat(float value) { return value - Floats{}; }
+
+OPBENCH_INLINE Bits zero_extend(Halves halves) {
+#if defined(OPBENCH_AVX512)
+  return Bits(_mm512_cvtepu16_epi32(__m256i(halves)));
+#elif defined(OPBENCH_AVX2)
+  return Bits(_mm256_cvtepu16_epi32(__m128i(halves)));
+#else
+  return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+// Every lane must be below 2^16.
+OPBENCH_INLINE Halves pack(Bits bits) {
+#if defined(OPBENCH_AVX512)
+  return Halves(_mm512_cvtepi32_epi16(__m512i(bits)));
+#elif defined(OPBENCH_AVX2)
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1)));
+#else
+  return __builtin_convertvector(bits, Halves);
+#endif
+}
+
+// How a type's elements lie in memory, and their conversions. Narrowing rounds to nearest, ties to even.
+template <class T> struct Format;
+
+template <> struct Format<float> {
+  using Raw = Floats;
+  static OPBENCH_INLINE Floats widen(Raw raw) { return raw; }
+  static OPBENCH_INLINE Raw narrow(Floats values) { return values; }
+};
+
+template <> struct Format<BFloat16> {
+  using Raw = Halves;
+  static OPBENCH_INLINE Floats widen(Raw raw) { return Floats(zero_extend(raw) << 16); }
+  static OPBENCH_INLINE Raw narrow(Floats values) {
+    Bits bits = Bits(values);
+    Bits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return pack(values == values ? rounded : Bits{} + 0x7fc0);
+  }
+};
+
+template <> struct Format<Float16> {
+  using Raw = Halves;
+#if defined(OPBENCH_AVX512)
+  static OPBENCH_INLINE Floats widen(Raw raw) { return _mm512_cvtph_ps(__m256i(raw)); }
+  static OPBENCH_INLINE Raw narrow(Floats values) { return Raw(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(OPBENCH_AVX2)
+  static OPBENCH_INLINE Floats widen(Raw raw) { return _mm256_cvtph_ps(__m128i(raw)); }
+  static OPBENCH_INLINE Raw narrow(Floats values) { return Raw(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+  static OPBENCH_INLINE Floats widen(Raw raw) {
+    Bits bits = zero_extend(raw), magnitude = bits & 0x7fff;
+    Bits normal = (magnitude << 13) + ((127 - 15) << 23);
+    Bits subnormal = Bits(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
+    Bits result = magnitude < 0x0400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+    return Floats(result | (bits & 0x8000) << 16);
+  }
+  static OPBENCH_INLINE Raw narrow(Floats values) {
+    Bits magnitude = Bits(values) & 0x7fffffff;
+    Floats size = Floats(magnitude);
+    Bits normal = (magnitude - ((127 - 15) << 23) + 0x0fff + (magnitude >> 13 & 1)) >> 13;
+    // Floats near one half are 2^-24 apart, like subnormal float16, so the addition does the rounding.
+    Bits subnormal = Bits(size + 0.5f) - Bits(splat(0.5f));
+    Bits special = size == size ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+    Bits result = size < 0x1p-14f ? subnormal : size < 65536.0f ? normal : special;
+    return pack(result | (Bits(values) >> 16 & 0x8000));
+  }
+#endif
+};
+
+// Loads and stores need no alignment. With a count, they touch only that many elements; the rest load as 0.
+template <class T> OPBENCH_INLINE Floats load(const T* from, AllLanes = {}) {
+  typename Format<T>::Raw raw;
+  std::memcpy(&raw, from, sizeof raw);
+  return Format<T>::widen(raw);
+}
+
+template <class T> OPBENCH_INLINE void store(T* to, Floats values, AllLanes = {}) {
+  auto raw = Format<T>::narrow(values);
+  std::memcpy(to, &raw, sizeof raw);
+}
+
+template <class T> OPBENCH_INLINE Floats load(const T* from, int count) {
+  typename Format<T>::Raw raw = {};
+#if defined(OPBENCH_AVX512)
+  if constexpr (sizeof(T) == 4) raw = _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else raw = Halves(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
+#else
+  std::memcpy(&raw, from, count * sizeof(T));
+#endif
+  return Format<T>::widen(raw);
+}
+
+template <class T> OPBENCH_INLINE void store(T* to, Floats values, int count) {
+  auto raw = Format<T>::narrow(values);
+#if defined(OPBENCH_AVX512)
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, raw);
+  else _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(raw));
+#else
+  std::memcpy(to, &raw, count * sizeof(T));
+#endif
+}
+
+// Calls `body(index, count)` for each vector of `size` elements. Only the last count can be partial.
+template <class Body> OPBENCH_INLINE void for_vectors(int64_t size, Body body) {
+  int64_t index = 0;
+  for (; index + kLanes <= size; index += kLanes) body(index, AllLanes{});
+  if (index < size) body(index, int(size - index));
+}
+
+OPBENCH_INLINE float sum_lanes(Floats values) {
+#if defined(OPBENCH_AVX512)
+  return _mm512_reduce_add_ps(values);
+#else
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += values[lane];
+  return total;
+#endif
+}
+
+// The sum of `term(index, count)` over the vectors of `size` elements. Unused lanes of a term must be 0.
+// Four accumulators hide the adder's latency; adding them up block by block keeps long sums accurate.
+template <class Term> OPBENCH_INLINE float sum_vectors(int64_t size, Term term) {
+  constexpr int64_t kStep = 4 * kLanes, kBlock = 64 * kStep;
+  Floats total = {};
+  int64_t index = 0;
+  while (index + kStep <= size) {
+    Floats a = {}, b = {}, c = {}, d = {};
+    for (int64_t stop = index + kBlock < size ? index + kBlock : size; index + kStep <= stop; index += kStep) {
+      a += term(index, AllLanes{});
+      b += term(index + kLanes, AllLanes{});
+      c += term(index + 2 * kLanes, AllLanes{});
+      d += term(index + 3 * kLanes, AllLanes{});
+    }
+    total += (a + b) + (c + d);
+  }
+  for_vectors(size - index, [&](int64_t offset, auto count) { total += term(index + offset, count); });
+  return sum_lanes(total);
+}
+
+// e^x to about one ulp. Overflows to infinity and keeps NaN. Results below 2^-125 stay there instead
+// of going subnormal, which would cost a hundred cycles a vector.
+OPBENCH_INLINE Floats exp(Floats x) {
+  x = x > 89.0f ? splat(89.0f) : x;
+  x = x < -86.5f ? splat(-86.5f) : x;
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer; ln 2 is split so that n * high is exact.
+  Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  // A minimax fit of e^r for |r| <= ln 2 / 2.
+  Floats series = (0.00138145597f * r + 0.00836873558f) * r + 0.0416683899f;
+  series = (((series * r + 0.166665205f) * r + 0.499999934f) * r + 1.0f) * r + 1.0f;
+#if defined(OPBENCH_AVX512)
+  return _mm512_scalef_ps(series, n);
+#else
+  // 2^n can be 2^128, which a float cannot hold.
+  return (series + series) * Floats((Bits(shifted) + 126) << 23);
+#endif
+}
+
+}  // namespace opbench

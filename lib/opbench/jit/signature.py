@@ -1,0 +1,120 @@
+"""A kernel's stated C parameter types, and the packing of Python arguments to match."""
+
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SLOT_BYTES = 8  # every argument is packed into a slot of this size
+
+# C type -> its `struct` code. include/opbench/abi.h derives the same codes from the compiled function.
+_SCALARS = {
+    "bool": "?",
+    **dict.fromkeys(("int", "int32_t"), "i"),
+    **dict.fromkeys(("unsigned", "unsigned int", "uint32_t"), "I"),
+    **dict.fromkeys(("long", "long long", "int64_t"), "q"),
+    **dict.fromkeys(("unsigned long", "unsigned long long", "uint64_t", "size_t"), "Q"),
+    "float": "f",
+    "double": "d",
+}
+_POINTEES = {
+    "bool": torch.bool,
+    "float": torch.float32,
+    "double": torch.float64,
+    **dict.fromkeys(("half", "__half", "Float16"), torch.float16),
+    **dict.fromkeys(("nv_bfloat16", "__nv_bfloat16", "BFloat16"), torch.bfloat16),
+    **dict.fromkeys(("int", "int32_t"), torch.int32),
+    **dict.fromkeys(("long", "long long", "int64_t"), torch.int64),
+}
+_POINTER = "P"
+
+
+class Signature:
+    """Parsed from a C parameter list such as "const float* x, float* out, int64_t n". Names are optional."""
+
+    def __init__(self, kernel: str, text: str) -> None:
+        self.kernel = kernel
+        self.parameters = [part.strip() for part in text.split(",")] if text.strip() else []
+        self.codes = [_code(parameter) for parameter in self.parameters]
+        self.pointers = [
+            (index, _POINTEES.get(_bare(parameter.split("*")[0])))
+            for index, parameter in enumerate(self.parameters)
+            if self.codes[index] == _POINTER
+        ]
+        self._pack = struct.Struct("=" + "".join(map(_slot, self.codes))).pack
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Signature, (self.kernel, ", ".join(self.parameters))
+
+    def assertion(self, function: str) -> str:
+        """C++ that fails to compile unless `function` takes the stated types."""
+        stated = ", ".join(f"'{code}'" for code in self.codes)
+        return (
+            f"static_assert(opbench_abi::takes<{stated}>(static_cast<decltype(&{function})>(nullptr)), "
+            f'"the stated signature does not match the parameters of {function}");\n'
+        )
+
+    def pack(self, args: Sequence[Any], on_cpu: bool) -> bytes:
+        """Tensors become their addresses and None a null pointer."""
+        values = list(args)
+        try:
+            for index, dtype in self.pointers:
+                tensor = values[index]
+                if tensor is None:
+                    values[index] = 0
+                elif (tensor.is_cpu if on_cpu else tensor.is_cuda) and (not dtype or tensor.dtype is dtype):
+                    values[index] = tensor.data_ptr()
+                else:
+                    raise TypeError
+            return self._pack(*values)
+        except (AttributeError, IndexError, OverflowError, TypeError, struct.error):
+            raise TypeError(f"{self.kernel}: {self._mismatch(args, on_cpu)}") from None
+
+    def tensors(self, args: Sequence[Any]) -> list[tuple[str, Tensor]]:
+        """Each tensor argument, with words that identify it in a message."""
+        return [(self._label(i), arg) for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+
+    def _label(self, index: int) -> str:
+        return f"argument {index + 1} ({self.parameters[index]})"
+
+    def _mismatch(self, args: Sequence[Any], on_cpu: bool) -> str:
+        if len(args) != len(self.codes):
+            return f"takes {len(self.codes)} arguments, not {len(args)}"
+        dtypes, device = dict(self.pointers), "cpu" if on_cpu else "cuda"
+        for index, (code, arg) in enumerate(zip(self.codes, args, strict=True)):
+            if code != _POINTER:
+                try:
+                    struct.pack(f"={code}", arg)
+                except (OverflowError, TypeError, struct.error):
+                    return f"{self._label(index)} cannot hold {arg!r}"
+            elif arg is None:
+                continue
+            elif not isinstance(arg, Tensor):
+                return f"{self._label(index)} must be a tensor or None, not {type(arg).__name__}"
+            elif arg.device.type != device:
+                return f"{self._label(index)} must be on {device}, not {arg.device}"
+            elif dtypes[index] not in (None, arg.dtype):
+                return f"{self._label(index)} must be {dtypes[index]}, not {arg.dtype}"
+        return "the arguments do not match the signature"
+
+
+def _bare(declaration: str) -> str:
+    return " ".join(re.sub(r"\bconst\b|\b\w+::", " ", declaration).split())
+
+
+def _code(parameter: str) -> str:
+    if "*" in parameter:
+        return _POINTER
+    bare = _bare(parameter)
+    for ctype in (bare, bare.rpartition(" ")[0]):
+        if ctype in _SCALARS:
+            return _SCALARS[ctype]
+    raise ValueError(f"cannot pass {parameter!r} to a kernel; use a pointer or one of: {', '.join(_SCALARS)}")
+
+
+def _slot(code: str) -> str:
+    code = "Q" if code == _POINTER else code
+    return code + "x" * (SLOT_BYTES - struct.calcsize(f"={code}"))

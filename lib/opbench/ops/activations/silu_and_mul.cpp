@@ -1,0 +1,46 @@
+// silu(gate) * up on the CPU.
+#include "opbench/parallel.h"
+#include "opbench/simd.h"
+
+using namespace opbench;
+
+// Calls `body(row, col, count)` for every vector. Threads share pieces of rows, as there may be only one row.
+template <class Body> void for_each_vector(int64_t rows, int64_t cols, int threads, Body body) {
+  constexpr int64_t kPiece = 2048;
+  int64_t pieces = (cols + kPiece - 1) / kPiece;
+  parallel_for(rows * pieces, rows * cols, threads, [=](int64_t begin, int64_t end, int) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      int64_t row = piece / pieces, first = piece % pieces * kPiece;
+      int64_t size = cols - first < kPiece ? cols - first : kPiece;
+      for_vectors(size, [=](int64_t col, auto count) { body(row, first + col, count); });
+    }
+  });
+}
+
+template <class T>
+void silu_and_mul_forward(const T* gate, const T* up, T* out, int64_t rows, int64_t cols, int64_t gate_stride,
+                          int64_t up_stride, int64_t up_offset, int threads) {
+  up += up_offset;
+  for_each_vector(rows, cols, threads, [=](int64_t row, int64_t col, auto count) {
+    Floats g = load(gate + row * gate_stride + col, count);
+    Floats u = load(up + row * up_stride + col, count);
+    store(out + row * cols + col, g / (1.0f + exp(-g)) * u, count);
+  });
+}
+
+template <class T>
+void silu_and_mul_backward(const T* gate, const T* up, const T* grad_out, T* grad_gate, T* grad_up, int64_t rows,
+                           int64_t cols, int64_t gate_stride, int64_t up_stride, int64_t up_offset,
+                           int64_t grad_out_stride, int threads) {
+  up += up_offset;
+  grad_up += up_offset;
+  for_each_vector(rows, cols, threads, [=](int64_t row, int64_t col, auto count) {
+    Floats g = load(gate + row * gate_stride + col, count);
+    Floats u = load(up + row * up_stride + col, count);
+    Floats upstream = load(grad_out + row * grad_out_stride + col, count);
+    Floats sigmoid = 1.0f / (1.0f + exp(-g));
+    int64_t at = row * (cols + up_offset) + col;
+    store(grad_gate + at, upstream * u * sigmoid * (1.0f + g * (1.0f - sigmoid)), count);
+    store(grad_up + at, upstream * (g * sigmoid), count);
+  });
+}

@@ -1,0 +1,29 @@
+"""Registration of an op's backends."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from opbench.dispatch import OpsProxy
+from opbench.jit import register_torch_compile
+
+_MODULE_SUFFIXES = {"cuda_inline": "cuda", "triton": "triton", "cpp": "cpp"}
+
+
+def register_backends(
+    proxy: OpsProxy, kernels: str, run: Callable[..., Any], checker: Callable[..., bool | str]
+) -> None:
+    """Register `torch_compile`, and a backend for each of the modules `<kernels>_cuda`, `_triton`, `_cpp`.
+
+    A module is imported on first need, and its `build()` called. The op is then `run(module, *args)`.
+    """
+    for backend, suffix in _MODULE_SUFFIXES.items():
+        proxy.register_lazy(backend, functools.partial(_load, f"{kernels}_{suffix}", run), checker=checker)
+    register_torch_compile(proxy)
+
+
+def _load(module_name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    module = importlib.import_module(module_name)
+    module.build()
+    return functools.partial(run, module)

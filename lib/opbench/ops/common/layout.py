@@ -1,0 +1,20 @@
+"""Kernels take rows: adjacent elements within a row, and any distance between rows."""
+
+import torch
+from torch import Tensor
+
+
+def as_rows(tensor: Tensor, cols: int) -> tuple[Tensor, int]:
+    """A tensor of `cols`-wide rows, and the elements from one row to the next. Copies only if it must."""
+    if tensor.is_contiguous():
+        return tensor, cols
+    rows = tensor.reshape(-1, cols)
+    if rows.stride(1) == 1:
+        return rows, rows.stride(0)
+    return rows.contiguous(), cols
+
+
+def empty_contiguous(like: Tensor) -> Tensor:
+    if like.is_contiguous():  # spares the parsing of a keyword, a fifth of this call
+        return torch.empty_like(like)
+    return torch.empty_like(like, memory_format=torch.contiguous_format)

@@ -1,0 +1,49 @@
+"""RMSNorm: the op, its inputs and its backends."""
+
+import torch
+from torch import Tensor
+
+from opbench.dispatch import op
+from opbench.ops.common.arguments import require_floating, require_sizes, widened
+from opbench.ops.common.backends import register_backends
+from opbench.ops.norms import rmsnorm_fused
+
+
+def inputs(
+    dtype: torch.dtype, device: str, rows: int = 8, cols: int = 256, float32_weight: bool = False
+) -> tuple[Tensor, Tensor, float]:
+    require_floating(dtype)
+    require_sizes(rows=rows, cols=cols)
+    x = torch.randn(rows, cols, dtype=dtype, device=device)
+    weight_dtype = torch.promote_types(dtype, torch.float32) if float32_weight else dtype
+    return x, (1 + 0.5 * torch.randn(cols, device=device)).to(weight_dtype), 1e-6
+
+
+def flops(x: Tensor, weight: Tensor, eps: float = 1e-6) -> int:
+    return 4 * x.numel()
+
+
+def bytes_moved(x: Tensor, weight: Tensor, eps: float = 1e-6) -> int:
+    return 2 * x.nbytes + weight.nbytes
+
+
+@op(
+    inputs=inputs,
+    variants={"float32_weight": [False, True]},
+    flops=flops,
+    bytes_moved=bytes_moved,
+    external_accel="rmsnorm",
+)
+def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """Divide the last dimension of `x` by its root mean square, and scale it by `weight`.
+
+    The result has the dtype of `x`.
+    """
+    if x.ndim == 0 or weight.shape != x.shape[-1:]:
+        raise ValueError(f"weight {tuple(weight.shape)} must match the last dimension of x {tuple(x.shape)}")
+    wide = widened(x)
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (wide * scale * widened(weight)).to(x.dtype)
+
+
+register_backends(rmsnorm, "opbench.ops.norms.rmsnorm", rmsnorm_fused.run, rmsnorm_fused.accepts)

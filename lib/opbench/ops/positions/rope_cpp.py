@@ -1,0 +1,20 @@
+"""Calls rope.cpp."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from opbench.jit import CppKernel
+from opbench.ops.common.arguments import FLOATS
+from opbench.ops.positions.rope_fused import C_PARAMETERS, Layout
+
+ROPE = CppKernel(
+    Path(__file__).with_name("rope.cpp"), "rope", f"{C_PARAMETERS}, int threads", templates=FLOATS
+)
+
+build = ROPE.build
+
+
+def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direction: float) -> None:
+    ROPE(*tensors, *layout, interleave, direction, torch.get_num_threads(), template=(tensors[0].dtype,))

@@ -1,0 +1,161 @@
+"""What RoPE's Triton, CUDA and C++ backends share: argument checks, layout and autograd."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Size, Tensor
+
+from opbench.dispatch import REFERENCE
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.gradients import needs_reference
+from opbench.ops.common.layout import empty_contiguous
+
+
+class Layout(NamedTuple):
+    """The inputs as (batch, seq, heads, head_dim) and (batch, seq, pairs). Features are adjacent."""
+
+    batch: int
+    seq: int
+    q_heads: int
+    k_heads: int
+    head_dim: int
+    pairs: int
+    q_batch_stride: int
+    q_seq_stride: int
+    q_head_stride: int
+    k_batch_stride: int
+    k_seq_stride: int
+    k_head_stride: int
+    angle_batch_stride: int
+    angle_seq_stride: int
+
+
+C_PARAMETERS = (
+    "T* q, T* k, float* cos, float* sin, T* q_out, T* k_out, "
+    + "".join(f"int64_t {name}, " for name in Layout._fields)
+    + "bool interleave, float direction"
+)
+
+
+class Kernels(Protocol):
+    """A backend's module."""
+
+    def rotate(self, tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direction: float) -> None:
+        """`tensors` is q, k, cos, sin and the two contiguous outputs. A direction of -1 rotates back."""
+
+
+def shape_mismatch(x: Size, cos: Size, sin: Size) -> str | None:
+    if len(x) < 3 or len(cos) < 2 or cos != sin:
+        return (
+            "q and k must be (..., seq, heads, head_dim), and cos and sin both (..., seq, rotary_dim / 2); "
+            f"got {tuple(x)} with cos {tuple(cos)} and sin {tuple(sin)}"
+        )
+    if 2 * cos[-1] > x[-1]:
+        return f"cos and sin hold {cos[-1]} angles, too many for a head_dim of {x[-1]}"
+    if len(cos) >= len(x):
+        return f"cos and sin {tuple(cos)} have too many dimensions for {tuple(x)}"
+    for dim in range(-len(cos), -1):
+        if cos[dim] != x[dim - 1] and cos[dim] != 1:
+            return f"cos and sin {tuple(cos)} do not broadcast to the tokens of {tuple(x)}"
+    return None
+
+
+def accepts(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False) -> bool | str:
+    if reason := unreadable(q, k, cos, sin):
+        return reason
+    q_shape, k_shape = q.shape, k.shape
+    if reason := shape_mismatch(q_shape, cos.shape, sin.shape):
+        return reason
+    if len(q_shape) != len(k_shape) or q_shape[-1] != k_shape[-1] or q_shape[:-2] != k_shape[:-2]:
+        return f"q {tuple(q_shape)} and k {tuple(k_shape)} may differ only in their number of heads"
+    if q.dtype is not k.dtype:
+        return f"q is {q.dtype} and k is {k.dtype}"
+    if cos.dtype is not torch.float32 or sin.dtype is not torch.float32:
+        return f"cos and sin must be float32, not {cos.dtype} and {sin.dtype}"
+    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+        return "has no gradient for cos and sin"
+    return True
+
+
+def run(
+    kernels: Kernels, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False
+) -> tuple[Tensor, Tensor]:
+    if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
+        return Rope.apply(q, k, cos, sin, bool(interleave), kernels)
+    return _rotate(kernels, q, k, cos, sin, bool(interleave), 1.0)
+
+
+class Rope(torch.autograd.Function):
+    """The gradient of a rotation is the opposite rotation, so backward runs the forward kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool, kernels: Kernels
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleave, ctx.kernels = interleave, kernels
+        ctx.set_materialize_grads(False)
+        results = _rotate(kernels, q, k, cos, sin, interleave, 1.0)
+        ctx.mark_non_differentiable(*(results[i] for i in (0, 1) if not ctx.needs_input_grad[i]))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        given = [grad for grad in upstream if grad is not None]
+        if not given:
+            return (None,) * 6
+        # An unused result has no gradient: stand in a tensor with no heads.
+        grad_q, grad_k = (given[0].narrow(-2, 0, 0) if grad is None else grad for grad in upstream)
+        if any(map(needs_reference, given)):
+            from opbench.ops.positions.rope_op import rope
+
+            grads = rope.call_with_backend(REFERENCE, grad_q, grad_k, cos, -sin, ctx.interleave)
+        else:
+            grads = _rotate(ctx.kernels, grad_q, grad_k, cos, sin, ctx.interleave, -1.0)
+        return *(None if upstream[i] is None else grads[i] for i in (0, 1)), None, None, None, None
+
+
+def _rotate(
+    kernels: Kernels, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool, direction: float
+) -> tuple[Tensor, Tensor]:
+    q_out, k_out = empty_contiguous(q), empty_contiguous(k)
+    if q.numel() or k.numel():
+        q, k, cos, sin, layout = _lay_out(q, k, cos, sin)
+        kernels.rotate((q, k, cos, sin, q_out, k_out), layout, interleave, direction)
+    return q_out, k_out
+
+
+def _lay_out(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Layout]:
+    if q.ndim != 4:
+        tokens = q.shape[:-2]
+        batch = tokens[:-1].numel()
+        q, k = (x.reshape(batch, *x.shape[-3:]) for x in (q, k))
+        if cos.ndim > 2:
+            cos, sin = (t.expand(*tokens, -1).reshape(batch, tokens[-1], t.shape[-1]) for t in (cos, sin))
+    q, q_strides = _with_adjacent_features(q)
+    k, k_strides = _with_adjacent_features(k)
+    angle_strides = cos.stride()
+    if angle_strides[-1] != 1 or angle_strides != sin.stride():
+        cos, sin = cos.contiguous(), sin.contiguous()
+        angle_strides = cos.stride()
+    batch, seq, q_heads, head_dim = q.shape
+    angles = cos.shape
+    angle_batch_stride = angle_strides[0] if len(angles) == 3 and angles[0] > 1 else 0
+    angle_seq_stride = angle_strides[-2] if angles[-2] > 1 else 0
+    sizes = (batch, seq, q_heads, k.shape[2], head_dim, angles[-1])
+    return (
+        q,
+        k,
+        cos,
+        sin,
+        Layout._make((*sizes, *q_strides, *k_strides, angle_batch_stride, angle_seq_stride)),
+    )
+
+
+def _with_adjacent_features(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    strides = x.stride()
+    if strides[3] != 1:
+        x = x.contiguous()
+        strides = x.stride()
+    return x, strides[:3]
