@@ -91,7 +91,8 @@ def _build(name: str, text: str, functions: Sequence[str], flags: Sequence[str])
     folders = cuda_headers.include_folders()
     if not any((folder / "crt/host_defines.h").is_file() for folder in folders):
         raise BuildError(
-            "emulating CUDA needs its headers: install nvidia-cuda-runtime, nvidia-cuda-crt and nvidia-cuda-cccl"
+            "emulating CUDA needs its headers: "
+            "install nvidia-cuda-runtime, nvidia-cuda-crt and nvidia-cuda-cccl"
         )
     text = _EXTERN_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared;", text)
     entries = "".join(host_compiler.entry_point(*item) for item in enumerate(functions))

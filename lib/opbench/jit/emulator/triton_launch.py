@@ -28,7 +28,24 @@ from opbench.jit.geometry import MAX_GRID, checked_extent
 
 _one_at_a_time = threading.RLock()  # the interpreter's state is global
 _LAUNCH_OPTIONS = frozenset(
-    ["num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "enable_reflect_ftz", "launch_cooperative_grid", "launch_pdl", "debug", "extern_libs", "sanitize_overflow", "ir_override", "instrumentation_mode", "waves_per_eu", "matrix_instr_nonkdim", "kpack"]
+    [
+        "num_warps",
+        "num_stages",
+        "num_ctas",
+        "maxnreg",
+        "enable_fp_fusion",
+        "enable_reflect_ftz",
+        "launch_cooperative_grid",
+        "launch_pdl",
+        "debug",
+        "extern_libs",
+        "sanitize_overflow",
+        "ir_override",
+        "instrumentation_mode",
+        "waves_per_eu",
+        "matrix_instr_nonkdim",
+        "kpack",
+    ]
 )
 
 

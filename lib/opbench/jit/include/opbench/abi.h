@@ -40,7 +40,8 @@ OPBENCH_ABI_FUNCTION constexpr bool takes(void (*)(Parameters...)) {
 
 namespace opbench_abi {
 
-template <class T> T unpack(const char* slot) {
+// The attribute keeps the CUDA emulator from taking this for one of the kernel's loads.
+template <class T> __attribute__((no_sanitize("thread"))) T unpack(const char* slot) {
   T value;
   __builtin_memcpy(&value, slot, sizeof value);
   return value;
