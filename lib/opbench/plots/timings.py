@@ -1,0 +1,265 @@
+"""Figures of one op's timing rows. Only `ok` rows are drawn."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from opbench.dispatch import REFERENCE
+from opbench.plots import style
+from opbench.plots.panels import SUSPECT, Panel, Sheet, add_legend
+from opbench.plots.units import format_bytes, format_number, format_us
+
+MOST_LISTED_SHAPES = 24
+MOST_DISTRIBUTION_SHAPES = 4
+MOST_DOTS = 300
+_CEILING: dict[str, Any] = {"color": style.INK, "linestyle": "--", "linewidth": 1.1}
+
+
+def latency(frame: pd.DataFrame) -> Figure:
+    """Median time against size, with 95% intervals."""
+    sheet = Sheet(frame)
+    if sheet.rows.empty:
+        return sheet.nothing_timed("latency")
+    columns = ("median_us", "low_us", "high_us")
+    figure, _ = _against_size(sheet, "latency", columns, "time a call (median, 95% interval)", format_us)
+    add_legend(figure, sheet.rows)
+    return figure
+
+
+def speedup(frame: pd.DataFrame) -> Figure:
+    """The baseline's time over each backend's, from paired samples, with 95% intervals."""
+    sheet, title = Sheet(frame), f"speed-up over {REFERENCE}"
+    if sheet.rows.empty:
+        return sheet.nothing_timed(title)
+    rivals = sheet.rows[(sheet.rows["backend"] != REFERENCE) & sheet.rows["speedup"].notna()]
+    if rivals.empty:
+        return style.message_figure(f"{sheet.op}: {title}", f"No backend was timed beside {REFERENCE}.")
+    columns, name = ("speedup", "speedup_low", "speedup_high"), "speed-up (paired, 95% interval)"
+    baseline: dict[str, Any] = {"color": style.backend_colour(REFERENCE), "linewidth": 1.1}
+    figure, value_axes = _against_size(
+        Sheet(rivals), title, columns, name, lambda v: f"{format_number(v)}\u00d7", 1
+    )
+    for axis in value_axes:
+        (axis.axes.axhline if axis is axis.axes.yaxis else axis.axes.axvline)(1, zorder=1, **baseline)
+    add_legend(figure, rivals, [Line2D([], [], label=REFERENCE, **baseline)])
+    return figure
+
+
+def roofline(frame: pd.DataFrame) -> Figure:
+    """Bandwidth under the ceiling for each working set and, where FLOPs are declared, the roofline."""
+    sheet, title = Sheet(frame), "distance from the measured ceilings"
+    if sheet.rows.empty:
+        return sheet.nothing_timed(title)
+    if not (sheet.rows["gb_per_s"] > 0).any():
+        return style.message_figure(f"{sheet.op}: {title}", "The op moves no bytes.")
+    with_flops = (sheet.rows["tflop_per_s"] > 0).any()
+    views = [
+        (panel, view)
+        for panel in sheet.panels()
+        for view in (_bandwidth, _flops)
+        if view is _bandwidth or (panel.rows["tflop_per_s"] > 0).any()
+    ]
+    figure, every_axes = sheet.figure(title, [p.title for p, _ in views], columns=2 if with_flops else None)
+    for axes, (panel, view) in zip(every_axes, views, strict=False):
+        view(axes, panel.rows[panel.rows["gb_per_s"] > 0])
+    add_legend(figure, sheet.rows, [Line2D([], [], label="measured ceiling", **_CEILING)])
+    return figure
+
+
+def distribution(frame: pd.DataFrame) -> Figure:
+    """The raw samples, in the order taken, at a few shapes from the smallest to the largest."""
+    sheet, title = Sheet(frame), "samples, first to last, with median and quartiles"
+    if sheet.rows.empty:
+        return sheet.nothing_timed("samples")
+    shapes = _evenly(sheet.shapes_by_size(sheet.rows), MOST_DISTRIBUTION_SHAPES)
+    panels = [
+        Panel(", ".join(filter(None, (panel.title, sheet.varying and sheet.short_shape(shape)))), rows)
+        for panel in sheet.panels()
+        for shape in shapes
+        if len(rows := panel.rows[panel.rows["shape"] == shape])
+    ]
+    columns = len(shapes) if len(shapes) in (2, 3) else None
+    figure, every_axes = sheet.figure(title, [panel.title for panel in panels], height=2.3, columns=columns)
+    backends = list(sheet.rows["backend"].unique())
+    for axes, panel in zip(every_axes, panels, strict=False):
+        _samples(axes, panel.rows, backends)
+    add_legend(figure, sheet.rows.assign(suspect=False))
+    return figure
+
+
+def _against_size(
+    sheet: Sheet,
+    title: str,
+    columns: tuple[str, str, str],
+    name: str,
+    show: Callable[[float], str],
+    include: float | None = None,
+) -> tuple[Figure, list[Axis]]:
+    """The figure, and the axis of each panel that carries the values."""
+    panels = sheet.sweeps()
+    shapes = _evenly(sheet.shapes_by_size(sheet.rows), MOST_LISTED_SHAPES)
+    height = (
+        3.3 if panels[0].dimension else 1.1 + len(shapes) * (0.12 + 0.09 * sheet.rows["backend"].nunique())
+    )
+    if not panels[0].dimension and len(shapes) < len(sheet.shapes):
+        title += f" ({len(shapes)} of {len(sheet.shapes)} shapes)"
+    figure, every_axes = sheet.figure(title, [panel.title for panel in panels], height=height)
+    # One scale for all panels. The wide interval of a few noisy samples may run off it.
+    values = sheet.rows[columns[0]]
+    span = [values.min(), values.max(), *([include] if include else [])]
+    bounds = [sheet.rows[columns[1]].min(), sheet.rows[columns[2]].max()]
+    limits = (max(min(*span, bounds[0]), min(span) / 1.5), min(max(*span, bounds[1]), max(span) * 1.5))
+    value_axes = []
+    for axes, panel in zip(every_axes, panels, strict=False):
+        axis = _lines(axes, panel, columns) if panel.dimension else _dots(axes, panel, columns, sheet, shapes)
+        _log_axis(axis, name, show, limits)
+        value_axes.append(axis)
+    return figure, value_axes
+
+
+def _lines(axes: Axes, panel: Panel, columns: tuple[str, str, str]) -> Axis:
+    value, low, high = columns
+    for backend, rows in panel.rows.groupby("backend", sort=False):
+        look = _look(backend)
+        axes.plot(rows["size"], rows[value], linewidth=1.6, **look)
+        axes.fill_between(rows["size"], rows[low], rows[high], color=look["color"], alpha=0.18, linewidth=0)
+        axes.vlines(rows["size"], rows[low], rows[high], color=look["color"], linewidth=1)
+    _ring_suspects(axes, panel.rows, panel.rows["size"], panel.rows[value])
+    sizes = sorted(panel.rows["size"].unique())
+    _log_axis(axes.xaxis, style.plain(panel.dimension), format_number, (sizes[0], sizes[-1]))
+    if len(sizes) > 1 and np.diff(np.log(sizes)).min() > np.log(sizes[-1] / sizes[0]) / 9:
+        axes.set_xticks(sizes)
+    return axes.yaxis
+
+
+def _dots(axes: Axes, panel: Panel, columns: tuple[str, str, str], sheet: Sheet, shapes: list[str]) -> Axis:
+    value, low, high = columns
+    backends = list(sheet.rows["backend"].unique())
+    for backend, rows in panel.rows[panel.rows["shape"].isin(shapes)].groupby("backend", sort=False):
+        offset = 0.7 * ((backends.index(backend) + 0.5) / len(backends) - 0.5)
+        places, look = rows["shape"].map(shapes.index).astype(float) + offset, _look(backend)
+        axes.hlines(places, rows[low], rows[high], color=look["color"], linewidth=1.6)
+        axes.plot(rows[value], places, linestyle="none", **look)
+        _ring_suspects(axes, rows, rows[value], places)
+    names = [style.plain(sheet.short_shape(shape), 44) if sheet.varying else "" for shape in shapes]
+    axes.set_yticks(range(len(shapes)), names if axes.get_subplotspec().is_first_col() else [])  # type: ignore[union-attr]
+    axes.set_ylim(len(shapes) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(False, axis="y")
+    for stripe in range(1, len(shapes), 2):
+        axes.axhspan(stripe - 0.5, stripe + 0.5, color="#f5f5f5", linewidth=0, zorder=0)
+    return axes.xaxis
+
+
+def _bandwidth(axes: Axes, rows: pd.DataFrame) -> None:
+    if rows.empty:
+        return
+    _points(axes, rows, rows["bytes_moved"], rows["gb_per_s"])
+    roof = rows.groupby("bytes_moved")["ceiling_gb_per_s"].max()
+    axes.plot(
+        [roof.index[0] / 4, *roof.index, roof.index[-1] * 4],
+        roof.iloc[[0, *range(len(roof)), -1]],
+        **_CEILING,
+    )
+    _log_axis(axes.xaxis, "bytes moved a call", format_bytes, (roof.index[0] / 1.5, roof.index[-1] * 1.5))
+    _log_axis(
+        axes.yaxis, "GB/s", format_number, (rows["gb_per_s"].min(), max(roof.max(), rows["gb_per_s"].max()))
+    )
+
+
+def _flops(axes: Axes, rows: pd.DataFrame) -> None:
+    rows = rows[rows["tflop_per_s"] > 0]
+    if rows.empty:
+        return
+    intensity, peak = rows["flops"] / rows["bytes_moved"], rows["ceiling_tflop_per_s"].max()
+    _points(axes, rows, intensity, rows["tflop_per_s"])
+    slopes = {"": rows["ceiling_gb_per_s"].min() / 1e3, "in cache": rows["ceiling_gb_per_s"].max() / 1e3}
+    ridge = peak / slopes[""] if peak > 0 else intensity.max()
+    span = (min(intensity.min(), ridge) / 3, max(intensity.max(), ridge) * 3)
+    across = np.geomspace(*span, 200)
+    for name, slope in slopes.items():
+        if not name or slope > 1.2 * slopes[""]:
+            axes.plot(across, np.fmin(across * slope, peak), **_CEILING)
+            text = f"{format_number(slope * 1e3)} GB/s"
+            axes.annotate(
+                text,
+                (span[0], span[0] * slope),
+                (2, -9),
+                textcoords="offset points",
+                size=8,
+                color=style.MUTED,
+            )
+    top = np.nanmax([peak if peak > 0 else span[1] * slopes[""], rows["tflop_per_s"].max()])
+    _log_axis(axes.xaxis, "FLOPs a byte", format_number, span)
+    _log_axis(
+        axes.yaxis, "TFLOP/s", format_number, (min(rows["tflop_per_s"].min(), span[0] * slopes[""]), top)
+    )
+
+
+def _points(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:
+    for backend in rows["backend"].unique():
+        own = (rows["backend"] == backend).to_numpy()
+        axes.plot(x[own], y[own], linestyle="none", alpha=0.9, **_look(backend))
+    _ring_suspects(axes, rows, x, y)
+
+
+def _samples(axes: Axes, rows: pd.DataFrame, backends: list[str]) -> None:
+    extremes = []
+    for backend, samples in zip(rows["backend"], rows["samples_us"], strict=True):
+        place, colour = backends.index(backend), style.backend_colour(backend)
+        shown = _evenly(list(samples), MOST_DOTS)
+        across = place + np.linspace(-0.36, 0.36, len(shown))
+        axes.plot(
+            across, shown, ".", color=colour, markersize=4, alpha=0.5 if len(shown) > 30 else 0.9, mew=0
+        )
+        lower, middle, upper = np.quantile(samples, [0.25, 0.5, 0.75])
+        axes.plot([place + 0.44] * 2, [lower, upper], color=colour, linewidth=2.5, solid_capstyle="butt")
+        axes.plot(place + 0.44, middle, "_", color=style.INK, markersize=8)
+        extremes += [min(shown), max(shown)]
+    crowded = len(backends) > 4
+    axes.set_xticks(range(len(backends)), [style.plain(name, 14) for name in backends], rotation=25 * crowded)
+    axes.set_xlim(-0.5, len(backends) - 0.4)
+    axes.grid(False, axis="x")
+    _log_axis(axes.yaxis, "time a call", format_us, (min(extremes), max(extremes)))
+
+
+def _look(backend: Any) -> dict[str, Any]:
+    return {
+        "color": style.backend_colour(backend),
+        "marker": style.backend_marker(backend),
+        "markersize": 5.5,
+    }
+
+
+def _ring_suspects(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:
+    if (suspect := rows["suspect"].to_numpy(dtype=bool)).any():
+        axes.plot(x[suspect], y[suspect], **SUSPECT)
+
+
+def _log_axis(axis: Axis, name: str, show: Callable[[float], str], span: tuple[float, float]) -> None:
+    """Logarithmic, with plain numbers on as many ticks as the span has room for."""
+    pad = max((span[1] / span[0]) ** 0.06, 1.05)
+    low, high = span[0] / pad, span[1] * pad
+    which = "x" if axis is axis.axes.xaxis else "y"
+    axis.axes.set(**{f"{which}scale": "log"})
+    axis.axes.set(**{f"{which}lim": (low, high)})
+    if high / low < 5:
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    else:
+        steps = (1, 2, 5) if high / low < 100 else (1, 3) if high / low < 1000 else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=12))
+    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: show(value)))
+    axis.set_label_text(name, size=9, color=style.INK)
+
+
+def _evenly(items: list[Any], count: int) -> list[Any]:
+    """At most `count` of them, with the first and the last."""
+    return [items[round(index)] for index in np.linspace(0, len(items) - 1, min(count, len(items)))]

@@ -1,0 +1,101 @@
+"""Copies of a call's tensors that keep their strides, offsets and sharing of memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from opbench.harness.tensors import map_tensors, tensors_in
+
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+class Arguments:
+    """An op's arguments, and the gradients that reach its outputs when backward is timed too."""
+
+    def __init__(self, args: tuple[Any, ...], upstream: Sequence[Tensor] = ()) -> None:
+        self.args, self.upstream = args, list(upstream)
+        self.leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
+        self.tensors = tensors_in((args, self.upstream))
+
+    def copy(self) -> "Arguments":
+        storages: dict[int, torch.UntypedStorage] = {}
+        copies: dict[int, Tensor] = {}
+
+        def duplicate(tensor: Tensor) -> Tensor:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = _duplicate(tensor, storages).requires_grad_(tensor.requires_grad)
+            return copies[id(tensor)]
+
+        return Arguments(*map_tensors(duplicate, (self.args, self.upstream)))
+
+    def differences(self, other: "Arguments") -> set[int]:
+        """Positions in `tensors` whose layout or bits are not `other`'s."""
+        pairs = enumerate(zip(self.tensors, other.tensors, strict=True))
+        return {i for i, (a, b) in pairs if _layout(a) != _layout(b) or not torch.equal(_bits(a), _bits(b))}
+
+    def overwrite(self, other: "Arguments", positions: Iterable[int]) -> None:
+        """Take `other`'s values. Addresses and version counters stay, so a cache cannot tell."""
+        for position in positions:
+            _bits(self.tensors[position]).copy_(_bits(other.tensors[position]))
+
+    def can_take_values_of(self, other: "Arguments") -> bool:
+        mine, theirs = (pytree.tree_leaves((each.args, each.upstream)) for each in (self, other))
+        return len(mine) == len(theirs) and all(map(_interchangeable, mine, theirs))
+
+    def name(self, position: int, names: Sequence[str]) -> str:
+        """What to call `tensors[position]` in a message, given the names of the op's arguments."""
+        owners = [index for index, arg in enumerate(self.args) for _ in tensors_in(arg)]
+        if position >= len(owners):
+            return "the upstream gradient"
+        owner = owners[position]
+        return names[owner] if owner < len(names) else f"argument {owner}"
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def _duplicate(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
+    if not _is_dense(tensor):
+        return tensor.detach().clone()
+    storage = tensor.untyped_storage()
+    if storage.data_ptr() not in storages:
+        storages[storage.data_ptr()] = _bits(tensor).clone().untyped_storage()
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    if not _is_dense(tensor):
+        return tensor.dtype, tensor.layout
+    memory = tensor.untyped_storage().nbytes()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), memory
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """All of the memory under `tensor`, as integers: NaN equals itself, and wide words compare fast."""
+    if not _is_dense(tensor):
+        return torch.empty(0)
+    storage = tensor.untyped_storage()
+    dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage)
+
+
+def _interchangeable(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return _is_dense(a) and _layout(a) == _layout(b)
+    return a is b or (isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b)
+
+
+def distinct_bytes(tree: Any) -> int:
+    """Bytes of the tensors in `tree`, counting a broadcast or repeated tensor once."""
+    return sum(_own_bytes(tensor) for tensor in {id(t): t for t in tensors_in(tree)}.values())
+
+
+def _own_bytes(tensor: Tensor) -> int:
+    size = tensor.numel() * tensor.element_size()
+    return min(size, tensor.untyped_storage().nbytes()) if _is_dense(tensor) else size

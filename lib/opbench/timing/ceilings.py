@@ -1,0 +1,116 @@
+"""This machine's measured speed of light: bandwidth for each working-set size, and matmul throughput."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from opbench.harness import machine
+from opbench.timing import steady
+from opbench.timing.clocks import Call
+from opbench.timing.rig import Rig
+
+# Probes are library kernels, and a tuned one may beat them by a little. Only more than this is suspect.
+HEADROOM = 1.5
+
+_SMALLEST = {"cpu": 256 << 10, "cuda": 4 << 20}  # below these a probe measures its own launch
+_LARGEST = 1 << 30
+_SIZE_STEP = 4
+_FEWEST_TRIES, _MOST_TRIES, _PROBE_SECONDS = 2, 30, 0.004
+_MATMUL_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_MATMUL_SECONDS = 0.002
+
+
+@dataclass
+class Ceilings:
+    """Best rates seen so far. Noise can only lower a reading, so measuring again keeps the higher."""
+
+    bytes_a_second: dict[int, float] = field(default_factory=dict)  # by working-set size
+    flops_a_second: dict[str, float] = field(default_factory=dict)  # by dtype
+
+    def cover(self, rig: Rig, dtype: str | None) -> None:
+        """Measure what is still missing. `dtype`: None when FLOPs do not matter."""
+        if not self.bytes_a_second:
+            for size in reversed(_sizes(rig)):  # the smaller buffers then reuse the pages of the largest
+                self._probe_bandwidth(rig, size)
+        if dtype is not None and dtype not in self.flops_a_second:
+            self._probe_compute(rig, dtype)
+
+    def bandwidth(self, working_set: float) -> float:
+        """Interpolated between the measured sizes."""
+        sizes = sorted(self.bytes_a_second)
+        rates = np.log([self._at_least(size) for size in sizes])
+        return math.exp(np.interp(math.log(min(max(working_set, 1), sizes[-1])), np.log(sizes), rates))
+
+    def beaten(self, seconds: float, moved: float, flops: float | None, dtype: str) -> str | None:
+        """Why no kernel that did all this work could have been so fast; None when one could."""
+        limit = self._at_least(self._size_below(moved))
+        if moved / seconds > HEADROOM * limit:
+            return f"{moved / seconds / 1e9:,.0f} GB/s, where the best measured is {limit / 1e9:,.0f}"
+        limit = self.flops_a_second.get(dtype, math.inf)
+        if flops and flops / seconds > HEADROOM * limit:
+            return f"{flops / seconds / 1e12:.3g} TFLOP/s, where the best measured is {limit / 1e12:.3g}"
+        return None
+
+    def measure_again(self, rig: Rig, moved: float, dtype: str) -> None:
+        """Before accusing a kernel. On a busy machine one thread can beat many, so that is tried too."""
+        for threads in (None, 1) if rig.device == "cpu" else (None,):
+            with steady.fixed_threads(threads):
+                self._probe_bandwidth(rig, self._size_below(moved), patience=5)
+                if dtype in self.flops_a_second:
+                    self._probe_compute(rig, dtype)
+
+    def _size_below(self, working_set: float) -> int:
+        return max((s for s in self.bytes_a_second if s <= working_set), default=min(self.bytes_a_second))
+
+    def _at_least(self, size: int) -> float:
+        """A smaller working set is never slower than a larger one."""
+        return max(rate for other, rate in self.bytes_a_second.items() if other >= size)
+
+    def _probe_bandwidth(self, rig: Rig, size: int, patience: int = 1) -> None:
+        # Cards move zeros faster than real data. A CPU does not, and its generator is slow.
+        buffer = torch.ones(size // 4, dtype=torch.float32, device=rig.device)
+        if rig.device != "cpu":
+            buffer.uniform_(generator=torch.Generator(rig.device))
+        source, target = buffer.chunk(2)
+        probes: list[Call] = [buffer.sum, lambda: target.copy_(source), lambda: torch.neg(source, out=target)]
+        rate = size / min(_best_seconds(rig, probe, patience) for probe in probes)
+        self.bytes_a_second[size] = max(rate, self.bytes_a_second.get(size, 0))
+
+    def _probe_compute(self, rig: Rig, dtype: str) -> None:
+        # A kernel may compute a narrow type in float32, which many CPUs do much faster.
+        for name in {dtype, "float32"} if dtype in ("float16", "bfloat16", "float32", "float64") else ():
+            rate = _matmul_rate(rig, getattr(torch, name))
+            self.flops_a_second[dtype] = max(rate, self.flops_a_second.get(dtype, 0))
+
+
+def _sizes(rig: Rig) -> list[int]:
+    """From inside the fastest cache to well outside the last."""
+    beyond = max(4 * rig.cache_bytes, 0 if rig.device == "cpu" else _LARGEST)
+    room = min(_LARGEST, machine.free_memory(rig.device) // 4)
+    sizes = [_SMALLEST[rig.device.partition(":")[0]]]
+    while sizes[-1] < beyond and sizes[-1] * _SIZE_STEP <= room:
+        sizes.append(sizes[-1] * _SIZE_STEP)
+    return sizes
+
+
+def _matmul_rate(rig: Rig, dtype: torch.dtype) -> float:
+    best, generator = 0.0, torch.Generator(rig.device)
+    for side in _MATMUL_SIDES:
+        matrix = torch.rand(side, side, dtype=dtype, device=rig.device, generator=generator)
+        seconds = _best_seconds(rig, functools.partial(torch.mm, matrix, matrix.T), patience=3)
+        best = max(best, 2 * side**3 / seconds)
+        if seconds > _MATMUL_SECONDS:
+            break
+    return best
+
+
+def _best_seconds(rig: Rig, call: Call, patience: int) -> float:
+    times: list[float] = []
+    while len(times) < _FEWEST_TRIES * patience or (
+        len(times) < _MOST_TRIES * patience and sum(times) < _PROBE_SECONDS * patience
+    ):
+        times.append(rig.warm_seconds(call))
+    return min(times)

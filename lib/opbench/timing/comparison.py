@@ -1,0 +1,118 @@
+"""`opbench.compare`: which of two functions is faster, and how sure that is."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from opbench.harness.cases import resolve_device
+from opbench.harness.errors import UsageError, find_name
+from opbench.plots.units import format_us
+from opbench.timing import statistics
+from opbench.timing.clocks import Repeat
+from opbench.timing.gpu_clocks import CannotCapture
+from opbench.timing.nvml import SharedGpuWarning
+from opbench.timing.options import require_margin, require_seconds, require_whole, select_clocks
+from opbench.timing.rig import CACHES, open_rig
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    ratio: float  # g's time over f's
+    interval: tuple[float, float]  # 95%
+    verdict: str  # on g: same, faster, slower or inconclusive
+    margin: float
+    clock: str
+    threads: int
+    # Each of these is (f's, g's).
+    median_us: tuple[float, float]
+    first_call_us: tuple[float, float]
+    samples_us: tuple[list[float], list[float]]
+    notes: Mapping[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        outcome = {"same": f"the same within {100 * self.margin:g}%", "inconclusive": "inconclusive"}
+        f_time, g_time = map(format_us, self.median_us)
+        summary = (
+            f"{outcome.get(self.verdict, f'g is {self.verdict}')}: "
+            f"g takes {self.ratio:.3f} times as long as f "
+            f"(95% interval {self.interval[0]:.3f} to {self.interval[1]:.3f})\n"
+            f"f {f_time}, g {g_time}; {len(self.samples_us[0])} pairs, {self.clock} clock, "
+            f"threads: {self.threads}"
+        )
+        return "\n".join([summary, *self.notes.values()])
+
+
+def compare(
+    f: Callable[[], Any],
+    g: Callable[[], Any],
+    budget: float = 0.5,
+    *,
+    margin: float = statistics.MARGIN,
+    clock: str = "wall",
+    cache: str = "warm",
+    threads: int | None = None,
+    seed: int | None = None,
+) -> Comparison:
+    """Time two functions of no arguments in this process, interleaved. Their results are not checked.
+
+    Args:
+        budget: seconds for both together, after each one's first call.
+        margin: an interval within this share of 1 is `same`.
+        clock: `wall`, or on the current GPU `device` or `graph`.
+        cache: `cold` empties the caches before each call on the wall clock.
+        threads: torch's thread count meanwhile. Default: as it is.
+        seed: of the order of samples.
+    """
+    functions = {"f": f, "g": g}
+    for name, function in functions.items():
+        if not callable(function):
+            raise UsageError(
+                f"{name} must be a function of no arguments, such as `lambda: op(x)`, "
+                f"not {type(function).__name__}"
+            )
+    require_seconds("budget", budget)
+    require_margin(margin)
+    if threads is not None:
+        require_whole("threads", threads, 1)
+    (clock,), cache = select_clocks([clock], resolve_device()), find_name("cache", cache, CACHES)
+
+    with open_rig("cpu", "warm", threads):
+        first_f, first_g = _first_call_us(f), _first_call_us(g)
+    on_gpu = clock != "wall" or torch.cuda.is_initialized()  # the first calls may have been what started it
+    with open_rig("cuda" if on_gpu else "cpu", cache, threads) as rig:
+        try:
+            watches = {name: rig.open_clock(clock, Repeat(function)) for name, function in functions.items()}
+        except CannotCapture as error:
+            raise UsageError(f"f or g {error}") from error
+        samples, conditions = rig.sample(watches, budget, "f", seed)
+        threads = torch.get_num_threads()
+
+    if shared := conditions.notes.get("shared_gpu"):
+        warnings.warn(shared, SharedGpuWarning, stacklevel=2)
+    of_f, of_g = ([1e6 * seconds for seconds in samples.seconds[name]] for name in functions)
+    ratio = statistics.ratio(of_g, of_f)
+    notes = {flag: f"{name}: {note}" for name, watch in watches.items() for flag, note in watch.notes.items()}
+    return Comparison(
+        ratio=ratio.value,
+        interval=(ratio.low, ratio.high),
+        verdict=statistics.verdict(ratio, margin),
+        margin=margin,
+        clock=clock,
+        threads=threads,
+        median_us=(statistics.median(of_f).value, statistics.median(of_g).value),
+        first_call_us=(first_f, first_g),
+        samples_us=(of_f, of_g),
+        notes=conditions.notes | notes,
+    )
+
+
+def _first_call_us(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start)

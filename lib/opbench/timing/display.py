@@ -1,0 +1,88 @@
+"""Timings as a table for a terminal or a notebook."""
+
+import html
+import math
+from typing import TYPE_CHECKING, Any
+
+from opbench.harness.errors import shorten
+from opbench.plots.units import format_bytes, format_number, format_us
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_ROWS = 200
+_CONTEXT = ("op", "dtype", "device", "variant", "direction", "clock", "shape")
+_CELL = 'style="text-align:left;white-space:nowrap"'
+
+
+def as_text(frame: "pd.DataFrame") -> str:
+    heading, table, remarks = _summary(frame)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    return "\n".join([heading, *lines, *remarks])
+
+
+def as_html(frame: "pd.DataFrame") -> str:
+    heading, table, remarks = _summary(frame)
+    lines = [
+        "".join(f"<{tag} {_CELL}>{html.escape(cell)}</{tag}>" for cell in cells)
+        for tag, cells in zip(["th"] + ["td"] * len(table), table, strict=False)
+    ]
+    rows = "".join(f"<tr>{line}</tr>" for line in lines)
+    items = "".join(f"<li>{html.escape(remark)}</li>" for remark in remarks)
+    # The classes keep MathJax away from a `$` in a name.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(heading)}</b>'
+        f"<table>{rows}</table><ul>{items}</ul></div>"
+    )
+
+
+def _summary(frame: "pd.DataFrame") -> tuple[str, list[list[str]], list[str]]:
+    """What all rows share, a table with its header, and remarks. Each case's fastest backend is first."""
+    if frame.empty:
+        return "No timings.", [], []
+    varying = [name for name in _CONTEXT if frame[name].nunique() > 1]
+    shared = [frame[name].iloc[0] for name in _CONTEXT if name not in varying]
+    heading = ", ".join([*(value for value in shared if value != "default"), *frame["device_name"].unique()])
+    timed = frame[frame["status"] == "ok"]
+    timed = timed.assign(case=timed.groupby(list(_CONTEXT), sort=False).ngroup())
+    records = [
+        {name: row[name] for name in varying} | _cells(row)
+        for row in timed.sort_values(["case", "median_us"]).head(MOST_ROWS).to_dict("records")
+    ]
+    names = [name for name in (records[0] if records else ()) if any(record[name] for record in records)]
+    table = [names, *([record[name] for name in names] for record in records)] if records else []
+    more = [f"and {len(timed) - MOST_ROWS} more rows in .frame"] if len(timed) > MOST_ROWS else []
+    return heading, table, more + _remarks(frame)
+
+
+def _cells(row: dict[Any, Any]) -> dict[str, str]:
+    def cell(name: str, show: Any) -> str:
+        return show(row[name]) if row[name] is not None and math.isfinite(row[name]) else ""
+
+    spread = max(row["high_us"] - row["median_us"], row["median_us"] - row["low_us"]) / row["median_us"]
+    bounds = f" ({row['speedup_low']:.2f} to {row['speedup_high']:.2f})" if row["verdict"] else ""
+    return {
+        "backend": row["backend"],
+        "time": f"{format_us(row['median_us'])} ±{spread:.1%}",
+        "speed-up": cell("speedup", lambda value: f"{value:.2f}x{bounds}"),
+        "verdict": row["verdict"],
+        "GB/s": cell("gb_per_s", format_number),
+        "of ceiling": cell("ceiling_share", "{:.0%}".format),
+        "peak memory": cell("peak_bytes", format_bytes),
+        "first call": cell("first_call_us", format_us),
+        "flags": row["flags"],
+    }
+
+
+def _remarks(frame: "pd.DataFrame") -> list[str]:
+    """One line for each backend and outcome that is not a clean timing; failures first."""
+    noted = frame[(frame["status"] != "ok") | (frame["note"] != "")]
+    remarks = []
+    for _, rows in noted.groupby(["op", "backend", "status", "flags"], sort=False):
+        row = rows.iloc[0]
+        where = f"{row['dtype']}, {row['shape']}" + (f", and {len(rows) - 1} more" if len(rows) > 1 else "")
+        text = shorten(" ".join((row["reason"] or row["note"]).split()), 300)
+        line = f"{row['op']}, {row['backend']}: {row['flags'] or row['status']} ({where}): {text}"
+        remarks.append((row["status"] in ("ok", "skipped"), line))
+    return [line for _, line in sorted(remarks, key=lambda remark: remark[0])]

@@ -1,0 +1,110 @@
+"""One backend in a heat: its first call, the checks on its answers, and its stopwatches."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opbench.dispatch import Declined
+from opbench.harness.tensors import map_tensors
+from opbench.harness.workers import mark
+from opbench.timing.clocks import Stopwatch
+from opbench.timing.native import native_only
+from opbench.timing.problem import NotTimed, Problem
+from opbench.timing.rig import Rig
+from opbench.timing.steady import Switches
+from opbench.timing.work import Inputs
+
+HARNESS_MARK = "harness"
+
+
+def backend_mark(name: str) -> str:
+    return f"backend {name}"[:60]  # a mark holds 248 bytes
+
+
+class Entrant:
+    def __init__(self, name: str, rig: Rig) -> None:
+        self.name, self.rig, self.mark = name, rig, backend_mark(name)
+        self.watches: dict[str, Stopwatch] = {}
+        self.notes: dict[str, str] = {}
+        self.first_call_seconds = 0.0
+        self.peak_bytes: int | None = None
+        # Held until its rivals have been checked: their `torch.empty` would be handed a right answer.
+        self.answer: Any = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """If the process dies in here, this backend is to blame."""
+        mark(self.mark)
+        yield
+        self.rig.synchronize()
+        mark(HARNESS_MARK)
+
+    def enter(self, problem: Problem, inputs: Inputs) -> None:
+        """Load the backend and make its first call. Raises unless that was native and right."""
+        backend = problem.proxy.backends[self.name]
+        with self.running():
+            if (kernel := backend.resolve()) is None:
+                raise NotTimed("skipped", f"unavailable: {backend.failure}")
+            if reason := backend.declines(inputs.copies[0].args, {}):
+                raise Declined(reason)
+        self.work = problem.work(kernel, inputs)
+        (call,), switches = self.work.calls(1), Switches()
+        try:
+            with self.running(), native_only(self.rig.device):
+                start = time.perf_counter()
+                self.answer = call()
+                self.rig.synchronize()
+                self.first_call_seconds = time.perf_counter() - start
+        finally:
+            flipped = switches.restore()
+        if flipped:
+            raise NotTimed("wrong", f"changes torch's {' and '.join(flipped)} for the whole process")
+        self._require_right(problem, "before timing")
+
+    def measure_memory(self) -> None:
+        (call,) = self.work.calls(1)
+        with self.running():
+            self.peak_bytes = self.rig.peak_bytes(call)
+
+    def open_clock(self, clock: str) -> None:
+        with self.running():
+            self.watches[clock] = self.rig.open_clock(clock, self.work)
+
+    def check_again(self, problem: Problem) -> None:
+        """One more call like the timed ones, on the values of `problem`, which its inputs now hold."""
+        self.work = problem.work(self.work.kernel, self.work.inputs)
+        (call,) = self.work.calls(1)
+        with self.running():
+            self.answer = call()
+        self._require_right(problem, "after timing, on fresh values")
+
+    def replay_fault(self, clock: str, problem: Problem) -> str | None:
+        """What is wrong with the answer of the recording that this clock timed, if it timed one."""
+        with self.running():
+            answer = self.watches[clock].replay()
+        return None if answer is None else problem.fault(*self.work.split(answer))
+
+    def _require_right(self, problem: Problem, when: str) -> None:
+        # Copied at once: a thread that is still filling the output must not get to finish off the clock.
+        answer = map_tensors(lambda t: t.detach().clone() if type(t) is torch.Tensor else t, self.answer)
+        if fault := problem.fault(*self.work.split(answer)):
+            raise NotTimed("wrong", f"{when}: {fault}")
+
+
+@dataclass
+class Marked:
+    """A stopwatch that says whose turn it is, outside the clock."""
+
+    watch: Stopwatch
+    label: str
+
+    def __post_init__(self) -> None:
+        self.shortest_sample = self.watch.shortest_sample
+
+    def measure(self, calls: int) -> float:
+        mark(self.label)
+        return self.watch.measure(calls)

@@ -1,0 +1,99 @@
+"""Every CUDA call that the clocks make. No decisions here: the clocks are tested against a stand-in."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from opbench.timing.clocks import Call
+
+_CYCLES_A_SECOND = 2e9  # roughly; a hold that turns out too short is noticed and lengthened
+
+
+class Gpu:
+    """The current CUDA device."""
+
+    def __init__(self) -> None:
+        self.l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+
+    def synchronize(self) -> None:
+        """Wait for every stream."""
+        torch.cuda.synchronize()
+
+    @functools.cached_property
+    def _scrub(self) -> torch.Tensor:
+        return torch.empty(max(2 * self.l2_bytes, 1 << 20), dtype=torch.uint8, device="cuda")
+
+    def flush_l2(self) -> None:
+        self._scrub.zero_()
+
+    def hold(self, seconds: float) -> None:
+        """Keep the stream busy. It ends by itself, so work that waits for the device cannot deadlock."""
+        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+
+    def record(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def has_passed(self, event: Any) -> bool:
+        return bool(event.query())
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) / 1e3
+
+    @functools.cached_property
+    def can_fence(self) -> bool:
+        """Events that span a context need `cuda-bindings` and a driver for CUDA 12.5 or later."""
+        try:
+            self.all_streams_wait(self.record())
+            self.wait_for_all_streams()
+        except (ImportError, AttributeError, RuntimeError):
+            return False
+        return True
+
+    def all_streams_wait(self, event: Any) -> None:
+        """Nothing that is enqueued from now on, on any stream, starts before `event`."""
+        _on_context("cuCtxWaitEvent", event)
+
+    def wait_for_all_streams(self) -> None:
+        """The current stream waits for all that has been enqueued on any stream."""
+        event = torch.cuda.Event()
+        event.record()  # torch creates the driver's event at its first record
+        _on_context("cuCtxRecordEvent", event)
+        event.wait()
+
+    def peak_bytes(self, call: Call) -> int:
+        self.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        self.synchronize()
+        return torch.cuda.max_memory_allocated() - before
+
+    def capture(self, warm_up: Call, calls: Sequence[Call]) -> tuple[Call, Any]:
+        """A function that replays `calls` as one graph, and the first call's result, which it rewrites."""
+        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        self.synchronize()
+        with torch.cuda.stream(stream):
+            warm_up()  # libraries set up a workspace for each new stream, which must not be captured
+            with torch.cuda.graph(graph, stream=stream):
+                result = calls[0]()
+                for call in calls[1:]:
+                    call()
+        return graph.replay, result
+
+    @functools.cached_property
+    def _capture_stream(self) -> Any:
+        return torch.cuda.Stream()
+
+
+def _on_context(function: str, event: Any) -> None:
+    from cuda.bindings import driver
+
+    status, context = driver.cuCtxGetCurrent()
+    if status == driver.CUresult.CUDA_SUCCESS:
+        (status,) = getattr(driver, function)(context, driver.CUevent(event.cuda_event))
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function} failed: {status!r}")

@@ -1,0 +1,64 @@
+"""The plan: one item for each row to come. Runs none of the user's code."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from opbench.harness.cases import CASE_KEY, Case, expand_shapes, expand_variants, label, resolve_device
+from opbench.harness.errors import UsageError, find_name
+from opbench.harness.targets import BackendInfo, Target
+from opbench.timing.options import DIRECTIONS, TimingOptions, select_clocks, select_names
+from opbench.timing.rig import CACHES
+
+TIMING_KEY = (*CASE_KEY, "direction", "clock")
+
+
+@dataclass(frozen=True)
+class PlannedTiming:
+    case: Case
+    backend: str
+    direction: str
+    clock: str
+    skip: str = ""  # the reason, when the plan already shows that this row will be skipped
+
+    def key(self) -> dict[str, str]:
+        return self.case.key(self.backend) | {"direction": self.direction, "clock": self.clock}
+
+
+def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
+    options.require_valid_numbers()
+    find_name("cache", options.cache, CACHES)
+    device = resolve_device(options.device)
+    backends, dtypes = target.select_backends(options.backends), target.select_dtypes(options.dtypes)
+    shapes = expand_shapes(target.dimensions, options.shapes)
+    if not (backends and dtypes):
+        raise UsageError(f"nothing to time: the list of {'dtypes' if backends else 'backends'} is empty")
+    variants = expand_variants(target.variants, options.variants, first_only=True)
+    directions = select_names("direction", options.directions, DIRECTIONS)
+    clocks = select_clocks(options.clocks, device)
+    compiled = _spread(shapes, options.compile_shapes)
+
+    planned = []
+    for dtype, variant, shape in itertools.product(dtypes, variants, shapes):
+        case = Case(target.name, dtype, device, shape, variant)
+        for direction, clock, backend in itertools.product(directions, clocks, backends):
+            skip = _reason_to_skip(target.backends[backend], case, compiled)
+            planned.append(PlannedTiming(case, backend, direction, clock, skip))
+    return planned
+
+
+def _reason_to_skip(backend: BackendInfo, case: Case, compiled: set[str]) -> str:
+    if backend.devices is not None and case.device.partition(":")[0] not in backend.devices:
+        return f"runs on {' and '.join(backend.devices)}, and this timing is on {case.device}"
+    if backend.compiles_per_shape and label(case.shape) not in compiled:
+        return f"compiles for each shape, and this one is outside its budget (compile_shapes={len(compiled)})"
+    return ""
+
+
+def _spread(shapes: Sequence[Mapping[str, int]], count: int | None) -> set[str]:
+    """The labels of `count` shapes, evenly from the largest to the smallest."""
+    ordered = [label(shape) for shape in sorted(shapes, key=lambda shape: -math.prod(shape.values()))]
+    if count is None or count >= len(ordered):
+        return set(ordered)
+    return {ordered[round(index * (len(ordered) - 1) / max(count - 1, 1))] for index in range(count)}

@@ -1,0 +1,90 @@
+"""A timing row: its columns, and how samples become one."""
+
+from typing import Any
+
+from opbench.harness.errors import shorten
+from opbench.timing import statistics
+from opbench.timing.ceilings import Ceilings
+from opbench.timing.plan import TIMING_KEY
+from opbench.timing.problem import Traffic
+
+Row = dict[str, Any]
+
+# Stored runs depend on these names. A missing value is "", None, False or [], by type.
+TIMING_COLUMNS: dict[str, type] = {
+    **dict.fromkeys(TIMING_KEY, str),
+    "status": str,
+    "reason": str,
+    "median_us": float,
+    "low_us": float,
+    "high_us": float,
+    "speedup": float,
+    "speedup_low": float,
+    "speedup_high": float,
+    "verdict": str,
+    "margin": float,
+    "first_call_us": float,
+    "peak_bytes": int,
+    "bytes_moved": float,
+    "flops": float,
+    "gb_per_s": float,
+    "tflop_per_s": float,
+    "ceiling_gb_per_s": float,
+    "ceiling_tflop_per_s": float,
+    "ceiling_share": float,
+    "suspect": bool,
+    "flags": str,
+    "note": str,
+    "device_name": str,
+    "threads": int,
+    "cache": str,
+    "sm_clock_mhz": float,
+    "calls_per_sample": int,
+    "dropped_samples": int,
+    "samples_us": list,
+}
+
+
+def complete(values: Row) -> Row:
+    """A row with every column, in order."""
+    return {
+        name: values[name] if name in values else None if kind in (float, int) else kind()
+        for name, kind in TIMING_COLUMNS.items()
+    }
+
+
+def failure(status: str, reason: str) -> Row:
+    return {"status": status, "reason": shorten(reason)}
+
+
+def latency(seconds: list[float]) -> Row:
+    samples_us = [1e6 * sample for sample in seconds]
+    value, low, high = statistics.median(samples_us)
+    return {"status": "ok", "median_us": value, "low_us": low, "high_us": high, "samples_us": samples_us}
+
+
+def against_baseline(seconds: list[float], baseline: list[float], margin: float) -> Row:
+    if seconds is baseline:
+        return {"speedup": 1.0, "speedup_low": 1.0, "speedup_high": 1.0}
+    ratio = statistics.ratio(seconds, baseline)
+    value, low, high = ratio.inverse()
+    verdict = statistics.verdict(ratio, margin)
+    return {"speedup": value, "speedup_low": low, "speedup_high": high, "verdict": verdict, "margin": margin}
+
+
+def rates(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str, cold: bool) -> Row:
+    moved = traffic.forward_bytes + traffic.backward_bytes
+    bandwidth = ceilings.bandwidth(float("inf") if cold else moved)
+    row = {"bytes_moved": moved, "gb_per_s": moved / seconds / 1e9, "ceiling_gb_per_s": bandwidth / 1e9}
+    least_seconds = moved / bandwidth
+    # Ops declare forward FLOPs only, and no factor gives backward's for every op.
+    if (flops := traffic.forward_flops) is not None and not traffic.backward_bytes:
+        row |= {"flops": flops, "tflop_per_s": flops / seconds / 1e12}
+        if compute := ceilings.flops_a_second.get(dtype):
+            row["ceiling_tflop_per_s"] = compute / 1e12
+            least_seconds = max(least_seconds, flops / compute)
+    return row | {"ceiling_share": least_seconds / seconds}
+
+
+def remarks(notes: dict[str, str]) -> Row:
+    return {"suspect": "suspect" in notes, "flags": " ".join(notes), "note": "; ".join(notes.values())}

@@ -1,0 +1,106 @@
+"""`opbench.bench` and what it returns."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from opbench.harness.errors import UsageError, find_name, unknown
+from opbench.harness.targets import resolve_targets
+from opbench.timing import display
+from opbench.timing.options import TimingOptions
+from opbench.timing.plan import plan_timings
+from opbench.timing.rows import TIMING_COLUMNS, Row
+from opbench.timing.run import run_timings
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+PLOTS = ("latency", "speedup", "roofline", "distribution")
+_PROGRESS_AFTER_SECONDS = 3
+
+
+class Timings:
+    """Timing rows, as a frame with the columns of TIMING_COLUMNS."""
+
+    def __init__(self, frame: "pd.DataFrame") -> None:
+        self.frame = frame
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Row]) -> "Timings":
+        import pandas as pd
+
+        frame = pd.DataFrame(list(rows), columns=list(TIMING_COLUMNS))
+        types = {float: "float64", int: "Int64", bool: "bool"}
+        return cls(
+            frame.astype({name: types[kind] for name, kind in TIMING_COLUMNS.items() if kind in types})
+        )
+
+    def plot(self, kind: str = "latency", op: str | None = None) -> "Figure":
+        """`kind`: latency, speedup, roofline or distribution. Name the `op` if there are several."""
+        from opbench.plots import timings
+
+        draw = getattr(timings, find_name("plot", kind, PLOTS))
+        ops = list(self.frame["op"].unique())
+        if op is None and len(ops) > 1:
+            raise UsageError(f"these timings are of several ops; choose one with op=: {', '.join(ops)}")
+        return draw(self.frame if op is None else self.frame[self.frame["op"] == find_name("op", op, ops)])
+
+    def __repr__(self) -> str:
+        return display.as_text(self.frame)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self.frame)
+
+
+def bench(
+    target: Any,
+    candidate: Callable[..., Any] | None = None,
+    *,
+    inputs: Callable[..., Any] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Timings:
+    """Time every backend of an op side by side, checking each answer before and after.
+
+    Args:
+        target: an op, its name, "module:attribute", a .py file, a foreign proxy, or a list of these.
+            With `candidate`, the reference function.
+        inputs: the input factory, for functions and foreign proxies.
+        progress: show a bar once the work has lasted a few seconds.
+        shapes: a grid such as {"rows": [1, 4096], "cols": 2048}, or a list of grids.
+        backends, dtypes: default: all. `pytorch` is always measured, as the baseline.
+        variants: as {"interleave": [False, True]}. Default: the first value of each.
+        device: auto, cpu, cuda or cuda:N.
+        directions: forward (the default), forward+backward, or both.
+        clocks: wall, and on a GPU device and graph. Default: all that the device has.
+        budget: seconds of sampling a case, for each direction and clock, shared by the backends.
+        margin: an interval within this share of the baseline is `same`.
+        cache: warm, or cold to empty the caches before each call on the wall clock.
+        threads: torch's thread count. Default: as it is.
+        compile_shapes: how many shapes a backend such as `torch_compile` gets; None for all.
+        timeout: seconds that one call may take, compilation included.
+        seed: of the inputs and the order of samples.
+        isolate: False runs in this process, where a debugger can reach and a crash is yours.
+    """
+    known = [field.name for field in dataclasses.fields(TimingOptions)]
+    for name in options.keys() - set(known):
+        raise unknown("option of bench", name, known)
+    chosen = TimingOptions(**options)
+    plans = [(each, plan_timings(each, chosen)) for each in resolve_targets(target, candidate, inputs=inputs)]
+    rows = (row for each, planned in plans for row in run_timings(each, planned, chosen))
+    keys = [tuple(item.key().values()) for _, planned in plans for item in planned]
+    with contextlib.closing(rows):
+        by_key = {tuple(row.values())[: len(keys[0])]: row for row in _shown(rows, len(keys), progress)}
+    return Timings.from_rows(by_key[key] for key in keys)
+
+
+def _shown(rows: Iterator[Row], total: int, progress: bool) -> Iterable[Row]:
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        return rows
+    return tqdm(
+        rows, "timing", total, leave=False, unit="row", delay=_PROGRESS_AFTER_SECONDS, disable=not progress
+    )
