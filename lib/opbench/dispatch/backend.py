@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
+from torch.utils import _pytree as pytree
+
 from opbench.dispatch.devices import MIXED, missing_device
 
 Kernel = Callable[..., Any]
@@ -28,6 +31,7 @@ class Backend:
     checker: Checker | None = None
     devices: tuple[str, ...] | None = None  # None: any
     automatic: bool = True  # False: checked and timed, but dispatch never picks it
+    backward: bool = True  # False: for inference only
     compiles_per_shape: bool = False  # every new shape costs seconds, so sweeps give it a budget
     deviations: Mapping[str, str] = field(default_factory=dict)  # probe pattern -> reason
 
@@ -79,12 +83,20 @@ class Backend:
 
     def declines(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
         """The checker's reason for refusing these arguments, or None when it accepts them."""
+        if not self.backward and _needs_gradient((args, dict(kwargs))):
+            return "it is forward-only, and an input needs a gradient"
         if self.checker is None:
             return None
         answer = self.checker(*args, **kwargs)
         if isinstance(answer, str) and answer:
             return answer
         return None if answer else "its checker declined these arguments"
+
+
+def _needs_gradient(arguments: Any) -> bool:
+    return torch.is_grad_enabled() and pytree.tree_any_only(
+        torch.Tensor, lambda t: t.requires_grad, arguments
+    )
 
 
 @dataclass(frozen=True)

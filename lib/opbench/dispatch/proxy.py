@@ -123,14 +123,17 @@ class OpsProxy:
         checker: Checker | None = None,
         devices: str | Sequence[str] | None = None,
         automatic: bool | None = None,
+        backward: bool = True,
         deviations: Mapping[str, str] | None = None,
     ) -> Callable[[F], F]:
         """Decorator that adds a backend, or replaces the one of that name.
 
         Args:
             checker: takes the op's arguments; True accepts, and False or a reason declines.
-            devices: device types served. Default: cuda for `triton` and `cuda_inline`, cpu for `cpp`, else any.
+            devices: device types served. Default: cuda for `triton` and `cuda_inline`, cpu for `cpp`,
+                else any.
             automatic: False keeps dispatch from picking it; it is still checked and timed.
+            backward: False for an inference-only kernel; it then declines inputs that need a gradient.
             deviations: known failures, as probe name or glob pattern -> reason.
         """
         _require_name(name)
@@ -144,6 +147,7 @@ class OpsProxy:
                 checker=checker,
                 devices=devices,
                 automatic=automatic,
+                backward=backward,
                 deviations=deviations,
             )
             return kernel
@@ -158,6 +162,7 @@ class OpsProxy:
         checker: Checker | None = None,
         devices: str | Sequence[str] | None = None,
         automatic: bool | None = None,
+        backward: bool = True,
         deviations: Mapping[str, str] | None = None,
         compiles_per_shape: bool = False,
     ) -> None:
@@ -177,7 +182,9 @@ class OpsProxy:
         if automatic is None:
             automatic = name not in ON_REQUEST_ONLY
         self._add(
-            Backend(name, loader, checker, served, automatic, compiles_per_shape, dict(deviations or {}))
+            Backend(
+                name, loader, checker, served, automatic, backward, compiles_per_shape, dict(deviations or {})
+            )
         )
 
     def _add(self, backend: Backend) -> None:

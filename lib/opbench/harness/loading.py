@@ -16,7 +16,8 @@ from opbench.dispatch.decorator import FunctionOp
 from opbench.harness.errors import UsageError, describe_error, find_name
 
 CANDIDATE = "candidate"
-_FILE_OPTIONS = ("variants", "dtypes", "pinned", "constants", "mutates", "rule", "flops", "bytes_moved")
+_CANDIDATE_OPTIONS = ("checker", "backward", "deviations")
+_OP_OPTIONS = ("variants", "dtypes", "pinned", "constants", "mutates", "rule", "flops", "bytes_moved")
 
 
 def builtin_ops() -> dict[str, OpsProxy]:
@@ -26,8 +27,9 @@ def builtin_ops() -> dict[str, OpsProxy]:
 
 
 def pair_op(reference: Callable[..., Any], candidate: Callable[..., Any], **options: Any) -> OpsProxy:
+    for_candidate = {name: options.pop(name) for name in _CANDIDATE_OPTIONS if name in options}
     proxy = op(**options)(reference)
-    proxy.register(CANDIDATE)(candidate)
+    proxy.register(CANDIDATE, **for_candidate)(candidate)
     return proxy
 
 
@@ -128,7 +130,7 @@ def _three_functions(path: Path, namespace: Mapping[str, Any]) -> OpsProxy:
             f"{path} must define ops with opbench.op(inputs=...), or the functions inputs, reference "
             f"and candidate; it lacks {', '.join(missing)}"
         )
-    options = {name: namespace[name] for name in _FILE_OPTIONS if name in namespace}
+    options = {name: namespace[name] for name in _OP_OPTIONS + _CANDIDATE_OPTIONS if name in namespace}
     return pair_op(
         namespace["reference"], namespace[CANDIDATE], inputs=namespace["inputs"], name=path.stem, **options
     )

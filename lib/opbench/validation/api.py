@@ -1,0 +1,71 @@
+"""`opbench.check`."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opbench.harness.cases import Shapes
+from opbench.harness.progress import with_progress
+from opbench.harness.targets import resolve_targets
+from opbench.validation.plan import CheckOptions, plan_checks
+from opbench.validation.results import CheckReport, frame_of
+from opbench.validation.rule import Rule
+from opbench.validation.runner import run_checks
+
+
+def check(
+    target: Any,
+    candidate: Callable[..., Any] | None = None,
+    *,
+    inputs: Callable[..., Any] | None = None,
+    backends: Any = None,
+    dtypes: Any = None,
+    device: Any = "auto",
+    probes: str = "full",
+    variants: Mapping[str, Any] | None = None,
+    shapes: Shapes | None = None,
+    only: Any = None,
+    seed: int = 0,
+    timeout: float = 120.0,
+    backward: bool = True,
+    rule: Rule | None = None,
+    huge: bool = False,
+    artifacts: str | os.PathLike[str] | None = None,
+    isolate: bool = True,
+) -> CheckReport:
+    """Check every backend against the reference in float64.
+
+    Args:
+        target: an op, a proxy, an op's name, "module:attribute", a .py file, or a list of these.
+            With `candidate`, the reference function.
+        inputs: the input factory, for functions and for proxies that have none.
+        backends, dtypes, variants: what to check. Default: all that the op has.
+        probes: "quick" or "full".
+        shapes: a grid of shapes to check besides the derived ones. With `only`, instead of them.
+        only: run just these probes: names, families ("layout") or globs.
+        timeout: seconds that one call may take.
+        backward: False leaves gradients out, for kernels that are meant for inference only.
+        rule: replaces the op's rule.
+        huge: on a GPU, also try a tensor above 2^31 elements.
+        artifacts: the folder for failing tensors. Default: a new one among the temporary files.
+        isolate: False runs in this process, for a debugger. A crash then takes the process along.
+    """
+    options = CheckOptions(
+        backends=backends,
+        dtypes=dtypes,
+        device=device,
+        probes=probes,
+        variants=variants,
+        shapes=shapes,
+        only=only,
+        seed=seed,
+        timeout=timeout,
+        backward=backward,
+        rule=rule,
+        huge=huge,
+        artifacts=artifacts,
+        isolate=isolate,
+    )
+    plans = [(each, plan_checks(each, options)) for each in resolve_targets(target, candidate, inputs=inputs)]
+    rows = (row for each, planned in plans for row in run_checks(each, planned, options))
+    return CheckReport(frame_of(with_progress(rows, sum(len(planned) for _, planned in plans), "checking")))

@@ -1,0 +1,99 @@
+"""What a backend owes its caller besides the right values. Each function raises a Fault."""
+
+from collections.abc import Collection, Mapping
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench.harness.cases import value_label
+from opbench.validation.arguments import same_bits, storage_bytes
+from opbench.validation.passes import Pass, Results
+from opbench.validation.rule import Fault
+
+
+def require_same_structure(actual: Results, usual: Results) -> None:
+    if actual.keys() != usual.keys():
+        got, wanted = (", ".join(results) or "nothing" for results in (actual, usual))
+        raise Fault("structure", f"it returns {got}, where the reference returns {wanted}")
+
+
+def require_same_kind(name: str, actual: Any, usual: Any) -> None:
+    # A tensor subclass could put off its work until the comparison.
+    plain = isinstance(usual, Tensor) and type(actual) in (Tensor, torch.nn.Parameter)
+    if not plain and type(actual) is not type(usual):
+        got, wanted = type(actual).__name__, type(usual).__name__
+        raise Fault("structure", f"{name} is a {got}, where the reference gives a {wanted}")
+    if isinstance(usual, Tensor):
+        for attribute in ("shape", "dtype", "device", "layout"):
+            got, wanted = (_show(getattr(tensor, attribute)) for tensor in (actual, usual))
+            if got != wanted:
+                raise Fault("metadata", f"{name} has {attribute} {got}, where the reference has {wanted}")
+
+
+def _show(value: Any) -> str:
+    return str(tuple(value)) if isinstance(value, torch.Size) else value_label(value)
+
+
+def require_untouched(
+    given: Mapping[str, Tensor], originals: Mapping[str, Tensor], by: str, *, exempt: Collection[str] = ()
+) -> None:
+    """`given` began as a copy of `originals`, down to the memory around each view."""
+    for name, tensor in given.items():
+        original = originals[name]
+        if name in exempt:
+            continue
+        if tensor.layout == torch.strided and (tensor.shape, tensor.stride()) != (
+            original.shape,
+            original.stride(),
+        ):
+            raise Fault("mutation", f"{by} changes the shape or strides of {name}")
+        if not same_bits(tensor, original):
+            changed = (tensor.detach().float() != original.float()) * 10.0
+            raise Fault(
+                "mutation", f"{by} overwrites {name}, which the reference leaves alone", excess=changed
+            )
+    written = {_address(given[name]) for name in exempt}
+    for name, tensor in given.items():
+        if tensor.layout != torch.strided or tensor.untyped_storage().nbytes() == tensor.nbytes:
+            continue
+        if _address(tensor) not in written and not torch.equal(
+            storage_bytes(tensor), storage_bytes(originals[name])
+        ):
+            raise Fault("mutation", f"{by} writes outside {name}, into the tensor that it is a view of")
+
+
+def require_no_new_aliases(run: Pass, reference: Pass, *, exempt: Collection[str]) -> None:
+    allowed = _aliases(reference)
+    for first, second in _aliases(run):
+        if (first, second) not in allowed and second not in exempt:
+            raise Fault("aliasing", f"{first} shares memory with {second}, and the reference's does not")
+
+
+def _aliases(run: Pass) -> list[tuple[str, str]]:
+    outputs = {
+        name: value for name, value in run.returned.items() if isinstance(value, Tensor) and _address(value)
+    }
+    inputs = run.arguments.tensors
+    pairs = [(a, b) for a in outputs for b in inputs if _address(outputs[a]) == _address(inputs[b])]
+    # Outputs may be disjoint parts of one allocation, so for them sharing a storage is not enough.
+    return pairs + [(a, b) for a, b in combinations(outputs, 2) if _overlap(outputs[a], outputs[b])]
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else 0
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    if _address(a) != _address(b):
+        return False
+    marks = torch.zeros(a.untyped_storage().nbytes(), dtype=torch.bool, device=a.device)
+
+    def bytes_of(tensor: Tensor) -> Tensor:
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        return marks.as_strided([*tensor.shape, size], [*strides, 1], tensor.storage_offset() * size)
+
+    bytes_of(a).fill_(True)
+    return bool(bytes_of(b).any())

@@ -1,0 +1,109 @@
+"""What comes with a failure: where the wrong elements lie, the saved tensors, and how to run it again."""
+
+import hashlib
+import math
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from opbench.harness.cases import label
+from opbench.harness.targets import Target
+from opbench.harness.tensors import total_bytes
+from opbench.validation.plan import CheckOptions, PlannedCheck
+from opbench.validation.rule import Fault
+
+MAX_SAVED_BYTES = 64 << 20
+_MAP_SIZE = (64, 128)
+
+
+def describe_location(fault: Fault) -> str:
+    if fault.excess is None or not (count := int((wrong := fault.excess > 1).sum())):
+        return ""
+    text = f"{count:,} of {wrong.numel():,} elements"
+    if count < wrong.numel():
+        spans = []
+        for axis, size in enumerate(wrong.shape):
+            hit = wrong.movedim(axis, 0).reshape(size, -1).any(1).nonzero()
+            low, high = int(hit[0]), int(hit[-1])
+            spans.append(
+                ":" if high - low + 1 == size > 1 else str(low) if low == high else f"{low}:{high + 1}"
+            )
+        text += f", within [{', '.join(spans)}] of {tuple(wrong.shape)}"
+    actual, expected = fault.tensors.get("actual"), fault.tensors.get("expected")
+    if actual is not None and expected is not None:
+        worst = tuple(map(int, torch.unravel_index(fault.excess.argmax(), wrong.shape)))
+        text += f"; at {list(worst)} it gives {actual[worst].item():.8g} for {expected[worst].item():.8g}"
+    return text
+
+
+def error_map(fault: Fault) -> dict[str, Any]:
+    """The errors as a small matrix for a heat map. Each cell keeps the worst of those it covers."""
+    if fault.excess is None or not fault.excess.numel():
+        return {}
+    excess = fault.excess
+    matrix = excess.reshape(-1, excess.shape[-1] if excess.ndim else 1).float().nan_to_num(0.0)
+    cell = [math.ceil(size / most) for size, most in zip(matrix.shape, _MAP_SIZE, strict=True)]
+    pooled = functional.max_pool2d(matrix[None], cell, ceil_mode=True)[0]
+    return {"error_map": pooled.cpu(), "error_map_shape": list(matrix.shape)}
+
+
+def artifact_path(folder: Path, planned: PlannedCheck, seed: int) -> Path:
+    key = planned.key()
+    digest = hashlib.sha256(repr((key, seed)).encode()).hexdigest()[:10]
+    words = (
+        re.sub(r"[^A-Za-z0-9_.]+", "_", key[column])[:32] for column in ("op", "backend", "dtype", "probe")
+    )
+    return folder / f"{'-'.join(words).lstrip('.')}-{digest}.pt"
+
+
+def save(path: Path, contents: Mapping[str, Any]) -> str:
+    """The path, or "" if nothing could be written: a full disk must not cost the row."""
+    contents = dict(contents)
+    if total_bytes(contents) > MAX_SAVED_BYTES:
+        contents = {key: value for key, value in contents.items() if key.startswith("error_map")}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(pytree.tree_map(_loadable, contents), path)
+    except (OSError, RuntimeError):
+        return ""
+    return str(path)
+
+
+def _loadable(value: Any) -> Any:
+    """Only what `torch.load` opens without running code."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    return value if value is None or type(value) in (bool, int, float, str, torch.dtype) else repr(value)
+
+
+def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], options: CheckOptions) -> str:
+    case = planned.case
+    if target.source is None or options.rule is not None:
+        keywords: dict[str, Any] = {"backends": planned.backend, "dtypes": case.dtype, "device": case.device}
+        keywords |= {"variants": dict(case.variant)} if case.variant else {}
+        keywords |= {
+            "only": planned.probe,
+            "shapes": dict(shape),
+            "probes": options.level,
+            "seed": options.seed,
+        }
+        keywords |= {} if options.backward else {"backward": False}
+        return f"opbench.check(..., {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
+    words = ["opbench", "check", target.source, "--backend", planned.backend, "--dtype", case.dtype]
+    words += ["--device", case.device, "--probes", options.level, "--probe", planned.probe]
+    for name, value in case.variant.items():
+        words += ["--variant", f"{name}={value}"]
+    words += ["--shape", label(shape).replace(" ", ",")] if shape else []
+    words += ["--seed", str(options.seed)] + ([] if options.backward else ["--no-backward"])
+    command = shlex.join(words)
+    if case.device == "cpu":
+        return command
+    # The caching allocator would hide an overrun inside its own large blocks.
+    return f"{command}\nPYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes all {command}"

@@ -1,0 +1,245 @@
+"""The worker's side of a check: run one backend's probes, and turn each outcome into a row."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opbench import jit
+from opbench.dispatch import Declined
+from opbench.harness import machine
+from opbench.harness.cases import Case, label
+from opbench.harness.errors import UsageError, describe_error, shorten
+from opbench.harness.targets import Target
+from opbench.harness.workers import mark
+from opbench.validation import evidence
+from opbench.validation.arguments import Arguments
+from opbench.validation.footprint import Footprint
+from opbench.validation.plan import CheckOptions, PlannedCheck, matches
+from opbench.validation.probes import PROBES
+from opbench.validation.rule import Fault, OutsideDomain, Rule
+from opbench.validation.shrinking import shrink
+from opbench.validation.trial import IN_BACKEND, IN_REFERENCE, Trial
+
+Row = dict[str, Any]
+
+EMULATED_PROGRAMS = {"quick": 40, "full": 300}
+MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
+MAX_OPERATIONS = 20_000
+_BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
+
+
+@dataclass
+class Outcome:
+    trial: Trial
+    fault: Fault | None
+    emulated: bool
+
+
+def examine(
+    target: Target, checks: Sequence[PlannedCheck], options: CheckOptions
+) -> Iterator[tuple[Row, bool]]:
+    """(row, final). A failure is sent before it is shrunk, in case shrinking kills the process."""
+    examiner = Examiner(target, checks[0].backend, checks[0].case.device, options)
+    for planned in checks:
+        if reason := examiner.unavailable or examiner.over_budget(planned, planned.case):
+            yield {"status": "skipped", "reason": shorten(reason), "mode": examiner.mode()}, True
+            continue
+        outcome = examiner.run(planned.probe, planned.case)
+        row = examiner.row(planned, outcome)
+        if row["status"] in ("wrong", "error"):
+            yield row, False
+            if examiner.device_is_usable():
+                row |= examiner.investigate(planned, outcome)
+        yield row, True
+        if row["status"] != "ok" and not examiner.device_is_usable():
+            return  # the caller starts a fresh process for the rest
+
+
+def run_saving_inputs(
+    target: Target, planned: PlannedCheck, options: CheckOptions, path: Path | None
+) -> Iterator[None]:
+    """Run a probe that is expected to kill the process, saving each call's arguments first."""
+    examiner = Examiner(target, planned.backend, planned.case.device, options)
+    if not examiner.unavailable:
+        examiner.run(
+            planned.probe, planned.case, (lambda a: evidence.save(path, {"args": a.args})) if path else None
+        )
+    yield None
+
+
+class Examiner:
+    def __init__(self, target: Target, backend: str, device: str, options: CheckOptions) -> None:
+        mark(IN_BACKEND)
+        self.target, self.options, self.device = target, options, device
+        self.proxy = target.load()
+        self.backend = self.proxy.backends[backend]
+        self.rule = options.rule or self.proxy.spec.rule or Rule()
+        if not isinstance(self.rule, Rule):
+            raise UsageError(f"the rule of {target.name} must be an opbench.Rule, not {self.rule!r}")
+        self.needs_emulation = self.backend.devices == ("cuda",) and not torch.cuda.is_available()
+        self._footprints: dict[str, Footprint] = {}
+        self._shrunk: dict[tuple[str, ...], dict[str, int]] = {}
+        self._reruns: dict[tuple[Any, ...], Fault | None] = {}
+
+    @cached_property
+    def unavailable(self) -> str:
+        if self.needs_emulation:
+            try:
+                with jit.emulate():
+                    self._kernel = self.backend.loader()
+            except Exception as error:
+                return f"unavailable, and cannot be emulated: {describe_error(error)}"
+            return ""
+        if reason := self.backend.wrong_device(torch.device(self.device).type):
+            return reason
+        if (kernel := self.backend.resolve()) is None:
+            return f"unavailable: {self.backend.failure}"
+        self._kernel = kernel
+        return ""
+
+    def mode(self, emulated: bool = False) -> str:
+        return "emulated" if emulated or self.needs_emulation else "native"
+
+    def over_budget(self, planned: PlannedCheck, case: Case) -> str:
+        if all(size <= self.target.dimensions[name] for name, size in case.shape.items()):
+            return ""
+        mark(IN_REFERENCE)
+        if (variant := label(case.variant)) not in self._footprints:
+            self._footprints[variant] = Footprint(self.proxy, case)
+        footprint = self._footprints[variant]
+        asked_for = planned.probe == "shape.given" or (self.options.only is not None and self.options.shapes)
+        limit = machine.free_memory(case.device) // _BYTES_PER_ELEMENT
+        if not asked_for:
+            usual = footprint.largest_tensor(self.target.dimensions)
+            limit = min(limit, int(max(MAX_ELEMENTS[torch.device(case.device).type], 2 * usual)))
+            if footprint.operations(case.shape) > MAX_OPERATIONS:
+                return (
+                    f"over the budget: the reference would loop over more than {MAX_OPERATIONS:,} operations"
+                )
+        if (elements := footprint.largest_tensor(case.shape)) > limit:
+            return (
+                f"over the memory budget: a tensor of about {elements:,.0f} elements; the limit is {limit:,}"
+            )
+        return ""
+
+    def _call(self, *args: Any) -> Any:
+        if reason := self.backend.declines(args, {}):
+            raise Declined(f"declined: {reason}")
+        return self._kernel(*args)
+
+    def run(self, probe: str, case: Case, before_call: Callable[[Arguments], Any] | None = None) -> Outcome:
+        options = self.options
+        trial = Trial(
+            self.proxy,
+            self._call,
+            case,
+            seed=options.seed,
+            rule=self.rule,
+            full=options.level == "full",
+            backward=options.backward and self.backend.backward,
+            poison=not self.backend.compiles_per_shape,  # the mode that poisons would change what is compiled
+            before_call=before_call,
+        )
+        budget = None if options.only is not None and options.shapes else EMULATED_PROGRAMS[options.level]
+        fault, emulation = None, None
+        with contextlib.ExitStack() as stack:
+            if case.device == "cpu":
+                emulation = stack.enter_context(jit.emulate(budget))
+            else:
+                stack.enter_context(torch.cuda.device(case.device))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(torch.inference_mode(False))
+            try:
+                PROBES[probe](trial)
+            except OutsideDomain as error:
+                trial.margin, trial.left_out = None, {f"outside the domain: {error}": None}
+            except Declined as error:
+                trial.margin, trial.left_out = None, {str(error): None}
+            except torch.OutOfMemoryError as error:
+                trial.margin, trial.left_out = (
+                    None,
+                    {f"the comparison does not fit: {describe_error(error)}": None},
+                )
+            except Fault as error:
+                fault = error.with_traceback(None)
+        return Outcome(trial, fault, bool(emulation and emulation.launches))
+
+    def row(self, planned: PlannedCheck, outcome: Outcome) -> Row:
+        trial, fault = outcome.trial, outcome.fault
+        deviation = "; ".join(
+            why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
+        )
+        row: Row = {"mode": self.mode(outcome.emulated), "rule": str(self.rule), "deviation": deviation}
+        row["oracle"] = "; ".join(trial.oracles)
+        if fault is None:
+            left_out = "; ".join(trial.left_out)
+            if trial.margin is None:
+                return row | {"status": "skipped", "reason": shorten(left_out or "does not apply to this op")}
+            note = trial.remark or (left_out and f"in part: {left_out}")
+            return row | {"status": "ok", "margin": trial.margin, "reason": shorten(note)}
+        row |= {"kind": fault.kind, "margin": fault.margin, "where": evidence.describe_location(fault)}
+        if deviation:
+            return row | {
+                "status": "skipped",
+                "reason": shorten(f"known deviation ({deviation}): {fault.cause}"),
+            }
+        status = "error" if fault.kind == "error" else "wrong"
+        command = evidence.reproduce(self.target, planned, planned.case.shape, self.options)
+        return row | {"status": status, "reason": shorten(fault.cause), "reproduce": command}
+
+    def investigate(self, planned: PlannedCheck, outcome: Outcome) -> Row:
+        """Shrink the failure and save its tensors."""
+        assert outcome.fault is not None
+        case, fault = planned.case, outcome.fault
+        smallest, shape = fault, dict(case.shape)
+
+        def fails(candidate: Mapping[str, int]) -> bool:
+            nonlocal smallest
+            again = self._rerun(planned, replace(case, shape=candidate))
+            if again is None or _cause(again) != _cause(fault):
+                return False
+            smallest = again
+            return True
+
+        if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
+            group = (planned.probe, label(case.variant), *_cause(fault))
+            shape = self._shrunk[group] = shrink(case.shape, fails, self._shrunk.get(group))
+        assert self.options.artifacts is not None
+        path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)
+        return {
+            "shrunk_shape": label(shape),
+            "reproduce": evidence.reproduce(self.target, planned, shape, self.options),
+            "artifact": evidence.save(
+                path, smallest.tensors | evidence.error_map(fault) | {"cause": smallest.cause}
+            ),
+        }
+
+    def _rerun(self, planned: PlannedCheck, case: Case) -> Fault | None:
+        # All shape probes do the same, so they share their way down.
+        key = (PROBES[planned.probe], case.dtype, label(case.shape), label(case.variant))
+        if key not in self._reruns:
+            if len(self._reruns) > 256:
+                self._reruns.clear()
+            usable = self.device_is_usable() and not self.over_budget(planned, case)
+            self._reruns[key] = self.run(planned.probe, case).fault if usable else None
+        return self._reruns[key]
+
+    def device_is_usable(self) -> bool:
+        """After an illegal access, every CUDA call in this process fails."""
+        try:
+            if self.device != "cpu":
+                torch.cuda.synchronize(self.device)
+        except RuntimeError:
+            return False
+        return True
+
+
+def _cause(fault: Fault) -> tuple[str, ...]:
+    """What must stay the same while a failure shrinks."""
+    return fault.kind, type(fault.__cause__).__name__

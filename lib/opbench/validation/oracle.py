@@ -1,0 +1,196 @@
+"""Runs of the reference on one input: as it is, in float64, and with rounding noise."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opbench.harness.errors import describe_error
+from opbench.validation import state
+from opbench.validation.arguments import Arguments, is_real, same_bits
+from opbench.validation.measures import Size, size_of
+from opbench.validation.noise import Jitter, NarrowestArithmetic, Rerounding, unit_roundoff
+from opbench.validation.passes import Pass, Results, detached
+from opbench.validation.promotion import in_float64, widen
+from opbench.validation.rule import OutsideDomain
+
+MakeUpstream = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+FLOAT64 = "float64"
+PROMOTED = "float64, with the reference's float32 steps promoted"
+FLOAT32 = "float32: the reference does not run in float64"
+ITSELF = "the reference itself"
+
+_LINEAR_NOISE = 2.0**-40  # far above float64's rounding, far below any curvature
+
+
+class Oracle:
+    """Holds the reference's results, `usual`, and computes the `exact` ones on first need."""
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        arguments: Arguments,
+        wanted: Sequence[str] = (),
+        make_upstream: MakeUpstream | None = None,
+        *,
+        precise: bool = True,
+    ) -> None:
+        self.reference, self.arguments, self.precise = reference, arguments, precise
+        self.name = ITSELF
+        self.saw_steps = False
+        self._dtype: torch.dtype | None = None
+        self._jitters: list[Results] = []
+        self._rerounded: dict[int, Results] = {}
+        self._run_forward()
+        self.wanted: Sequence[str] = ()
+        self.upstream: Mapping[str, Tensor] = {}
+        self.no_gradients = "no input takes a gradient"
+        if wanted and make_upstream:
+            self._run_backward(wanted, make_upstream)
+
+    def _run_forward(self) -> None:
+        given = self.arguments.copy()
+        versions = {name: tensor._version for name, tensor in given.tensors.items()}
+        try:
+            with state.Guard() as guard:
+                self.first = Pass(guard.watching(self.reference), given)
+        except Exception as error:
+            raise OutsideDomain(f"the reference raises {describe_error(error)}") from error
+        self.changes_state = guard.changed
+        self.mutated = [
+            name
+            for name, tensor in given.tensors.items()
+            if tensor._version != versions[name] or not same_bits(tensor, self.arguments.tensors[name])
+        ]
+        self.outputs = self.first.returned | {
+            f"{name} after the call": given.tensors[name] for name in self.mutated
+        }
+        self.usual = detached(self.outputs)
+
+    def _run_backward(self, wanted: Sequence[str], make_upstream: MakeUpstream) -> None:
+        try:
+            with state.Guard():
+                run = Pass(self.reference, self.arguments.copy(), wanted, self.mutated)
+                upstream = make_upstream(run.differentiable())
+                if not upstream:
+                    self.no_gradients = "the reference has no gradient"
+                    return
+                self.usual |= run.backward({name: gradient.clone() for name, gradient in upstream.items()})
+        except Exception as error:
+            self.no_gradients = f"the reference's backward raises {describe_error(error)}"
+        else:
+            self.wanted, self.upstream, self.no_gradients = wanted, upstream, ""
+
+    @cached_property
+    def exact(self) -> Results:
+        """The best results that this reference can give. `name` then says how they were made."""
+        for dtype in (torch.float64, torch.float32) if self.precise else ():
+            if dtype == torch.float32 and self._storage_dtype is None:
+                break
+            self._dtype = dtype
+            try:
+                results, promoted = self._rerun()
+            except OutsideDomain:
+                raise
+            except Exception:  # whatever stops it in this dtype, the next may do
+                continue
+            if _shapes(results) == _shapes(self.usual):
+                self.name = FLOAT32 if dtype == torch.float32 else PROMOTED if promoted else FLOAT64
+                return results
+        self._dtype = None
+        return self.usual
+
+    @property
+    def in_float64(self) -> bool:
+        return self.name in (FLOAT64, PROMOTED)
+
+    @cached_property
+    def _storage_dtype(self) -> torch.dtype | None:
+        halves = (t.dtype for t in self.arguments.tensors.values() if is_real(t) and t.element_size() == 2)
+        return next(halves, None)
+
+    def _rerun(self, mode: Any = None) -> tuple[Results, bool]:
+        given = self.arguments.copy()
+        if (dtype := self._dtype) is not None:
+            given = given.map(lambda tensor: widen(tensor, dtype))
+        if isinstance(mode, Jitter):
+            given = given.map(mode.perturbed)
+        promotion = None
+
+        def call(*args: Any) -> Any:
+            nonlocal promotion
+            with in_float64() if dtype == torch.float64 else contextlib.nullcontext() as promotion:
+                return self.reference(*args)
+
+        with state.Guard(), sdpa_kernel(SDPBackend.MATH) if mode else contextlib.nullcontext():
+            with mode or contextlib.nullcontext():
+                run = Pass(call, given, self.wanted, self.mutated)
+                results = detached(run.outputs)
+                if self.upstream:
+                    with mode.backward() if isinstance(mode, Jitter) else contextlib.nullcontext():
+                        results |= run.backward({name: g.clone() for name, g in self.upstream.items()})
+        return results, bool(promotion and promotion.intervened)
+
+    def spreads(self, name: str, where: Tensor | None) -> Iterator[Size]:
+        """How far rounding noise moves this result, in one run after another."""
+        exact = self.exact[name]
+        doubles = self.name == FLOAT64 and self.usual[name].dtype == torch.float64
+        unit = unit_roundoff(torch.float64 if doubles else torch.float32)
+        shrink = _LINEAR_NOISE / unit_roundoff(torch.float32) if self.in_float64 else 1.0
+        for run in range(5):
+            if run == len(self._jitters):
+                self._jitters.append(self._jitter(run, shrink))
+            if (moved := self._jitters[run].get(name)) is None:
+                return
+            counted = moved.isfinite() if where is None else moved.isfinite() & where
+            yield size_of(moved, exact, counted).times(unit / unit_roundoff(torch.float32) / shrink)
+
+    def _jitter(self, seed: int, shrink: float) -> Results:
+        def run(shrink: float) -> Results:
+            mode = Jitter(seed, unit_roundoff(torch.float32), shrink, self._storage_dtype)
+            results = self._try(mode)
+            self.saw_steps |= mode.saw_steps
+            return {
+                name: value for name, value in results.items() if isinstance(value, Tensor) and is_real(value)
+            }
+
+        moved = run(shrink)
+        if self.saw_steps and self.in_float64:
+            # Smooth movement follows the size of the noise. A broken tie does not, and is no floor.
+            for name, less_moved in run(shrink / 16).items():
+                exact = self.exact[name]
+                jumped = (less_moved - exact).abs() > (moved[name] - exact).abs() / 2
+                moved[name] = torch.where(jumped, exact, moved[name])
+        return moved
+
+    def rerounded(self, name: str) -> Iterator[Tensor]:
+        """This result as other roundings would give it. Runs come in pairs with opposite noise."""
+        for run in range(12 if self.in_float64 else 0):
+            if run not in self._rerounded:
+                self._rerounded[run] = self._try(
+                    Rerounding(run // 2, 1 if run % 2 else -1, self._arithmetic_dtype)
+                )
+            if name in self._rerounded[run]:
+                yield self._rerounded[run][name]
+
+    @cached_property
+    def _arithmetic_dtype(self) -> torch.dtype:
+        with state.Guard(), NarrowestArithmetic() as watch:
+            Pass(self.reference, self.arguments.copy())
+        return watch.dtype
+
+    def _try(self, mode: Any) -> Results:
+        try:
+            results = self._rerun(mode)[0]
+        except Exception:  # noise may break what the reference asserts; the other floors still hold
+            return {}
+        return results if _shapes(results) == _shapes(self.exact) else {}
+
+
+def _shapes(results: Results) -> dict[str, Any]:
+    return {name: getattr(value, "shape", None) for name, value in results.items()}

@@ -1,0 +1,71 @@
+"""One call of a function, and its backward, with a name for every result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench.validation.arguments import Arguments
+
+Results = dict[str, Any]
+GRADIENT = "gradient of "
+
+
+def named_leaves(value: Any, name: str = "output") -> Results:
+    """Lists, tuples and named tuples all count as sequences: callers unpack them alike."""
+    if isinstance(value, Mapping):
+        items: Any = value.items()
+    elif isinstance(value, (list, tuple)):
+        items = enumerate(value)
+    else:
+        return {name: value}
+    return {
+        path: leaf for key, item in items for path, leaf in named_leaves(item, f"{name}[{key!r}]").items()
+    }
+
+
+def detached(results: Results) -> Results:
+    return {name: value.detach() if isinstance(value, Tensor) else value for name, value in results.items()}
+
+
+class Pass:
+    """Calls `function` on `arguments`, which it takes over.
+
+    `wanted` names the inputs to differentiate. The `mutated` inputs count among the outputs.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        wanted: Sequence[str] = (),
+        mutated: Sequence[str] = (),
+    ) -> None:
+        self.leaves = {name: arguments.tensors[name].requires_grad_() for name in wanted}
+        with torch.set_grad_enabled(bool(wanted)):
+            # Autograd forbids changing a leaf in place.
+            self.arguments = arguments.map(torch.clone, [name for name in wanted if name in mutated])
+            self.returned = named_leaves(function(*self.arguments.args))
+        self.outputs = self.returned | {
+            f"{name} after the call": self.arguments.tensors[name] for name in mutated
+        }
+
+    def differentiable(self) -> dict[str, Tensor]:
+        return {
+            name: out for name, out in self.outputs.items() if isinstance(out, Tensor) and out.requires_grad
+        }
+
+    def backward(self, upstream: Mapping[str, Tensor], *, retain: bool = False) -> Results:
+        outputs = [self.outputs[name] for name in upstream]
+        gradients = torch.autograd.grad(
+            outputs,
+            list(self.leaves.values()),
+            [gradient.to(output.dtype) for gradient, output in zip(upstream.values(), outputs, strict=True)],
+            retain_graph=retain,
+            allow_unused=True,
+        )
+        return {
+            GRADIENT + name: torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
+            for (name, leaf), gradient in zip(self.leaves.items(), gradients, strict=True)
+        }

@@ -1,0 +1,180 @@
+"""Which probes run on which cases. Planning runs none of the user's code."""
+
+import fnmatch
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opbench.dispatch import REFERENCE
+from opbench.harness.cases import (
+    CASE_KEY,
+    Case,
+    Shapes,
+    as_list,
+    expand_shapes,
+    expand_variants,
+    label,
+    resolve_device,
+)
+from opbench.harness.errors import UsageError, find_name, unknown
+from opbench.harness.targets import Target
+from opbench.validation import shapes
+from opbench.validation.probes import PROBES
+from opbench.validation.rule import Rule
+
+CHECK_KEY = (*CASE_KEY, "probe")
+CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
+    "mode": str,
+    "status": str,
+    "reason": str,
+    "kind": str,
+    "margin": float,
+    "oracle": str,
+    "rule": str,
+    "deviation": str,
+    "seed": int,
+    "device_name": str,
+    "shrunk_shape": str,
+    "where": str,
+    "reproduce": str,
+    "artifact": str,
+}
+
+# The reference is the specification: elsewhere it would only be compared with itself.
+_FOR_REFERENCE = ("base", "gradient.all", "contract.repeat", "contract.stale")
+# These reuse the two graphs that `base` compiles, one for inference and one for training.
+_NO_NEW_GRAPH = (
+    "base",
+    "values.*",
+    "gradient.all",
+    "gradient.two_forwards",
+    "contract.repeat",
+    "contract.stale",
+)
+_ALSO_ON_WIDE_ROWS = ("values.ties", "values.masked")
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """See `opbench.check`."""
+
+    backends: Any = None
+    dtypes: Any = None
+    device: Any = "auto"
+    probes: str = "full"
+    variants: Mapping[str, Any] | None = None
+    shapes: Shapes | None = None
+    only: Any = None
+    seed: int = 0
+    timeout: float = 120.0
+    backward: bool = True
+    rule: Rule | None = None
+    huge: bool = False
+    artifacts: str | os.PathLike[str] | None = None
+    isolate: bool = True
+
+    @property
+    def level(self) -> str:
+        return find_name("probe level", self.probes, ("quick", "full"))
+
+
+@dataclass(frozen=True)
+class PlannedCheck:
+    case: Case
+    backend: str
+    probe: str
+    left_out: str = ""  # why it is planned as a skip
+
+    def key(self) -> dict[str, str]:
+        return self.case.key(self.backend) | {"probe": self.probe}
+
+
+def matches(probe: str, patterns: Any) -> bool:
+    """A pattern is a name, a family such as "layout", or a glob."""
+    lowered = (str(pattern).lower() for pattern in as_list(patterns))
+    return any(fnmatch.fnmatchcase(probe, p) or probe.startswith(f"{p}.") for p in lowered)
+
+
+def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
+    _validate(target, options)
+    device = resolve_device(options.device)
+    probes = list(_probes(target, options, device))
+    variants = expand_variants(target.variants, options.variants)
+    planned = []
+    for backend in target.select_backends(options.backends):
+        budgeted = target.backends[backend].compiles_per_shape and options.only is None
+        for dtype in target.select_dtypes(options.dtypes):
+            for variant in variants:
+                for probe, shape in probes:
+                    if backend == REFERENCE and options.only is None and probe not in _FOR_REFERENCE:
+                        continue
+                    over = budgeted and _over_compile_budget(
+                        target, options, probe, shape, variant == variants[0]
+                    )
+                    case = Case(target.name, dtype, device, shape, variant)
+                    planned.append(PlannedCheck(case, backend, probe, over or ""))
+    return planned
+
+
+def _validate(target: Target, options: CheckOptions) -> None:
+    if (
+        isinstance(options.timeout, bool)
+        or not isinstance(options.timeout, (int, float))
+        or not options.timeout > 0
+    ):
+        raise UsageError(f"timeout must be a positive number of seconds, not {options.timeout!r}")
+    if type(options.seed) is not int or abs(options.seed) >= 2**63:
+        raise UsageError(f"seed must be a whole number of at most 63 bits, not {options.seed!r}")
+    if options.rule is not None and not isinstance(options.rule, Rule):
+        raise UsageError(f"rule must be an opbench.Rule, not {options.rule!r}")
+    declared = [pattern for backend in target.backends.values() for pattern in backend.deviations]
+    for pattern in [*as_list(options.only or ()), *declared]:
+        if not any(matches(probe, pattern) for probe in PROBES):
+            raise unknown("probe", pattern, PROBES)
+
+
+def _probes(target: Target, options: CheckOptions, device: str) -> Iterator[tuple[str, Mapping[str, int]]]:
+    given = expand_shapes(target.dimensions, options.shapes) if options.shapes else []
+    names = [name for name in PROBES if options.only is None or matches(name, options.only)]
+    if device == "cpu":
+        names = [name for name in names if not name.startswith("gpu.")]
+    elif not options.huge and options.only is None:
+        names.remove("gpu.huge")
+    if given and options.only is not None:
+        yield from ((name, shape) for name in names for shape in given)
+        return
+    derived = _derived_shapes(target.dimensions, options, given)
+    for name in names:
+        if name.startswith("shape."):
+            yield from ((name, shape) for kind, shape in derived if name == f"shape.{kind}")
+            continue
+        yield name, target.dimensions
+        if name in _ALSO_ON_WIDE_ROWS and options.level == "full":
+            for dimension, default in target.dimensions.items():
+                if default < 512:
+                    size = shapes.multiple_above(default, 1100)
+                    yield name, shapes.resized(target.dimensions, dimension, size, "quick")
+
+
+def _derived_shapes(
+    defaults: Mapping[str, int], options: CheckOptions, given: list[dict[str, int]]
+) -> list[tuple[str, dict[str, int]]]:
+    unique = {label(shape): ("given", shape) for shape in given}
+    for kind, shape in shapes.probe_shapes(defaults, options.level, options.seed):
+        unique.setdefault(label(shape), (kind, shape))
+    return [(kind, shape) for kind, shape in unique.values() if shape != defaults]
+
+
+def _over_compile_budget(
+    target: Target, options: CheckOptions, probe: str, shape: Mapping[str, int], first_variant: bool
+) -> str | None:
+    if options.level == "quick" and not first_variant:
+        return "over the compile budget: quick probes compile the first variant only"
+    if shape == target.dimensions and matches(probe, _NO_NEW_GRAPH):
+        return None
+    if options.level == "full" and first_variant and probe == "gradient.twice":
+        return None
+    return (
+        "over the compile budget: only probes that reuse the default shape's graphs run; name one to run it"
+    )

@@ -1,0 +1,83 @@
+"""Make a reference compute in float64, even where it asks for float32."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opbench.validation.arguments import is_real
+from opbench.validation.rule import OutsideDomain
+
+_CASTS = frozenset(["to", "type", "type_as", "long", "int", "short", "char", "byte"])
+
+
+def widen(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    if tensor.is_complex():
+        return tensor.to(torch.complex128) if dtype == torch.float64 else tensor
+    return tensor.to(torch.promote_types(tensor.dtype, dtype)) if is_real(tensor) else tensor
+
+
+class Promotion(TorchFunctionMode):
+    """Requests for float32 become float64, and tensors from outside (a module's weights) are widened.
+
+    A cast to a half or fp8 dtype that the reference spells out is part of the specification, and stays.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.intervened = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            return func(*args)
+        if name == "view" and any(isinstance(a, torch.dtype) for a in args) and is_real(args[0]):
+            raise TypeError("the reference reads the bits of a float")
+        if name == "float":
+            func, self.intervened = Tensor.double, True
+        in_place = (
+            name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and name[-2:] != "__")
+        )
+        promoted = [arg if in_place and i == 0 else self._promote(arg) for i, arg in enumerate(args)]
+        options = {key: arg if key == "out" else self._promote(arg) for key, arg in (kwargs or {}).items()}
+        result = func(*promoted, **options)
+        if name in _CASTS:
+            _require_defined_cast(args[0], result)
+        return result
+
+    def _promote(self, value: Any) -> Any:
+        if value is torch.float32:
+            self.intervened = True
+            return torch.float64
+        if isinstance(value, Tensor) and value.dtype != torch.float64 and is_real(value):
+            self.intervened = True
+            return value.double()
+        if type(value) in (list, tuple):
+            return type(value)(map(self._promote, value))
+        return value
+
+
+def _require_defined_cast(source: Any, result: Any) -> None:
+    if not (isinstance(source, Tensor) and isinstance(result, Tensor) and is_real(source)):
+        return
+    if result.is_floating_point() or result.is_complex() or result.dtype == torch.bool:
+        return
+    limits = torch.iinfo(result.dtype)
+    if not ((source > limits.min - 1.0) & (source < limits.max + 1.0)).all():
+        raise OutsideDomain("the reference casts a NaN or an out-of-range value to an integer")
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[Promotion]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with Promotion() as promotion:
+            yield promotion
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,66 @@
+"""The rule that turns an error into a verdict, and the ways a probe can end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """How values are judged. Shapes, dtypes, mutation and the rest of the contract are always checked.
+
+    Attributes:
+        limit: how many times the reference's own error (with its floors) a backend may make.
+        bias: the largest mean signed error allowed, in units in the last place. None: not checked.
+        rtol, atol: giving either replaces the two above with `|error| <= atol + rtol * |oracle|`.
+        compare: replaces all of the above. `compare(actual, oracle)` gives True, False or a reason.
+        reason: why this op needs its own rule; shown in the report.
+    """
+
+    limit: float = 10.0
+    bias: float | None = 0.25
+    rtol: float | None = None
+    atol: float | None = None
+    compare: Callable[[Tensor, Tensor], bool | str] | None = None
+    reason: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.limit > 0 or (self.bias is not None and not self.bias > 0):
+            raise ValueError("a rule's limit and bias must be positive")
+        if (self.rtol or 0) < 0 or (self.atol or 0) < 0:
+            raise ValueError("a rule's rtol and atol cannot be negative")
+
+    @property
+    def has_tolerances(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def __str__(self) -> str:
+        if self == Rule():
+            return "default"
+        if self.compare:
+            text = f"compare={getattr(self.compare, '__name__', 'custom')}"
+        elif self.has_tolerances:
+            text = f"rtol={self.rtol or 0:g} atol={self.atol or 0:g}"
+        else:
+            text = f"limit={self.limit:g} bias={self.bias}"
+        return f"{text} ({self.reason})" if self.reason else text
+
+
+class OutsideDomain(Exception):
+    """The factory or the reference rejects this input, so no backend can be wrong on it."""
+
+
+@dataclass(eq=False)
+class Fault(Exception):
+    """A backend did something wrong."""
+
+    kind: str
+    cause: str
+    margin: float | None = None
+    excess: Tensor | None = None  # each element's error over its allowance: above 1 is wrong
+    tensors: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.cause

@@ -1,0 +1,140 @@
+"""The caller's side of a check: a worker for each backend, restarted whenever it dies."""
+
+import contextlib
+import itertools
+import tempfile
+import uuid
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+# Every backward imports this. Imported here, forked workers have it already.
+import torch.fx.experimental.symbolic_shapes  # noqa: F401
+
+from opbench.dispatch import REFERENCE
+from opbench.harness import machine
+from opbench.harness.cases import label
+from opbench.harness.targets import Target
+from opbench.harness.workers import WorkerDied, run_in_worker
+from opbench.validation import evidence
+from opbench.validation.examiner import Row, examine, run_saving_inputs
+from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck
+from opbench.validation.shrinking import shrink
+from opbench.validation.trial import IN_REFERENCE
+
+# Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
+PATIENCE = {"timeout": 2, "crashed": 8}
+
+
+def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOptions) -> Iterator[Row]:
+    """One row for each planned check, as soon as it is known."""
+    if options.artifacts is None:
+        options = replace(
+            options, artifacts=Path(tempfile.gettempdir(), f"opbench-failures-{uuid.uuid4().hex[:8]}")
+        )
+    blank = {column: "" if kind is str else None for column, kind in CHECK_COLUMNS.items()}
+    for (_, device), group in itertools.groupby(planned, lambda check: (check.backend, check.case.device)):
+        checks = list(group)
+        emulated = target.backends[checks[0].backend].devices == ("cuda",) and not torch.cuda.is_available()
+        common = {"mode": "emulated" if emulated else "native", "seed": options.seed}
+        common["device_name"] = machine.device_name(device)
+        with contextlib.closing(_BackendRun(target, checks, options).rows()) as rows:
+            for check, row in rows:
+                yield blank | check.key() | common | row
+
+
+class _BackendRun:
+    def __init__(self, target: Target, checks: Sequence[PlannedCheck], options: CheckOptions) -> None:
+        self.target, self.options = target, options
+        self.left_out = [check for check in checks if check.left_out]
+        self.queue = deque(check for check in checks if not check.left_out)
+        self.deaths_in_a_row = 0
+        self.shrunk: dict[tuple[str, str], dict[str, int]] = {}
+
+    def rows(self) -> Generator[tuple[PlannedCheck, Row], None, None]:
+        while self.queue:
+            yield from self._one_worker()
+        for check in self.left_out:
+            yield check, {"status": "skipped", "reason": check.left_out}
+
+    def _one_worker(self) -> Iterator[tuple[PlannedCheck, Row]]:
+        options, unshrunk = self.options, None
+        job = run_in_worker(
+            examine, self.target, list(self.queue), options, timeout=options.timeout, isolate=options.isolate
+        )
+        try:
+            with contextlib.closing(job):
+                for row, final in job:
+                    unshrunk = None if final else row
+                    if final:
+                        self.deaths_in_a_row = 0
+                        yield self.queue.popleft(), row
+        except WorkerDied as death:
+            if not self.queue:
+                return
+            check = self.queue.popleft()
+            row = unshrunk or self._row_for_death(check, death)
+            yield check, row
+            if row["status"] in PATIENCE:
+                yield from self._give_up(check, death)
+
+    def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
+        if death.mark == IN_REFERENCE:
+            # A backend can corrupt memory and let the reference trip over it. A reference that dies unaided is
+            # another matter.
+            alone = replace(check, backend=REFERENCE)
+            if death.status == "timeout" or self._dies(alone):
+                return {
+                    "status": "skipped",
+                    "reason": f"outside the domain: the reference failed: {death.reason}",
+                }
+        shape = dict(check.case.shape)
+        row: Row = {"status": death.status, "reason": death.reason, "kind": death.status}
+        # Each try at a hang would cost a timeout, and each at a lack of memory would fill the machine.
+        if death.status == "crashed" and "memory" not in death.cause:
+            group = (check.probe.partition(".")[0], death.cause)
+            if not self.target.backends[check.backend].compiles_per_shape:
+                shape = self.shrunk[group] = shrink(
+                    shape, lambda s: self._dies(check, s), self.shrunk.get(group)
+                )
+            path = evidence.artifact_path(Path(self.options.artifacts or ""), check, self.options.seed)
+            if self._dies(check, shape, path):
+                row |= {"shrunk_shape": label(shape), "artifact": str(path) if path.exists() else ""}
+            else:
+                row["reason"] += (
+                    "\nIt does not die on this probe alone: an earlier call may have set this up."
+                )
+        return row | {"reproduce": evidence.reproduce(self.target, check, shape, self.options)}
+
+    def _dies(
+        self, check: PlannedCheck, shape: Mapping[str, int] | None = None, path: Path | None = None
+    ) -> bool:
+        if shape is not None:
+            check = replace(check, case=replace(check.case, shape=shape))
+        try:
+            list(
+                run_in_worker(
+                    run_saving_inputs, self.target, check, self.options, path, timeout=self.options.timeout
+                )
+            )
+        except WorkerDied as death:
+            return death.status == "crashed"
+        return False
+
+    def _give_up(self, check: PlannedCheck, death: WorkerDied) -> Iterator[tuple[PlannedCheck, Row]]:
+        self.deaths_in_a_row += 1
+        everywhere = check.probe == "base"
+        if not everywhere and self.deaths_in_a_row < PATIENCE[death.status]:
+            return
+
+        def group(other: PlannedCheck) -> tuple[str, ...]:
+            return (
+                other.case.dtype,
+                label(other.case.variant),
+                "" if everywhere else other.probe.partition(".")[0],
+            )
+
+        reason = f"not run, after {check.probe} ended with: {death.cause}"
+        while self.queue and group(self.queue[0]) == group(check):
+            yield self.queue.popleft(), {"status": "skipped", "reason": reason}

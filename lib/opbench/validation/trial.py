@@ -1,0 +1,226 @@
+"""A trial: one backend under one probe on one case. Probes are written in terms of its methods."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from opbench.dispatch import Declined, OpsProxy
+from opbench.harness.cases import Case, label
+from opbench.harness.errors import UsageError, describe_error
+from opbench.harness.workers import mark
+from opbench.validation import contract, state
+from opbench.validation.arguments import Arguments, copy_tensors, is_real
+from opbench.validation.expected import Judge, own_nan
+from opbench.validation.measures import all_finite
+from opbench.validation.oracle import Oracle
+from opbench.validation.passes import GRADIENT, Pass, Results, detached
+from opbench.validation.rule import Fault, OutsideDomain, Rule
+
+T = TypeVar("T")
+Change = Callable[[Arguments], Arguments]
+UpstreamChange = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+IN_REFERENCE, IN_BACKEND = "reference", "backend"
+FORWARD_ONLY = "If it is meant for inference only, register or check it with backward=False"
+
+
+def unchanged(value: T) -> T:
+    return value
+
+
+class Trial:
+    def __init__(
+        self,
+        proxy: OpsProxy,
+        kernel: Callable[..., Any],
+        case: Case,
+        *,
+        seed: int,
+        rule: Rule,
+        full: bool,
+        backward: bool,
+        poison: bool,
+        before_call: Callable[[Arguments], None] | None = None,
+    ) -> None:
+        self.proxy, self.kernel, self.case, self.rule, self.full = proxy, kernel, case, rule, full
+        self.has_backward, self.poison, self._before_call = backward, poison, before_call
+        self.seed = zlib.crc32(f"{seed} {label(case.shape)}".encode())
+        self.margin: float | None = None  # None until something has been judged
+        self.oracles: dict[str, None] = {}
+        self.left_out: dict[str, None] = {}
+        self.remark = ""
+        self._drawn: dict[int, Arguments] = {}
+
+    def draw(self, number: int = 0) -> Arguments:
+        """The factory's arguments. Shared, so change only copies."""
+        if number not in self._drawn:
+            mark(IN_REFERENCE)
+            try:
+                with state.Guard():
+                    args = self.case.make_inputs(self.proxy, self.seed + number)
+            except Exception as error:
+                raise OutsideDomain(f"the input factory raises {describe_error(error)}") from error
+            self._drawn[number] = Arguments.of(self.proxy, args).map(Tensor.detach)
+        return self._drawn[number]
+
+    def differentiable(self) -> list[str]:
+        return self.draw().reals(self.proxy.spec.constants) if self.has_backward else []
+
+    def expect(
+        self,
+        change: Change = unchanged,
+        *,
+        draw: int = 0,
+        wanted: Sequence[str] | None = None,
+        upstream: UpstreamChange = unchanged,
+        precise: bool = True,
+    ) -> Judge:
+        """Run the reference on the changed inputs. By default every differentiable input is `wanted`."""
+
+        def oracle(number: int) -> Oracle:
+            def make_upstream(outputs: dict[str, Tensor]) -> Mapping[str, Tensor]:
+                chance = torch.Generator().manual_seed(self.seed + number + 1000)
+                return upstream(
+                    {
+                        n: torch.randn(out.shape, generator=chance).to(out.detach())
+                        for n, out in outputs.items()
+                    }
+                )
+
+            inputs = self.differentiable() if wanted is None else wanted
+            reference = self.proxy._pytorch_fallback
+            return Oracle(reference, change(self.draw(number)), inputs, make_upstream, precise=precise)
+
+        def redraws() -> Iterator[Oracle]:
+            for number in range(100, 108):
+                with contextlib.suppress(OutsideDomain):
+                    yield oracle(number)
+
+        mark(IN_REFERENCE)
+        expected = oracle(draw)
+        if own_nan(expected, expected.outputs):
+            raise OutsideDomain("the reference makes a NaN of its own")
+        if expected.wanted and not all(
+            all_finite(value) for value in expected.usual.values() if _real(value)
+        ):
+            expected.no_gradients = "the reference's results are not all finite"
+        elif expected.wanted and own_nan(expected, [GRADIENT + name for name in expected.wanted]):
+            expected.no_gradients = "the reference's gradient holds a NaN of its own"
+        return Judge(expected, self.rule, redraws)
+
+    @contextlib.contextmanager
+    def attempt(self, description: str = "") -> Iterator[None]:
+        """One of a probe's several tries. If it cannot run, the next still does."""
+        try:
+            yield
+        except OutsideDomain as error:
+            self.left_out[f"outside the domain: {error}"] = None
+        except Declined as error:
+            self.left_out[str(error)] = None
+        except Fault as fault:
+            if description:
+                fault.cause = f"{description}: {fault.cause}"
+            raise
+
+    def run(self, judge: Judge, *, bias: bool = False) -> None:
+        """The usual test: without gradients, then forward and backward, since kernels keep a path for each."""
+        oracle = judge.oracle
+        # On a GPU, the mode that poisons memory also picks other library algorithms, so both ways run.
+        for self.poison in [False, True] if self.poison and self.case.device != "cpu" else [self.poison]:
+            self.forward(judge, oracle.arguments.copy(), bias=bias)
+            if oracle.no_gradients:
+                continue
+            with self.attempt():
+                run = self.forward(judge, oracle.arguments.copy(), gradients=True, bias=bias)
+                if (
+                    oracle.upstream.keys() <= run.differentiable().keys()
+                ):  # else the gradient probes say so, once
+                    self.backward(judge, run, bias=bias)
+
+    def forward(self, judge: Judge, given: Arguments, *, gradients: bool = False, bias: bool = False) -> Pass:
+        """Call the backend on `given`, a copy of the judge's arguments, and judge all that it did."""
+        oracle = judge.oracle
+        if self._before_call:
+            self._before_call(given)
+        with self._evidence(oracle):
+            with self._calling(oracle, "with requires_grad" if gradients else "") as guard:
+                run = Pass(
+                    guard.watching(self.kernel), given, oracle.wanted if gradients else (), oracle.mutated
+                )
+            contract.require_same_structure(run.returned, oracle.first.returned)
+            for name, value in run.returned.items():
+                contract.require_same_kind(name, value, oracle.usual[name])
+            self._require_inputs_untouched(oracle, run, "it")
+            contract.require_no_new_aliases(run, oracle.first, exempt=self._in_place(oracle))
+            self.record(judge, run.outputs, bias=bias)
+        return run
+
+    def backward(self, judge: Judge, run: Pass, *, retain: bool = False, bias: bool = False) -> None:
+        oracle = judge.oracle
+        with self._evidence(oracle):
+            if lost := [name for name in oracle.upstream if name not in run.differentiable()]:
+                raise Fault(
+                    "no gradient",
+                    f"{lost[0]} has no gradient, so training would silently stop there. {FORWARD_ONLY}",
+                )
+            outputs = {
+                name: value for name, value in detached(run.outputs).items() if isinstance(value, Tensor)
+            }
+            outputs_before, upstream = copy_tensors(outputs), copy_tensors(oracle.upstream)
+            with self._calling(oracle, "in backward"):
+                gradients = run.backward(upstream, retain=retain)
+            named = "the upstream gradient of {}".format
+            contract.require_untouched(
+                {named(name): value for name, value in upstream.items()},
+                {named(name): value for name, value in oracle.upstream.items()},
+                "its backward",
+            )
+            contract.require_untouched(outputs, outputs_before, "its backward")
+            self._require_inputs_untouched(oracle, run, "its backward")
+            self.record(judge, gradients, bias=bias)
+
+    def record(self, judge: Judge, results: Results, *, bias: bool = False) -> None:
+        mark(IN_REFERENCE)
+        self.oracles[judge.oracle.name] = None
+        self.margin = max(judge.margin(results, bias=bias), self.margin or 0.0)
+
+    def _in_place(self, oracle: Oracle) -> list[str]:
+        return [*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]
+
+    def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str) -> None:
+        contract.require_untouched(
+            run.arguments.tensors, oracle.arguments.tensors, by, exempt=self._in_place(oracle)
+        )
+
+    @contextlib.contextmanager
+    def _calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:
+        mark(IN_BACKEND)
+        try:
+            with state.poisoned_memory() if self.poison else contextlib.nullcontext(), state.Guard() as guard:
+                yield guard
+                if self.case.device != "cpu":
+                    torch.cuda.current_stream(self.case.device).synchronize()
+        except (Declined, UsageError):
+            raise
+        except NotImplementedError as error:
+            raise Declined(f"it refuses: {describe_error(error)}") from error
+        except Exception as error:
+            raise Fault("error", f"it raises {when}{': ' if when else ''}{describe_error(error)}") from error
+        if changed := [name for name in guard.changed if name not in oracle.changes_state]:
+            raise Fault("global state", f"it changes {' and '.join(changed)}, and does not put it back")
+
+    @contextlib.contextmanager
+    def _evidence(self, oracle: Oracle) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            fault.tensors |= {"args": oracle.arguments.args, "upstream": dict(oracle.upstream)}
+            raise
+
+
+def _real(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_real(value)
