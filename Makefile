@@ -1,0 +1,63 @@
+# Targets use the active conda environment if it was made from environment.yml, and otherwise .venv,
+# which they create from pinned versions when it is missing. PYTHON=... names another interpreter.
+
+RESULTS ?= results
+OUT ?= gpu-report
+ARGS ?=
+
+HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "typer"))))
+CONDA_PYTHON := $(if $(CONDA_PREFIX),$(shell "$(CONDA_PREFIX)/bin/python" -c '$(HAS_PACKAGES)' 2>/dev/null \
+	&& echo "$(CONDA_PREFIX)/bin/python"))
+GIVEN_PYTHON := $(or $(PYTHON),$(CONDA_PYTHON))
+PY := "$(or $(GIVEN_PYTHON),.venv/bin/python)"
+ENVIRONMENT := $(if $(GIVEN_PYTHON),,.venv/installed)
+export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: help setup run nightly lab test test-slow lint gpu-report slurm-start slurm-stop test-slurm
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
+
+setup: $(ENVIRONMENT) ## Only create the environment
+
+# Written last, so that an installation that was interrupted is taken up again.
+.venv/installed: constraints.txt pyproject.toml
+	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "python3 must be 3.11 or newer")'
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet -c constraints.txt torch==2.13.0 -e ".[lab,slurm,dev]"
+	touch $@
+
+run: $(ENVIRONMENT) ## Validate and time the built-in ops: params/quick.yaml
+	$(PY) -m opbench run params/quick.yaml --results "$(RESULTS)" $(ARGS)
+
+nightly: $(ENVIRONMENT) ## The long run: params/nightly.yaml
+	$(PY) -m opbench run params/nightly.yaml --results "$(RESULTS)" $(ARGS)
+
+lab: $(ENVIRONMENT) ## Open JupyterLab on the notebooks
+	$(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
+
+test: $(ENVIRONMENT) ## The tests
+	$(PY) -m pytest $(ARGS)
+
+test-slow: $(ENVIRONMENT) ## The tests that take too long for every commit
+	$(PY) -m pytest -m slow $(ARGS)
+
+lint: $(ENVIRONMENT) ## ruff, mypy and the layers' import rule
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c 'from importlinter.cli import lint_imports_command as main; main()'
+
+gpu-report: ## GPU checks, timings and tests into OUT, installing nothing; REHEARSE=1 tries it on the CPU
+	"$(or $(GIVEN_PYTHON),$(if $(wildcard .venv/installed),.venv/bin/python),python3)" scripts/gpu_report.py \
+		"$(OUT)" $(if $(REHEARSE),--rehearse) $(ARGS)
+
+slurm-start: ## Start a single-node Slurm for tests (as root, from Debian's packages)
+	scripts/slurm.sh start
+
+slurm-stop: ## Stop it
+	scripts/slurm.sh stop
+
+test-slurm: $(ENVIRONMENT) ## Start that Slurm, run the engine's tests against it, stop it
+	scripts/slurm.sh start
+	trap 'scripts/slurm.sh stop' EXIT; scripts/slurm.sh run $(PY) -m pytest -m slow tests/suite/test_slurm.py $(ARGS)

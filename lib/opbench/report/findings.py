@@ -1,0 +1,221 @@
+"""What a run found, as small tables and sentences. The page, the summary and the terminal all say this."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from opbench.store import Run, ranking
+
+EXAMPLES = 3
+_LINES_OF_A_KIND = 10
+_CASE_COLUMNS = ("probe", "dtype", "shape", "variant", "direction", "clock")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The rows of one backend that failed in one way."""
+
+    op: str
+    backend: str
+    status: str
+    stage: str  # "validation" or "timing"
+    count: int
+    examples: list[dict[str, Any]]
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} / {self.backend}: {self.status} in {plural(self.count, 'row')} of {self.stage}"
+
+
+def failures(run: Run) -> list[Failure]:
+    """Most serious first: a wrong result, then a crash, a hang, an exception."""
+    found = []
+    for stage, rows in (("validation", run.checks), ("timing", run.timings)):
+        for _, group in ranking.failures(rows).groupby(["op", "backend", "status"], sort=False):
+            distinct = group.drop_duplicates("probe" if "probe" in group else "reason").head(EXAMPLES)
+            examples = [row | {"case": case_in_words(row)} for row in distinct.to_dict("records")]
+            first = examples[0]
+            found.append(Failure(first["op"], first["backend"], first["status"], stage, len(group), examples))
+    return sorted(found, key=lambda failure: ranking.FAILURES.index(failure.status))
+
+
+def case_in_words(row: dict[str, Any]) -> str:
+    return ", ".join(row[name] for name in _CASE_COLUMNS if row.get(name) not in (None, "", "default"))
+
+
+def verdict(run: Run) -> str:
+    failed = list(dict.fromkeys((failure.op, failure.backend) for failure in failures(run)))
+    parts = []
+    if failed:
+        more = f" and {plural(len(failed) - 1, 'other backend')}" if len(failed) > 1 else ""
+        parts.append(f"Failed: {failed[0][1]} of {failed[0][0]}{more}.")
+    if not run.complete:
+        planned = sum(job["planned"] for job in run.meta["jobs"])
+        lacking = f"{len(run.missing):,} of {plural(planned, 'row')} missing"
+        unfinished = f"{plural(len(run.unfinished), 'job')} unfinished"
+        parts.append(f"Incomplete: {lacking if len(run.missing) else unfinished}.")
+    elif unchecked := ranking.unchecked_ops(run.checks):
+        parts.append(f"Nothing could be checked of {', '.join(unchecked)}.")
+    return " ".join(parts) or "Passed: no backend failed."
+
+
+def counts(run: Run) -> dict[str, dict[str, int]]:
+    """For checks and for timings: rows planned, rows by status, and rows missing."""
+    tables = {}
+    for table, rows in (("checks", run.checks), ("timings", run.timings)):
+        planned = sum(job["planned"] for job in run.meta["jobs"] if job["table"] == table)
+        found = {
+            status: int((rows["status"] == status).sum()) for status in ("ok", *ranking.FAILURES, "skipped")
+        }
+        tables[table] = {"planned": planned, **found, "missing": planned - len(rows)}
+    return tables
+
+
+def overview(
+    checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """A line for each op and backend, failures first. Speed-ups are a geometric mean and a range."""
+    barred = ranking.unranked(checks, timings, missing)
+    ranked = ranking.ranked(checks, timings, missing)
+    best = ranking.winners(ranked)
+    lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
+    pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
+    lines = []
+    for op, backend in pairs.itertuples(index=False):
+        own_checks, own_timings, own_lost, own_ranked, own_wins = (
+            rows[(rows["op"] == op) & (rows["backend"] == backend)]
+            for rows in (checks, timings, lost, ranked, best)
+        )
+        was_timed = (own_timings["status"] != "skipped").any()
+        speed = "not ranked" if was_timed and (op, backend) in barred else _speed(own_ranked)
+        wins = f"{(own_wins['tied_with'] == '').sum()} of {len(own_ranked)}" if len(own_ranked) else ""
+        lines.append(
+            (op, backend, _result(own_checks, own_timings, len(own_lost)), _tally(own_checks), speed, wins)
+        )
+    ops = list(dict.fromkeys(pairs["op"]))
+    lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
+    return pd.DataFrame(lines, columns=["op", "backend", "result", "checks", "speed-up", "fastest in"])
+
+
+def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
+    if len(ranking.failures(checks)) or len(ranking.failures(timings)):
+        return "FAILED"
+    if missing:
+        return "unfinished"
+    return "passed" if (checks["status"] == "ok").any() else "not checked"
+
+
+def _tally(checks: pd.DataFrame) -> str:
+    found = checks["status"].value_counts()
+    emulated = ((checks["mode"] == "emulated") & (checks["status"] != "skipped")).any()
+    parts = [
+        f"{found[status]} {status}" for status in (*ranking.FAILURES, "ok", "skipped") if status in found
+    ]
+    return ", ".join(parts) + (" (emulated)" if emulated else "")
+
+
+def _speed(timings: pd.DataFrame) -> str:
+    if timings.empty:
+        return "not timed"
+    if timings["backend"].iloc[0] == ranking.REFERENCE:
+        return "baseline"
+    ratios = [ratio for ratio in timings["speedup"] if 0 < ratio < math.inf]
+    if not ratios:
+        return "no baseline"
+    mean = math.exp(sum(map(math.log, ratios)) / len(ratios))
+    return f"{mean:.2f}x" + (f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else "")
+
+
+def skips(rows: pd.DataFrame) -> pd.DataFrame:
+    """Why rows were skipped, and how many for each reason."""
+    skipped = rows[rows["status"] == "skipped"]
+    return skipped.groupby(["op", "backend", "reason"], sort=False).size().reset_index(name="rows")
+
+
+def fastest(ranked: pd.DataFrame) -> pd.DataFrame:
+    """The winner of each case, for reading."""
+    best = ranking.winners(ranked)
+    return (
+        timings_for_reading(best)
+        .assign(**{"tied with": best["tied_with"]})
+        .drop(columns=["status", "reason"])
+    )
+
+
+def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
+    rows = timings.to_dict("records")
+    return (
+        timings[[*ranking.TIMED_CASE, "backend", "status"]]
+        .drop(columns="device")
+        .assign(
+            **{
+                "time, µs": [_interval(row["median_us"], row["low_us"], row["high_us"]) for row in rows],
+                "speed-up": [_speedup(row) for row in rows],
+                "reason": timings["reason"],
+            }
+        )
+    )
+
+
+def _speedup(row: dict[str, Any]) -> str:
+    if row["backend"] == ranking.REFERENCE:
+        return ""
+    return f"{_interval(row['speedup'], row['speedup_low'], row['speedup_high'])} {row['verdict']}".strip()
+
+
+def _interval(value: float, low: float, high: float) -> str:
+    return "" if pd.isna(value) else f"{_figure(value)} [{_figure(low)}, {_figure(high)}]"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 999.5 else f"{value:#.3g}".rstrip(".")
+
+
+def resume_command(run: Run) -> str:
+    return f"opbench run --resume {shlex.quote(str(run.path))}"
+
+
+def in_words(run: Run) -> list[str]:
+    """The end of a run, for a terminal."""
+    failed = [f"{failure.title}: {first_line(failure.examples[0]['reason'])}" for failure in failures(run)]
+    unfinished = [f"{job}: {first_line(problem)}" for job, problem in run.unfinished.items()]
+    lines = [
+        verdict(run),
+        *(f"  {line}" for line in (*_some(failed), *_some(unfinished))),
+        *run.meta["notes"],
+    ]
+    if not run.complete and "code" in run.meta:
+        lines.append(f"To finish it: {resume_command(run)}")
+    return lines
+
+
+def _some(lines: list[str]) -> list[str]:
+    rest = len(lines) - _LINES_OF_A_KIND
+    return lines if rest <= 0 else [*lines[:_LINES_OF_A_KIND], f"and {rest} more"]
+
+
+def first_line(text: str, limit: int = 200) -> str:
+    line = "".join(c if c.isprintable() else " " for c in text.partition("\n")[0]).removesuffix(
+        " The log ends:"
+    )
+    return line if len(line) <= limit else f"{line[:limit]}..."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def machine_in_words(meta: dict[str, Any]) -> str:
+    hardware = meta["hardware"]
+    if meta["device"] == "cpu":
+        return f"{hardware['cpu']}, {plural(hardware['cores'], 'core')}"
+    return ", ".join(dict.fromkeys(hardware["gpus"]))
+
+
+def commit_in_words(meta: dict[str, Any]) -> str:
+    if not meta.get("commit"):
+        return "no git commit"
+    return f"commit {meta['commit'][:10]}" + (" with uncommitted changes" if meta["dirty"] else "")

@@ -1,0 +1,117 @@
+"""report.html: one page that needs no other file and no network."""
+
+import base64
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from opbench.report import findings
+from opbench.report.figures import Plot
+from opbench.store import Run, ranking
+
+MOST_ROWS = 400  # of a table; the CSV files hold them all
+
+
+def render(run: Run, plots: list[Plot]) -> str:
+    ops = dict.fromkeys(job["op"] for job in run.meta["jobs"] if job["op"])
+    return _template().render(
+        run=run,
+        meta=run.meta,
+        verdict=findings.verdict(run),
+        machine=findings.machine_in_words(run.meta),
+        commit=findings.commit_in_words(run.meta),
+        counts=findings.counts(run),
+        failures=findings.failures(run),
+        unfinished=_unfinished(run),
+        resume=findings.resume_command(run) if "code" in run.meta else "",
+        overview=findings.overview(run.checks, run.timings, run.missing),
+        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op]) for op in ops],
+        unavailable=run.availability[~run.availability["available"].astype(bool)].drop(columns="available"),
+        devices=_devices(run),
+        params=json.dumps(run.meta["params"], indent=2, ensure_ascii=False),
+        notebooks=_notebooks(run, None),
+        most_rows=MOST_ROWS,
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["embedded"] = _embedded
+    return environment.get_template("report.html")
+
+
+def _embedded(file: Path) -> str:
+    return f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}"
+
+
+def _unfinished(run: Run) -> list[dict[str, Any]]:
+    missing = run.missing["job"].value_counts()
+    return [
+        {"job": job, "problem": why, "missing": missing.get(job, 0)} for job, why in run.unfinished.items()
+    ]
+
+
+def _op_section(run: Run, op: str, plots: list[Plot]) -> dict[str, Any]:
+    checks, timings = (rows[rows["op"] == op] for rows in (run.checks, run.timings))
+    ranked = ranking.ranked(checks, timings, run.missing)
+    timed = set(timings.loc[timings["status"] == "ok", "backend"])
+    barred = ranking.unranked(checks, timings, run.missing)
+    shown = timings[
+        (timings["status"] != "skipped") & ((timings["status"] != "ok") | timings.index.isin(ranked.index))
+    ]
+    skipped = pd.concat(
+        [findings.skips(checks).assign(stage="validation"), findings.skips(timings).assign(stage="timing")]
+    )
+    return {
+        "name": op,
+        "plots": plots,
+        "unranked": {
+            backend: why for (name, backend), why in barred.items() if name == op and backend in timed
+        },
+        "fastest": _trimmed(findings.fastest(ranked)),
+        "timings": _trimmed(findings.timings_for_reading(shown)),
+        "checks": _trimmed(_closest_checks(checks)),
+        "skipped": skipped[["stage", "backend", "rows", "reason"]],
+        "notebooks": _notebooks(run, op),
+    }
+
+
+def _closest_checks(checks: pd.DataFrame) -> pd.DataFrame:
+    """Checks that ran: failures, then those nearest to their limit."""
+    ran = checks[checks["status"] != "skipped"]
+    ordered = ran.assign(passed=ran["status"] == "ok").sort_values(
+        ["passed", "margin"], ascending=[True, False]
+    )
+    shown = ordered[["backend", "probe", "dtype", "shape", "variant", "mode", "status"]]
+    return shown.assign(
+        margin=["" if pd.isna(margin) else f"{margin:.2g}" for margin in ordered["margin"]],
+        reason=[findings.first_line(reason) for reason in ordered["reason"]],
+    )
+
+
+def _trimmed(frame: pd.DataFrame) -> pd.DataFrame:
+    """Without the op's name, and without columns that say nothing."""
+    empty = [name for name in frame if frame[name].isin(["", "default"]).all()]
+    return frame.drop(columns=["op", *empty], errors="ignore")
+
+
+def _devices(run: Run) -> list[str]:
+    rows = pd.concat([table[["device_name", "device_id"]] for table in (run.checks, run.timings)])
+    named = rows[rows["device_name"] != ""].drop_duplicates()
+    return [f"{name} ({identifier})" for name, identifier in named.itertuples(index=False)]
+
+
+def _notebooks(run: Run, op: str | None) -> list[str]:
+    names = [f"{job['name']}.ipynb" for job in run.meta["jobs"] if job["op"] == op]
+    return [name for name in names if (run.path / "notebooks" / name).exists()]

@@ -1,0 +1,56 @@
+"""Which backends may be ranked, and which of those is fastest. A wrong backend never wins."""
+
+import pandas as pd
+
+FAILURES = ("wrong", "crashed", "timeout", "error")  # most serious first
+REFERENCE = "pytorch"
+TIMED_CASE = ["op", "dtype", "device", "shape", "variant", "direction", "clock"]
+
+
+def failures(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["status"].isin(FAILURES)]
+
+
+def unchecked_ops(checks: pd.DataFrame) -> list[str]:
+    """Ops whose every check was skipped, which is not a pass. The reference counts only when it is alone."""
+    others = checks[checks["backend"] != REFERENCE]
+    judged = pd.concat([others, checks[~checks["op"].isin(others["op"])]])
+    return [str(op) for op, rows in judged.groupby("op", sort=False) if (rows["status"] == "skipped").all()]
+
+
+def unranked(
+    checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
+) -> dict[tuple[str, str], str]:
+    """(op, backend) -> why it is kept out of rankings and plots. One failure bars it from the whole op."""
+    passed = _pairs(checks[checks["status"] == "ok"])
+    untested = [pair for pair in _pairs(timings) if pair not in passed and pair[1] != REFERENCE]
+    reasons = dict.fromkeys(untested, "none of its checks ran")
+    if missing is not None:
+        unfinished = _pairs(missing[missing["table"] == "checks"])
+        reasons |= dict.fromkeys(unfinished, "its checks did not finish")
+    reasons |= dict.fromkeys(_pairs(failures(timings)), "it failed while being timed")
+    return reasons | dict.fromkeys(_pairs(failures(checks)), "it failed validation")
+
+
+def ranked(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:
+    """The `ok` timings of backends that passed."""
+    barred = unranked(checks, timings, missing)
+    allowed = [pair not in barred for pair in zip(timings["op"], timings["backend"], strict=True)]
+    return timings[(timings["status"] == "ok") & pd.Series(allowed, index=timings.index, dtype=bool)]
+
+
+def winners(timings: pd.DataFrame) -> pd.DataFrame:
+    """The fastest `ranked` row of each case. `tied_with` names those whose interval overlaps its own."""
+    cases: dict[tuple[str, ...], list[dict]] = {}
+    for row in timings.to_dict("records"):
+        cases.setdefault(tuple(row[name] for name in TIMED_CASE), []).append(row)
+    best_rows = []
+    for rows in cases.values():
+        best, *others = sorted(rows, key=lambda row: row["median_us"])
+        tied = [row["backend"] for row in others if not row["low_us"] > best["high_us"]]
+        best_rows.append(best | {"tied_with": ", ".join(tied)})
+    return pd.DataFrame(best_rows, columns=[*timings.columns, "tied_with"])
+
+
+def _pairs(rows: pd.DataFrame) -> dict[tuple[str, str], None]:
+    return dict.fromkeys(zip(rows["op"], rows["backend"], strict=True))

@@ -1,0 +1,143 @@
+"""A run folder, read back. A finished run is read from its tables, any other from its jobs' journals."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opbench.harness.errors import UsageError, describe_error
+from opbench.store import tables
+from opbench.store.journal import Journal, Row, key_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+COMPLETE, INCOMPLETE = "complete", "incomplete"
+NOT_FINISHED = "it has not run to its end"
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """What the folder holds of one job."""
+
+    rows: list[Row]  # in planned order
+    missing: list[Row]  # keys of planned rows that were not recorded
+    problem: str  # empty when the job is done
+
+
+class Run:
+    """`checks` and `timings` are frames; `meta` is run.json."""
+
+    def __init__(self, path: Path, meta: dict[str, Any]) -> None:
+        self.path = path
+        self.meta = meta
+
+    @property
+    def complete(self) -> bool:
+        return self.meta["state"] == COMPLETE
+
+    @property
+    def ok(self) -> bool:
+        """Complete, with no failure, and with something checked of every op."""
+        from opbench.store import ranking
+
+        failed = len(ranking.failures(self.checks)) + len(ranking.failures(self.timings))
+        return self.complete and not failed and not ranking.unchecked_ops(self.checks)
+
+    @cached_property
+    def checks(self) -> "pd.DataFrame":
+        return self._table("checks")
+
+    @cached_property
+    def timings(self) -> "pd.DataFrame":
+        return self._table("timings")
+
+    @cached_property
+    def availability(self) -> "pd.DataFrame":
+        """The table of `opbench.status`, as the run's machine gave it."""
+        return self._table("availability")
+
+    @cached_property
+    def missing(self) -> "pd.DataFrame":
+        """The keys of rows that were planned and not recorded, with their `table` and `job`."""
+        keys = [name for table in self.meta["tables"].values() for name in table["key"]]
+        rows = (
+            {"table": job["table"], "job": job["name"], **key}
+            for job in ([] if self.complete else self.meta["jobs"])
+            for key in self._records[job["name"]].missing
+        )
+        return tables.as_frame(rows, dict.fromkeys(["table", "job", *keys], "str"))
+
+    @property
+    def unfinished(self) -> dict[str, str]:
+        """Job name -> why it is not done."""
+        if self.complete:
+            return {}
+        return {name: record.problem for name, record in self._records.items() if record.problem}
+
+    def _rows(self, table: str) -> list[Row]:
+        jobs = [job["name"] for job in self.meta["jobs"] if job["table"] == table]
+        return [row for name in jobs for row in self._records[name].rows]
+
+    @cached_property
+    def _records(self) -> dict[str, JobRecord]:
+        return {job["name"]: read_job(self.path, self.meta, job) for job in self.meta["jobs"]}
+
+    def _table(self, name: str) -> "pd.DataFrame":
+        import pandas as pd
+
+        file = self.path / f"{name}.parquet"
+        journals = (self.path / "jobs").is_dir()
+        if journals and not (self.complete and file.exists()):
+            return tables.as_frame(self._rows(name), self.meta["tables"][name]["columns"])
+        try:
+            return pd.read_parquet(file)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{file} is damaged or missing: {describe_error(error)}") from None
+
+    def __repr__(self) -> str:
+        return f"<run {self.path.name}: {self.meta['state']}>"
+
+
+def read_job(run: Path, meta: dict[str, Any], job: dict[str, Any]) -> JobRecord:
+    """Planned rows against recorded ones: what a notebook says of itself is not enough."""
+    journal = Journal(run, job["name"])
+    key = meta["tables"][job["table"]]["key"] if job["table"] else []
+    recorded = journal.recorded(key)
+    rows, missing = [], []
+    for planned in journal.planned():
+        if (row := recorded.get(key_of(planned, key))) is None:
+            missing.append(planned)
+        else:
+            rows.append(row)
+    outcome = journal.outcome()
+    problem = NOT_FINISHED if outcome is None else outcome["problem"]
+    if not problem and len(rows) < job["planned"]:
+        problem = f"it ended with {job['planned'] - len(rows)} of {job['planned']} rows missing"
+    return JobRecord(rows, missing, problem)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder, such as "results/latest". An interrupted run opens with every row it finished."""
+    folder = Path(path).expanduser().resolve()
+    file = folder / "run.json"
+    if not file.is_file():
+        hint = f"; did you mean {Path(path) / 'latest'}?" if (folder / "latest").exists() else ""
+        raise UsageError(f"{path} is not a run folder: there is no run.json{hint}")
+    try:
+        meta = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{file} is damaged: {describe_error(error)}") from None
+    version = meta.get("format_version") if isinstance(meta, dict) else None
+    if not isinstance(version, int):
+        raise UsageError(f"{file} is damaged: it has no format_version")
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format version {version}, newer than this opbench reads ({FORMAT}); upgrade opbench"
+        )
+    if absent := [name for name in ("state", "jobs", "tables") if name not in meta]:
+        raise UsageError(f"{file} is damaged: it lacks {', '.join(absent)}")
+    return Run(folder, meta)

@@ -1,0 +1,108 @@
+"""Make a run folder, seal it, and point `latest` at it."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from opbench.harness.errors import UsageError
+from opbench.store import tables
+from opbench.store.files import temporary_beside, write_atomically, write_json
+from opbench.store.journal import Journal, Row
+from opbench.store.runs import COMPLETE, FORMAT, INCOMPLETE, Run, load_run
+
+_RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{4}")
+
+
+def new_folder(results: Path) -> Path:
+    """A folder that no other run has. Names sort by starting time (UTC)."""
+    try:
+        results.mkdir(parents=True, exist_ok=True)
+        while True:
+            stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]
+            folder = results.resolve() / f"{stamp}{uuid.uuid4().hex[:4]}"
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+    except OSError as error:
+        raise UsageError(f"cannot make a run folder in {results}: {error.strerror}") from None
+
+
+def runs_in(results: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(file.parent for file in results.glob("*/run.json") if _RUN_NAME.fullmatch(file.parent.name))
+
+
+def begin(folder: Path, meta: dict[str, Any], planned: dict[str, list[Row]]) -> None:
+    """The run is incomplete from its first moment, so no kill and no full disk can leave it looking done."""
+    for job, keys in planned.items():
+        Journal(folder, job).write_plan(keys)
+    head = {"format_version": FORMAT, "name": folder.name, "state": INCOMPLETE}
+    write_json(folder / "run.json", head | {"started": _now(), "finished": None, "notes": []} | meta)
+
+
+def seal(folder: Path, notes: list[str], *, parquet: bool = True) -> Run:
+    """Write the tables from the journals, and then the state."""
+    run = load_run(folder)
+    for name, table in run.meta["tables"].items():
+        write_atomically(folder / f"{name}.csv", tables.as_csv(run._rows(name), table["columns"]))
+        if parquet:
+            tables.write_parquet(folder / f"{name}.parquet", getattr(run, name))
+    jobs = [
+        job | {"seconds": (Journal(folder, job["name"]).outcome() or {}).get("seconds")}
+        for job in run.meta["jobs"]
+    ]
+    state = (
+        {"state": INCOMPLETE, "finished": None} if run.unfinished else {"state": COMPLETE, "finished": _now()}
+    )
+    write_json(folder / "run.json", run.meta | state | {"jobs": jobs, "notes": notes})
+    return load_run(folder)
+
+
+def point_latest(folder: Path) -> None:
+    """Swap the link in one step, unless it already names a newer run."""
+    link = folder.parent / "latest"
+    with locked(folder.parent / ".latest.lock", wait=True):
+        current = link.readlink().name if link.is_symlink() and link.exists() else ""
+        if _RUN_NAME.fullmatch(current) and current > folder.name:
+            return
+        temporary = temporary_beside(link)
+        try:
+            temporary.symlink_to(folder.name)
+            temporary.replace(link)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Yields whether the lock was got. It ends with this process, however that ends."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except PermissionError:  # another user made it
+        descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield _lock(descriptor, wait)
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:  # some cluster file systems have no locks; go on without
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return True
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

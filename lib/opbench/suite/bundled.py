@@ -1,0 +1,15 @@
+"""The notebooks and params files that come with opbench."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def folder(name: str) -> Path:
+    """ "notebooks" or "params": inside the package once installed, at the root of a checkout."""
+    installed = PACKAGE / "bundled" / name
+    return installed if installed.is_dir() else PACKAGE.parents[1] / name
+
+
+def notebook(name: str) -> Path:
+    return folder("notebooks") / f"{name}.ipynb"

@@ -1,0 +1,193 @@
+"""A run from start to end: validate, plan, run the jobs, seal the folder, report."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, Protocol
+
+import yaml
+
+from opbench.harness.errors import UsageError
+from opbench.report import write_report
+from opbench.report.findings import plural, resume_command
+from opbench.store import Run, load_run, writing
+from opbench.store.journal import Journal
+from opbench.suite import bundled, params, provenance, resuming
+from opbench.suite.local import LocalEngine
+from opbench.suite.plan import Plan, Suite, make_plan
+from opbench.suite.progress import Progress
+
+# Each phase ends before the next begins: a timing has its device to itself, and knows who passed.
+PHASES = (("checks", "availability"), ("timings",), (None,))
+
+
+class Engine(Protocol):
+    def plan(self, suite: Suite) -> Plan: ...
+    def run(
+        self, folder: Path, meta: dict[str, Any], jobs: list[dict[str, Any]], progress: Progress
+    ) -> None: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ending:
+    run: Run
+    signal: int = 0  # the one that stopped it
+
+
+class _Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
+    file = params.locate(given).resolve()
+    suite = params.load(given)
+    with _signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
+        plan = engine.plan(suite)
+        is_bundled = file.parent == bundled.folder("params")
+        meta = {"params_file": file.stem if is_bundled else str(file), "params": suite.params}
+        meta |= provenance.commit(Path.cwd() if is_bundled else file.parent)
+        meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(suite.params)}
+        folder = writing.new_folder(results)
+        with _owning(folder):
+            try:
+                writing.begin(folder, meta | plan.meta, plan.keys)
+                write_report(load_run(folder))  # all that a SIGKILL leaves: a page that says "incomplete"
+            except OSError as error:
+                raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
+            return _carry_out(load_run(folder), engine)
+
+
+def resume(path: Path, given: str | None = None, engine_name: str | None = None) -> Ending:
+    run = load_run(resuming.find_run(path))
+    with _signals_raise(), _owning(run.path):
+        run = load_run(run.path)
+        suite = resuming.unchanged_suite(run, given)
+        if run.complete:
+            print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
+            if (
+                newest := resuming.find_run(run.path.parent)
+            ).name > run.path.name and newest.parent == run.path.parent:
+                print(f"There is a newer run: {newest}", file=sys.stderr)
+            return Ending(_finish(run, run.meta["notes"], None))
+        engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
+        with contextlib.closing(engine):
+            resuming.require_same_machine(run, engine.plan(suite))
+            return _carry_out(run, engine)
+
+
+def describe(given: str | Path, engine_name: str = "local") -> str:
+    """The resolved params and the jobs, as YAML."""
+    suite = params.load(given)
+    shown: dict[str, Any] = {"params": suite.params}
+    if engine_name == "local":  # under Slurm the rows depend on a node's device
+        meta = make_plan(suite).meta
+        shown |= {"device": meta["device"], "rows": {job["name"]: job["planned"] for job in meta["jobs"]}}
+    return yaml.dump(shown, Dumper=_Unaliased, sort_keys=False, default_flow_style=None, width=110).strip()
+
+
+class _Unaliased(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _engine(name: str, suite: Suite, results: Path) -> Engine:
+    if name == "local":
+        return LocalEngine()
+    from opbench.suite.slurm import SlurmEngine
+
+    return SlurmEngine(suite.params, results)
+
+
+def _carry_out(run: Run, engine: Engine) -> Ending:
+    todo = [job for job in run.meta["jobs"] if job["name"] in run.unfinished]
+    notes, stopped_by = [], 0
+    with contextlib.closing(Progress(run.path, run.meta["jobs"])) as progress:
+        progress.say(f"Run {run.path}: {plural(len(todo), 'job')} on {run.meta['device']}")
+        try:
+            for tables in PHASES:
+                if jobs := [job for table in tables for job in todo if job["table"] == table]:
+                    engine.run(run.path, run.meta, jobs, progress)
+        except _Interrupted as interruption:
+            stopped_by = interruption.number
+            notes.append(f"Stopped by {signal.Signals(stopped_by).name}.")
+        except (OSError, UsageError) as error:
+            notes.append(f"Stopped: {error}")
+        is_calm = not notes
+        if changed := provenance.changed(run.meta["code"], provenance.digests(run.meta["params"])):
+            notes.append(
+                f"Code changed while the run went on, so rows may mix versions: {', '.join(changed)}."
+            )
+        return Ending(_finish(run, notes, progress if is_calm else None), stopped_by)
+
+
+def _finish(run: Run, notes: list[str], progress: Progress | None) -> Run:
+    """Seal the folder and write the report: by its notebook if there is `progress`, else directly."""
+    try:
+        if not run.complete:
+            run = writing.seal(run.path, notes)
+        if not (progress and _report_by_notebook(run, progress)):
+            write_report(run)
+        writing.point_latest(run.path)
+    except OSError as error:
+        again = resume_command(run)
+        raise UnfinishedFolder(
+            "\n".join(
+                [*notes, f"Cannot finish {run.path}: {error}", f"Its finished rows are kept. Then: {again}"]
+            )
+        ) from None
+    return run
+
+
+class UnfinishedFolder(Exception):
+    """The tables or the report could not be written."""
+
+
+def _report_by_notebook(run: Run, progress: Progress) -> bool:
+    with contextlib.suppress(_Interrupted):
+        LocalEngine().run(
+            run.path, run.meta | {"device": "cpu"}, [{"name": "report", "table": None}], progress
+        )
+    outcome = Journal(run.path, "report").outcome()
+    return outcome is not None and not outcome["problem"]
+
+
+@contextlib.contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        try:
+            is_ours = held.enter_context(writing.locked(folder / ".lock", wait=False))
+        except OSError as error:
+            raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
+        if not is_ours:
+            raise UsageError(f"{folder} is still running in another process")
+        yield
+
+
+@contextlib.contextmanager
+def _signals_raise() -> Iterator[None]:
+    """The first signal stops the run in order. Later ones are ignored, so that the folder gets sealed."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    received: list[int] = []
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise _Interrupted(number)
+
+    previous = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,125 @@
+"""Which code a run measured: its commit, and a digest of every source file that bears on its rows."""
+
+import ast
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from opbench.harness.loading import split_file_source
+from opbench.suite import bundled
+
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".so", ".ptx")
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+def commit(folder: Path) -> dict[str, Any]:
+    """The git commit that `folder` is checked out at. Remotes are not recorded."""
+    head = _git(folder, "rev-parse", "HEAD")
+    changes = _git(folder, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+    branch = _git(folder, "branch", "--show-current")
+    return {"commit": head or None, "branch": branch or None, "dirty": bool(changes)}
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()
+
+
+def digests(params: Mapping[str, Any]) -> dict[str, str]:
+    """Name -> digest, for opbench itself and for each of the user's files."""
+    own = [*_sources_under(bundled.PACKAGE), *sorted(bundled.folder("notebooks").glob("*.ipynb"))]
+    roots = [path for source in params["ops"] for path in _files_of_target(source)]
+    files = [*_with_dependencies(roots), *(Path(entry["path"]) for entry in params.get("notebooks", []))]
+    return {"opbench": _digest(own)} | {str(path): _digest([path]) for path in files if path not in own}
+
+
+def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**before, **after} if before.get(name) != after.get(name)]
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        total.update(hashlib.sha256(_read(path)).digest())
+    return total.hexdigest()[:16]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _sources_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix in _SOURCE_SUFFIXES)
+
+
+def _files_of_target(source: str) -> list[Path]:
+    if parts := split_file_source(source):
+        return [parts[0]]
+    return _files_of_module(source.partition(":")[0], [*sys.path, str(Path.cwd())]) if ":" in source else []
+
+
+def _files_of_module(name: str, search: list[str]) -> list[Path]:
+    """The module's file, or all of its top package. Imports nothing."""
+    spec = PathFinder.find_spec(name.partition(".")[0], search)
+    if spec is None:
+        return []
+    if spec.submodule_search_locations:
+        return [path for folder in spec.submodule_search_locations for path in _sources_under(Path(folder))]
+    return [Path(spec.origin)] if spec.origin else []
+
+
+def _with_dependencies(roots: list[Path]) -> list[Path]:
+    """Follows imports of code that is not installed, and file names in strings and #include lines."""
+    stdlib = str(Path(os.__file__).parent)
+    local = [path for path in sys.path if not path.startswith(stdlib) and Path(path).name not in _INSTALLED]
+    found: set[Path] = set()
+    modules: set[tuple[str, Path]] = set()
+    waiting = list(roots)
+    while waiting:
+        path = waiting.pop().resolve()
+        if path in found:
+            continue
+        found.add(path)
+        text = _read(path) if path.suffix != ".so" else b""
+        waiting += _named_files(text, path.parent)
+        for name in _imports(text) if path.suffix == ".py" else []:
+            if name != "opbench" and (name, path.parent) not in modules:
+                modules.add((name, path.parent))
+                waiting += _files_of_module(name, [str(path.parent), *local])
+    return sorted(found)
+
+
+def _imports(text: bytes) -> Iterator[str]:
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _named_files(text: bytes, folder: Path) -> list[Path]:
+    names = {os.fsdecode(name) for name in re.findall(rb"""["']([\w./ -]{3,200})["']""", text)}
+    sources = [name for name in names if name.endswith(_SOURCE_SUFFIXES)]
+    # `HERE / "csrc" / "kernel.cu"` names a file one folder down.
+    return [
+        path
+        for name in sources
+        for path in (folder / name, *folder.glob(f"*/{Path(name).name}"))
+        if path.is_file()
+    ]

@@ -1,0 +1,1 @@
+ops: [rmsnorm, silu_and_mul, rope]

@@ -1,0 +1,18 @@
+# A first look, in about five minutes on two cores. Keys: docs/params.md.
+# Widths are Qwen2.5-VL-3B's; rows and seq count tokens.
+ops: [rmsnorm, silu_and_mul, rope]
+dtypes: [float32, bfloat16]
+probes: quick
+budget: 0.3
+compile_shapes: 3
+
+shapes:
+  rmsnorm: {rows: [1, 256, 4k], cols: 2048}
+  silu_and_mul: {rows: [1, 256, 4k], cols: 11008}
+  rope: {batch: 1, seq: [1, 256, 4k], heads: 16, kv_heads: 2, head_dim: 128}
+
+# Float64 copies of the largest shapes are slow to check, and timing checks its own outputs.
+check_shapes:
+  rmsnorm: {rows: 1, cols: 2048}
+  silu_and_mul: {rows: 1, cols: 11008}
+  rope: {batch: 1, seq: 1, heads: 16, kv_heads: 2, head_dim: 128}
