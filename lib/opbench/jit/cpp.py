@@ -18,7 +18,7 @@ class CppKernel(SourceKernel):
 
     _type_names: ClassVar = {
         **PLAIN_TYPES,
-        torch.int64: "int64_t",
+        torch.int64: "__INT64_TYPE__",
         torch.float16: "opbench::Float16",
         torch.bfloat16: "opbench::BFloat16",
     }

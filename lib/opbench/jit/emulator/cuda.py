@@ -22,7 +22,7 @@ MAX_SHARED_BYTES = 227 * 1024  # sm_90's limit, and the size of the buffer in ru
 
 # The sanitizer options make the compiler call a hook at each memory access. memory_checks.h defines
 # those hooks, so the sanitizers' own libraries are never linked.
-_KERNEL_FLAGS = ("-O1", "-g1", "-w", "-fno-strict-aliasing", "-fsanitize=thread,alignment")
+_KERNEL_FLAGS = ("-O1", "-g1", "-gdwarf-4", "-w", "-fno-strict-aliasing", "-fsanitize=thread,alignment")
 _EXTERN_SHARED = re.compile(
     r"extern\s+(?:__align__\s*\(.*?\)\s*)?__shared__\s+(?:(?:__align__|alignas)\s*\(.*?\)\s+)?"
     r"([\w:<>, ]+?[ *]+)(\w+)\s*\[\s*\]\s*;"

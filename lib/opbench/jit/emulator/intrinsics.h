@@ -52,5 +52,6 @@ template <class A, class B> INTRINSIC std::common_type_t<A, B> max(A a, B b) {
 template <class T> INTRINSIC T __ldg(const T* address) { return *address; }
 template <class T> INTRINSIC T __ldcs(const T* address) { return *address; }
 template <class T> INTRINSIC T __ldcg(const T* address) { return *address; }
+template <class T> INTRINSIC void __stwb(T* address, T value) { *address = value; }
 template <class T> INTRINSIC void __stcs(T* address, T value) { *address = value; }
 template <class T> INTRINSIC void __stcg(T* address, T value) { *address = value; }

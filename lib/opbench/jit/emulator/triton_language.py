@@ -19,49 +19,12 @@ from opbench.jit.emulator.patching import Patch, patched
 KERNEL_MARK = "__opbench_kernel__"  # a global of every rewritten function
 
 _JITTED = (JITFunction, InterpretedFunction)
+_SAME_IN_TORCH = (
+    "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor "
+    "fmod hypot isinf isnan lgamma log log10 log1p log2 pow rsqrt signbit sin sinh sqrt tan tanh trunc"
+)
 _LIBDEVICE = {
-    **{
-        name: getattr(torch, name)
-        for name in [
-            "abs",
-            "acos",
-            "acosh",
-            "asin",
-            "asinh",
-            "atan",
-            "atan2",
-            "atanh",
-            "ceil",
-            "copysign",
-            "cos",
-            "cosh",
-            "erf",
-            "erfc",
-            "erfinv",
-            "exp",
-            "exp2",
-            "expm1",
-            "floor",
-            "fmod",
-            "hypot",
-            "isinf",
-            "isnan",
-            "lgamma",
-            "log",
-            "log10",
-            "log1p",
-            "log2",
-            "pow",
-            "rsqrt",
-            "signbit",
-            "sin",
-            "sinh",
-            "sqrt",
-            "tan",
-            "tanh",
-            "trunc",
-        ]
-    },
+    **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
     "fast_dividef": torch.div,
     "fast_expf": torch.exp,
     "fast_logf": torch.log,

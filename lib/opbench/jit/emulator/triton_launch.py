@@ -3,6 +3,7 @@
 The three `triton_*` modules here use Triton's private names. Nothing else in opbench does.
 """
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
@@ -27,26 +29,7 @@ from opbench.jit.errors import KernelFault
 from opbench.jit.geometry import MAX_GRID, checked_extent
 
 _one_at_a_time = threading.RLock()  # the interpreter's state is global
-_LAUNCH_OPTIONS = frozenset(
-    [
-        "num_warps",
-        "num_stages",
-        "num_ctas",
-        "maxnreg",
-        "enable_fp_fusion",
-        "enable_reflect_ftz",
-        "launch_cooperative_grid",
-        "launch_pdl",
-        "debug",
-        "extern_libs",
-        "sanitize_overflow",
-        "ir_override",
-        "instrumentation_mode",
-        "waves_per_eu",
-        "matrix_instr_nonkdim",
-        "kpack",
-    ]
-)
+_LAUNCH_OPTIONS = {field.name for field in dataclasses.fields(CUDAOptions)}
 
 
 def intercepted() -> AbstractContextManager[None]:

@@ -1,11 +1,12 @@
 // silu(gate) * up on the CPU.
 #include "opbench/parallel.h"
 #include "opbench/simd.h"
+#include "opbench/streaming.h"
 
 using namespace opbench;
 
 // Calls `body(row, col, count)` for every vector. Threads share pieces of rows, as there may be only one row.
-template <class Body> void for_each_vector(int64_t rows, int64_t cols, int threads, Body body) {
+template <class Body> void for_each_vector(int64_t rows, int64_t cols, int threads, Writer writer, Body body) {
   constexpr int64_t kPiece = 2048;
   int64_t pieces = (cols + kPiece - 1) / kPiece;
   parallel_for(rows * pieces, rows * cols, threads, [=](int64_t begin, int64_t end, int) {
@@ -14,6 +15,7 @@ template <class Body> void for_each_vector(int64_t rows, int64_t cols, int threa
       int64_t size = cols - first < kPiece ? cols - first : kPiece;
       for_vectors(size, [=](int64_t col, auto count) { body(row, first + col, count); });
     }
+    writer.finish();
   });
 }
 
@@ -21,10 +23,11 @@ template <class T>
 void silu_and_mul_forward(const T* gate, const T* up, T* out, int64_t rows, int64_t cols, int64_t gate_stride,
                           int64_t up_stride, int64_t up_offset, int threads) {
   up += up_offset;
-  for_each_vector(rows, cols, threads, [=](int64_t row, int64_t col, auto count) {
-    Floats g = load(gate + row * gate_stride + col, count);
-    Floats u = load(up + row * up_stride + col, count);
-    store(out + row * cols + col, g / (1.0f + exp(-g)) * u, count);
+  Writer writer(out, rows * cols, rows > 1 ? cols : 0, threads);
+  for_each_vector(rows, cols, threads, writer, [=](int64_t row, int64_t col, auto count) {
+    Floats g = load_ahead(gate + row * gate_stride + col, count);
+    Floats u = load_ahead(up + row * up_stride + col, count);
+    writer.store(out + row * cols + col, g / (1.0f + exp(-g)) * u, count);
   });
 }
 
@@ -34,13 +37,15 @@ void silu_and_mul_backward(const T* gate, const T* up, const T* grad_out, T* gra
                            int64_t grad_out_stride, int threads) {
   up += up_offset;
   grad_up += up_offset;
-  for_each_vector(rows, cols, threads, [=](int64_t row, int64_t col, auto count) {
-    Floats g = load(gate + row * gate_stride + col, count);
-    Floats u = load(up + row * up_stride + col, count);
-    Floats upstream = load(grad_out + row * grad_out_stride + col, count);
+  int64_t step = rows > 1 ? cols : 0;
+  Writer writer(grad_gate, rows * cols, step, threads), up_writer(grad_up, rows * cols, step, threads);
+  for_each_vector(rows, cols, threads, writer, [=](int64_t row, int64_t col, auto count) {
+    Floats g = load_ahead(gate + row * gate_stride + col, count);
+    Floats u = load_ahead(up + row * up_stride + col, count);
+    Floats upstream = load_ahead(grad_out + row * grad_out_stride + col, count);
     Floats sigmoid = 1.0f / (1.0f + exp(-g));
     int64_t at = row * (cols + up_offset) + col;
-    store(grad_gate + at, upstream * u * sigmoid * (1.0f + g * (1.0f - sigmoid)), count);
-    store(grad_up + at, upstream * (g * sigmoid), count);
+    writer.store(grad_gate + at, upstream * u * sigmoid * (1.0f + g * (1.0f - sigmoid)), count);
+    up_writer.store(grad_up + at, upstream * (g * sigmoid), count);
   });
 }

@@ -13,6 +13,8 @@ _has_storage = torch._C._has_storage
 _in_func_transform = torch._C._are_functorch_transforms_active
 _in_jit_trace = torch._C._is_tracing
 _in_compile = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy, functional
 
 
 def unreadable(*tensors: Any) -> str | None:
@@ -20,6 +22,8 @@ def unreadable(*tensors: Any) -> str | None:
     # A tracer or transform cannot see into a kernel, and would record or differentiate nothing.
     if _in_compile() or _in_func_transform() or _in_jit_trace() or forward_ad._current_level >= 0:
         return "does not run under torch.compile, tracing, torch.func or forward-mode autograd"
+    if _dispatch_modes() and any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
+        return "does not run under make_fx or with fake tensors"
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return f"needs plain tensors, not {type(tensor).__name__}"

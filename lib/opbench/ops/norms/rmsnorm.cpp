@@ -3,6 +3,7 @@
 
 #include "opbench/parallel.h"
 #include "opbench/simd.h"
+#include "opbench/streaming.h"
 
 using namespace opbench;
 
@@ -17,29 +18,34 @@ template <class T> OPBENCH_INLINE float inverse_rms(const T* x, int64_t cols, fl
 template <class T, class W>
 void rmsnorm_forward(const T* x, const W* weight, T* out, int64_t rows, int64_t cols, int64_t x_stride,
                      float eps, int threads) {
+  Writer writer(out, rows * cols, cols, threads);
   parallel_for(rows, rows * cols, threads, [=](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row) {
       const T* x_row = x + row * x_stride;
       T* out_row = out + row * cols;
       float scale = inverse_rms(x_row, cols, eps);
       for_vectors(cols, [=](int64_t col, auto count) {
-        store(out_row + col, load(x_row + col, count) * scale * load(weight + col, count), count);
+        prefetch(x_row + col, x_stride * sizeof(T));  // the next row arrives while this one is written
+        writer.store(out_row + col, load(x_row + col, count) * scale * load(weight + col, count), count);
       });
     }
+    writer.finish();
   });
 }
 
 // With n = x * scale and g = grad_out * weight:  grad_x = scale * (g - n * mean(g * n)).
 template <class T, class W>
 OPBENCH_INLINE void backward_row(const T* x, const W* weight, const T* grad_out, T* grad_x, float* grad_weight,
-                                 int64_t cols, float eps) {
+                                 int64_t cols, float eps, Writer writer) {
   float scale = inverse_rms(x, cols, eps);
   float projection = sum_vectors(cols, [=](int64_t col, auto count) {
     return load(grad_out + col, count) * load(weight + col, count) * (load(x + col, count) * scale);
   }) / cols;
   for_vectors(cols, [=](int64_t col, auto count) {
     Floats normed = load(x + col, count) * scale, upstream = load(grad_out + col, count);
-    store(grad_x + col, (upstream * load(weight + col, count) - normed * projection) * scale, count);
+    prefetch(x + col, cols * sizeof(T));
+    prefetch(grad_out + col, cols * sizeof(T));
+    writer.store(grad_x + col, (upstream * load(weight + col, count) - normed * projection) * scale, count);
     if (grad_weight) store(grad_weight + col, load(grad_weight + col, count) + upstream * normed, count);
   });
 }
@@ -53,11 +59,12 @@ void rmsnorm_backward(const T* x, const W* weight, const T* grad_out, T* grad_x,
   bool two_levels = grad_weight_parts && rows > kRowsPerSum;
   std::unique_ptr<float[]> scratch(two_levels ? new float[threads * cols]() : nullptr);
   float* recent_parts = two_levels ? scratch.get() : grad_weight_parts;
+  Writer writer(grad_x, rows * cols, cols, threads);
   parallel_for(rows, rows * cols, threads, [=](int64_t begin, int64_t end, int thread) {
     float* recent = recent_parts ? recent_parts + thread * cols : nullptr;
     for (int64_t row = begin; row < end; ++row) {
       backward_row(x + row * x_stride, weight, grad_out + row * grad_out_stride, grad_x + row * cols, recent,
-                   cols, eps);
+                   cols, eps, writer);
       if (!two_levels || ((row + 1) % kRowsPerSum && row + 1 < end)) continue;
       float* total = grad_weight_parts + thread * cols;
       for_vectors(cols, [=](int64_t col, auto count) {
@@ -65,5 +72,6 @@ void rmsnorm_backward(const T* x, const W* weight, const T* grad_out, T* grad_x,
         store(recent + col, Floats{}, count);
       });
     }
+    writer.finish();
   });
 }

@@ -9,6 +9,7 @@ from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch, require_driver, tile
 
 MAX_BLOCK_COLS = 8192
+STEP_COLS = 4096  # with wider steps, backward spills registers
 
 build = require_driver
 
@@ -107,14 +108,14 @@ def rmsnorm_backward_stepped(  # type: ignore[no-untyped-def]
 
 
 def forward(x: Tensor, weight: Tensor, out: Tensor, rows: int, cols: int, x_stride: int, eps: float) -> None:
-    shape = tile(cols, MAX_BLOCK_COLS)
+    shape = _tile(cols)
     programs = gpu.ceil_div(rows, shape["BLOCK_ROWS"])
     args = (x, weight, out, rows, cols, x_stride, eps)
     launch(rmsnorm_forward, programs, *args, ONE_STEP=cols <= MAX_BLOCK_COLS, **shape)
 
 
 def partial_sums(x: Tensor, rows: int, cols: int) -> int:
-    return min(gpu.ceil_div(rows, tile(cols, MAX_BLOCK_COLS)["BLOCK_ROWS"]), gpu.resident_blocks(x))
+    return min(gpu.ceil_div(rows, _tile(cols)["BLOCK_ROWS"]), gpu.resident_blocks(x))
 
 
 def backward(
@@ -129,4 +130,8 @@ def backward(
 ) -> None:
     kernel = rmsnorm_backward if cols <= MAX_BLOCK_COLS else rmsnorm_backward_stepped
     args = (x, weight, grad_out, grad_x, parts, rows, cols, *strides_and_eps)
-    launch(kernel, partial_sums(x, rows, cols), *args, **tile(cols, MAX_BLOCK_COLS))
+    launch(kernel, partial_sums(x, rows, cols), *args, **_tile(cols))
+
+
+def _tile(cols: int) -> dict[str, int]:
+    return tile(cols, MAX_BLOCK_COLS if cols <= MAX_BLOCK_COLS else STEP_COLS)

@@ -3,6 +3,7 @@
 
 #include "opbench/parallel.h"
 #include "opbench/simd.h"
+#include "opbench/streaming.h"
 
 using namespace opbench;
 
@@ -16,24 +17,24 @@ using Neighbours = decltype(pairs_of(std::make_integer_sequence<int, kLanes>{}))
 
 template <class T>
 OPBENCH_INLINE void rotate_halves(const T* x, T* out, const float* cos, const float* sin, int64_t pairs,
-                                  float direction) {
+                                  float direction, Writer writer) {
   for_vectors(pairs, [=](int64_t i, auto count) {
-    Floats a = load(x + i, count), b = load(x + pairs + i, count);
+    Floats a = load_ahead(x + i, count), b = load_ahead(x + pairs + i, count);
     Floats c = load(cos + i, count), s = load(sin + i, count) * direction;
-    store(out + i, a * c - b * s, count);
-    store(out + pairs + i, b * c + a * s, count);
+    writer.store(out + i, a * c - b * s, count);
+    writer.store(out + pairs + i, b * c + a * s, count);
   });
 }
 
 template <class T>
 OPBENCH_INLINE void rotate_neighbours(const T* x, T* out, const float* cos, const float* sin, int64_t pairs,
-                                      float direction) {
+                                      float direction, Writer writer) {
   Floats signs = Neighbours::signs() * direction;
   for_vectors(2 * pairs, [=](int64_t i, auto count) {
-    Floats values = load(x + i, count);
+    Floats values = load_ahead(x + i, count);
     Floats c = Neighbours::doubled(load(cos + i / 2, count / 2));
     Floats s = Neighbours::doubled(load(sin + i / 2, count / 2)) * signs;
-    store(out + i, values * c + Neighbours::swapped(values) * s, count);
+    writer.store(out + i, values * c + Neighbours::swapped(values) * s, count);
   });
 }
 
@@ -41,23 +42,28 @@ template <class T>
 void rope(const T* q, const T* k, const float* cos, const float* sin, T* q_out, T* k_out, int64_t batch,
           int64_t seq, int64_t q_heads, int64_t k_heads, int64_t head_dim, int64_t pairs, int64_t q_batch_stride,
           int64_t q_seq_stride, int64_t q_head_stride, int64_t k_batch_stride, int64_t k_seq_stride,
-          int64_t k_head_stride, int64_t angle_batch_stride, int64_t angle_seq_stride, bool interleave,
-          float direction, int threads) {
-  auto rotate_heads = [=](const T* x, T* out, int64_t heads, int64_t head_stride, int64_t angles) {
+          int64_t k_head_stride, int64_t angle_batch_stride, int64_t angle_seq_stride, float direction,
+          bool interleave, int threads) {
+  int64_t tokens = batch * seq;
+  int64_t step = 2 * pairs == head_dim ? pairs : 1;  // streaming and memcpy must not share a cache line
+  Writer q_writer(q_out, tokens * q_heads * head_dim, step, threads);
+  Writer k_writer(k_out, tokens * k_heads * head_dim, step, threads);
+  auto rotate_heads = [=](const T* x, T* out, int64_t heads, int64_t head_stride, int64_t angles, Writer writer) {
     for (int64_t head = 0; head < heads; ++head, x += head_stride, out += head_dim) {
-      if (interleave) rotate_neighbours(x, out, cos + angles, sin + angles, pairs, direction);
-      else rotate_halves(x, out, cos + angles, sin + angles, pairs, direction);
+      if (interleave) rotate_neighbours(x, out, cos + angles, sin + angles, pairs, direction, writer);
+      else rotate_halves(x, out, cos + angles, sin + angles, pairs, direction, writer);
       if (2 * pairs < head_dim) std::memcpy(out + 2 * pairs, x + 2 * pairs, (head_dim - 2 * pairs) * sizeof(T));
     }
   };
-  int64_t tokens = batch * seq;
   parallel_for(tokens, tokens * (q_heads + k_heads) * head_dim, threads, [=](int64_t begin, int64_t end, int) {
     for (int64_t token = begin; token < end; ++token) {
       int64_t b = token / seq, s = token % seq, angles = b * angle_batch_stride + s * angle_seq_stride;
       rotate_heads(q + b * q_batch_stride + s * q_seq_stride, q_out + token * q_heads * head_dim, q_heads,
-                   q_head_stride, angles);
+                   q_head_stride, angles, q_writer);
       rotate_heads(k + b * k_batch_stride + s * k_seq_stride, k_out + token * k_heads * head_dim, k_heads,
-                   k_head_stride, angles);
+                   k_head_stride, angles, k_writer);
     }
+    q_writer.finish();
+    k_writer.finish();
   });
 }

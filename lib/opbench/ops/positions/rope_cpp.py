@@ -10,11 +10,14 @@ from opbench.ops.common.arguments import FLOATS
 from opbench.ops.positions.rope_fused import C_PARAMETERS, Layout
 
 ROPE = CppKernel(
-    Path(__file__).with_name("rope.cpp"), "rope", f"{C_PARAMETERS}, int threads", templates=FLOATS
+    Path(__file__).with_name("rope.cpp"),
+    "rope",
+    f"{C_PARAMETERS}, bool interleave, int threads",
+    templates=FLOATS,
 )
 
 build = ROPE.build
 
 
 def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direction: float) -> None:
-    ROPE(*tensors, *layout, interleave, direction, torch.get_num_threads(), template=(tensors[0].dtype,))
+    ROPE(*tensors, *layout, direction, interleave, torch.get_num_threads(), template=(tensors[0].dtype,))

@@ -8,7 +8,8 @@ from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
 from opbench.ops.positions.rope_fused import C_PARAMETERS, Layout
 
-ROPE = CudaKernel(Path(__file__).with_name("rope.cu"), "rope", C_PARAMETERS, templates=gpu.DTYPE_AND_WIDTH)
+TEMPLATES = [(*pair, interleave) for pair in gpu.DTYPE_AND_WIDTH for interleave in (False, True)]
+ROPE = CudaKernel(Path(__file__).with_name("rope.cu"), "rope", C_PARAMETERS, templates=TEMPLATES)
 
 build = ROPE.build
 
@@ -17,14 +18,7 @@ def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direct
     dtype = tensors[0].dtype
     batch, seq, q_heads, k_heads, head_dim, pairs, *strides = layout
     width = gpu.access_width(dtype, tensors, (head_dim, pairs, *strides))
-    items = (q_heads + k_heads) * (head_dim - pairs) // width
+    items = (q_heads + k_heads) * max(pairs, head_dim - 2 * pairs) // width
     blocks = min(batch * seq, gpu.MAX_BLOCKS)
-    ROPE(
-        *tensors,
-        *layout,
-        interleave,
-        direction,
-        grid=blocks,
-        block=gpu.block_size(items),
-        template=(dtype, width),
-    )
+    template = (dtype, width, interleave)
+    ROPE(*tensors, *layout, direction, grid=blocks, block=gpu.block_size(items), template=template)

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 C_PARAMETERS = (
     "T* q, T* k, float* cos, float* sin, T* q_out, T* k_out, "
     + "".join(f"int64_t {name}, " for name in Layout._fields)
-    + "bool interleave, float direction"
+    + "float direction"
 )
 
 

@@ -1,5 +1,7 @@
 """RoPE in Triton. A row is one head of one token; the first programs take q's rows, the rest k's."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,7 +43,7 @@ def rope_block(  # type: ignore[no-untyped-def]
     block, x_ptr, out_ptr, cos_ptr, sin_ptr, batch, seq, batch_stride, seq_stride, head_stride,
     angle_batch_stride, angle_seq_stride, direction,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
+    ANGLE_UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
     row = indices(block, BLOCK_ROWS)[:, None]
     token = row // HEADS
@@ -49,7 +51,7 @@ def rope_block(  # type: ignore[no-untyped-def]
     x_rows = x_ptr + b * batch_stride + s * seq_stride + row % HEADS * head_stride
     out_rows = out_ptr + row * HEAD_DIM
     if PAIRS > 0:
-        angles = b * angle_batch_stride + s * angle_seq_stride
+        angles = (b * angle_batch_stride + s * angle_seq_stride) * ANGLE_UNIT
         rotate_rows(
             x_rows, out_rows, cos_ptr + angles, sin_ptr + angles, b < batch, direction,
             PAIRS, INTERLEAVE, BLOCK_ROWS, BLOCK_PAIRS,
@@ -66,20 +68,20 @@ def rope(  # type: ignore[no-untyped-def]
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
     q_batch_stride, q_seq_stride, q_head_stride, k_batch_stride, k_seq_stride, k_head_stride,
     angle_batch_stride, angle_seq_stride, direction, q_blocks,
-    INTERLEAVE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
+    INTERLEAVE: tl.constexpr, ANGLE_UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     if block < q_blocks:
         rope_block(
             block, q_ptr, q_out_ptr, cos_ptr, sin_ptr, batch, seq,
             q_batch_stride, q_seq_stride, q_head_stride, angle_batch_stride, angle_seq_stride, direction,
-            Q_HEADS, HEAD_DIM, PAIRS, INTERLEAVE, BLOCK_ROWS, BLOCK_PAIRS,
+            Q_HEADS, HEAD_DIM, PAIRS, INTERLEAVE, ANGLE_UNIT, BLOCK_ROWS, BLOCK_PAIRS,
         )  # fmt: skip
     else:
         rope_block(
             block - q_blocks, k_ptr, k_out_ptr, cos_ptr, sin_ptr, batch, seq,
             k_batch_stride, k_seq_stride, k_head_stride, angle_batch_stride, angle_seq_stride, direction,
-            K_HEADS, HEAD_DIM, PAIRS, INTERLEAVE, BLOCK_ROWS, BLOCK_PAIRS,
+            K_HEADS, HEAD_DIM, PAIRS, INTERLEAVE, ANGLE_UNIT, BLOCK_ROWS, BLOCK_PAIRS,
         )  # fmt: skip
 
 
@@ -89,7 +91,14 @@ def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direct
         gpu.ceil_div(layout.batch * layout.seq * heads, shape["BLOCK_ROWS"])
         for heads in (layout.q_heads, layout.k_heads)
     )
-    # A tensor with no heads gets no programs, but its branch must not divide by a constant zero.
-    layout = layout._replace(q_heads=max(1, layout.q_heads), k_heads=max(1, layout.k_heads))
-    blocks = {"BLOCK_ROWS": shape["BLOCK_ROWS"], "BLOCK_PAIRS": shape["BLOCK_COLS"] // 2}
-    launch(rope, q_blocks + k_blocks, *tensors, *layout, direction, q_blocks, INTERLEAVE=interleave, **blocks)
+    # Triton sees only multiples of 16 as aligned. Counting in fours lets 40 angles a token load 128 bits too.
+    unit = math.gcd(4, layout.angle_batch_stride, layout.angle_seq_stride)
+    layout = layout._replace(
+        angle_batch_stride=layout.angle_batch_stride // unit,
+        angle_seq_stride=layout.angle_seq_stride // unit,
+        # A tensor with no heads gets no programs, but its branch must not divide by a constant zero.
+        q_heads=max(1, layout.q_heads),
+        k_heads=max(1, layout.k_heads),
+    )
+    args = (*tensors, *layout, direction, q_blocks, interleave, unit)
+    launch(rope, q_blocks + k_blocks, *args, shape["BLOCK_ROWS"], shape["BLOCK_COLS"] // 2)

@@ -1,0 +1,56 @@
+// For kernels that are bound by memory: stores that bypass the cache, and prefetching.
+#pragma once
+#include "simd.h"
+
+namespace opbench {
+
+// An ordinary store first reads the line that it overwrites. A streaming store does not, which saves up to a
+// third of the traffic, but leaves nothing in the cache for the next op: so only large results are streamed.
+class Writer {
+ public:
+  static constexpr int64_t kStreamFromBytesPerThread = 4 << 20;
+
+  // Every `for_vectors` run must start at a multiple of `step` elements from `out`.
+  template <class T> Writer(const T* out, int64_t elements, int64_t step, int threads) {
+    bool aligned = reinterpret_cast<uintptr_t>(out) % (kLanes * sizeof(T)) == 0 && step % kLanes == 0;
+    streaming_ = aligned && elements * int64_t(sizeof(T)) >= kStreamFromBytesPerThread * threads;
+  }
+
+  template <class T> OPBENCH_INLINE void store(T* to, Floats values, int count) const {
+    opbench::store(to, values, count);
+  }
+
+#if defined(OPBENCH_AVX512) || defined(OPBENCH_AVX2)
+  template <class T> OPBENCH_INLINE void store(T* to, Floats values, AllLanes) const {
+    if (!streaming_) return opbench::store(to, values);
+    auto raw = Format<T>::narrow(values);
+    if constexpr (sizeof raw == 16) _mm_stream_si128(reinterpret_cast<__m128i*>(to), __m128i(raw));
+    else if constexpr (sizeof raw == 32) _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(raw));
+#if defined(OPBENCH_AVX512)
+    else _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(raw));
+#endif
+  }
+
+  // Each thread calls this after its last store: streaming stores are not ordered with other ones.
+  void finish() const { _mm_sfence(); }
+#else
+  template <class T> OPBENCH_INLINE void store(T* to, Floats values, AllLanes) const { opbench::store(to, values); }
+  void finish() const {}
+#endif
+
+ private:
+  bool streaming_;
+};
+
+// Asks for the line `bytes` ahead, which need not exist. The hardware's prefetcher stops at each 4 KiB page.
+OPBENCH_INLINE void prefetch(const void* address, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes), 0, 2);
+}
+
+// `load`, for memory that is read once from start to end.
+template <class T, class Count> OPBENCH_INLINE Floats load_ahead(const T* from, Count count) {
+  prefetch(from, 4096);
+  return load(from, count);
+}
+
+}  // namespace opbench

@@ -1,0 +1,211 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from opbench.dispatch import Declined
+from opbench.jit import KernelFault, emulate
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+from triton.language.extra import libdevice  # noqa: E402
+from triton.language.extra.libdevice import tanh  # noqa: E402
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """On a GPU the same expectations hold natively, which checks the emulator itself."""
+    torch.manual_seed(0)
+    with emulate():
+        yield request.param
+
+
+@triton.jit
+def copy(x, out, n, LOAD_PAST: tl.constexpr = 0, STORE_PAST: tl.constexpr = 0):
+    i = tl.program_id(0) * 16 + tl.arange(0, 16)
+    values = tl.load(x + i, i < n + LOAD_PAST)
+    tl.store(out + i, values, i < n + STORE_PAST)
+
+
+@triton.jit
+def apply(x, y, out, FUNCTION: tl.constexpr, N: tl.constexpr):
+    i = tl.arange(0, N)
+    tl.store(out + i, FUNCTION(tl.load(x + i), tl.load(y + i)))
+
+
+def applied(function, x, y=None, dtype=None):
+    out = torch.empty_like(x, dtype=dtype)
+    apply[(1,)](x, x if y is None else y, out, function, x.numel())
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_narrowing_rounds_to_nearest(device, dtype):
+    if device == "cuda" and dtype.itemsize == 1 and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8 hardware")
+    x = torch.randn(256, device=device)
+    out = torch.empty_like(x, dtype=dtype)
+    copy[(16,)](x, out, 256)
+    assert torch.equal(out.float(), x.to(dtype).float())
+
+
+def test_narrowing_towards_zero(device):
+    @triton.jit
+    def truncate(x, y):
+        return x.to(tl.bfloat16, fp_downcast_rounding="rtz")
+
+    x = torch.randn(256, device=device)
+    assert torch.equal(applied(truncate, x), (x.view(torch.int32) & -65536).view(torch.float32))
+
+
+def test_bfloat16_arithmetic_and_comparison(device):
+    @triton.jit
+    def product(x, y):
+        return tl.where(x < y, x * y, -x)
+
+    x, y = torch.randn(2, 256, device=device).bfloat16()
+    assert torch.equal(applied(product, x, y), torch.where(x < y, x * y, -x))
+
+
+def test_bfloat16_reductions_scans_and_dot(device):
+    @triton.jit
+    def fold(x, y):
+        square = tl.dot(x.reshape(16, 16), y.reshape(16, 16)).reshape(256)
+        return square + x.sum().to(tl.float32) + tl.max(y) + tl.cumsum(x).to(tl.float32)
+
+    x, y = torch.randint(-2, 3, (2, 256), device=device).float()
+    expected = (x.view(16, 16) @ y.view(16, 16)).flatten() + x.sum() + y.max() + x.cumsum(0)
+    assert torch.equal(applied(fold, x.bfloat16(), y.bfloat16(), torch.float32), expected)
+
+
+def test_maximum_drops_nan_unless_asked(device):
+    @triton.jit
+    def dropping(x, y):
+        return tl.maximum(x, y)
+
+    @triton.jit
+    def keeping(x, y):
+        return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+    x, y = torch.full((16,), torch.nan, device=device), torch.ones(16, device=device)
+    assert torch.equal(applied(dropping, x, y), y)
+    assert applied(keeping, x, y).isnan().all()
+
+
+def test_libdevice_by_module_and_by_name(device):
+    @triton.jit
+    def special(x, y):
+        return tanh(x) + libdevice.pow(tl.abs(y), 1.5)
+
+    x, y = torch.randn(2, 64, device=device)
+    torch.testing.assert_close(applied(special, x, y), x.tanh() + y.abs() ** 1.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_atomic_add(device, dtype):
+    @triton.jit
+    def count(out):
+        i = tl.arange(0, 16)
+        tl.atomic_add(out + i % 2, tl.full((16,), 1, out.dtype.element_ty), i < 15)
+
+    out = torch.zeros(2, dtype=dtype, device=device)
+    count[(3,)](out)
+    assert out.tolist() == [24, 21]
+
+
+def test_scalars_loops_and_closures_behave_as_compiled(device):
+    offset = tl.constexpr(7)
+
+    @triton.jit
+    def total(out, n, factor, negate, large):
+        result = tl.zeros((), tl.float32)
+        for i in range(0, n, 2):
+            result += i.to(tl.float32) * factor
+        if negate:
+            result = -result
+        tl.store(out, result + offset + (-large < 0))
+
+    out = torch.zeros(1, device=device)
+    total[(1,)](out, 6, 0.5, True, 2**31)
+    assert out.item() == -3 + 7 + 1
+
+
+def test_autotune_takes_a_config_without_remembering_it():
+    @triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16}, num_warps=2)], key=["n"])
+    @triton.heuristics({"VALUE": lambda args: args["n"] + 1})
+    @triton.jit
+    def fill(out, n, BLOCK: tl.constexpr, VALUE: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + i, VALUE, i < n)
+
+    out = torch.zeros(20)
+    with emulate() as emulation:
+        fill[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](out, 20)
+    assert (out == 21).all()
+    assert (emulation.launches, fill.cache) == (1, {})
+
+
+@pytest.mark.parametrize(("kind", "past", "tensor"), [("load", (1, 0), "x"), ("store", (0, 1), "out")])
+def test_one_element_out_of_bounds_is_caught(kind, past, tensor):
+    x, memory = torch.ones(20), torch.zeros(21)
+    message = (
+        rf"out-of-bounds {kind} .* 4 bytes past the end of {tensor} \(in copy, program \(1, 0, 0\), test_"
+    )
+    with emulate(), pytest.raises(KernelFault, match=message):
+        copy[(2,)](x, memory[:20], 20, *past)
+    assert memory[20] == 0
+
+
+def test_the_budget_and_launch_limits():
+    x, out = torch.ones(48), torch.zeros(48)
+    with emulate(max_programs=2) as emulation:
+        with pytest.raises(Declined, match="over the emulation budget: copy launches 3 Triton programs"):
+            copy[(3,)](x, out, 48)
+        with pytest.raises(ValueError, match="limits"):
+            copy[(1, 65536)](x, out, 48)
+        with pytest.raises(TypeError, match="BLOKC"):
+            copy[(1,)](x, out, 48, BLOKC=4)
+        copy[(2,)](x, out, 48, num_warps=2)
+    assert (emulation.launches, out.sum()) == (1, 32)
+
+
+def test_triton_is_left_as_it_was_even_after_a_fault():
+    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction)
+    before = [dict(vars(owner)) for owner in owners]
+    with emulate(), pytest.raises(KernelFault):
+        copy[(1,)](torch.ones(1), torch.ones(1), 2)
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert "interpreter_semantic" not in globals()
+
+
+SCRIPT = """
+import sys, torch
+from opbench.jit import emulate
+
+with emulate():
+    pass
+assert "triton" not in sys.modules
+with emulate() as emulation:
+    import triton, triton.language as tl
+
+    @triton.jit
+    def centre(x, out):
+        values = tl.load(x + tl.arange(0, 64))
+        tl.store(out + tl.arange(0, 64), values - values.max(0) + tl.sum(values * 0))
+
+    x, out = torch.randn(64), torch.empty(64, dtype=torch.bfloat16)
+    centre[(1,)](x, out)
+assert emulation.launches == 1
+assert torch.equal(out, (x - x.max()).bfloat16())
+"""
+
+
+@pytest.mark.parametrize("interpret", ["0", "1"])
+def test_triton_imported_inside_the_block(tmp_path, interpret):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    subprocess.run(
+        [sys.executable, tmp_path / "script.py"], env=os.environ | {"TRITON_INTERPRET": interpret}, check=True
+    )

@@ -1,0 +1,73 @@
+"""The built-in ops in a fresh process: with little installed, and with a vendor's package."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def run(script, **environment):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OPBENCH_STRICT": "0"} | environment
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, check=True)
+
+
+def test_import_and_a_cpu_call_load_nothing_heavy():
+    run("""
+        import pkgutil, sys, torch
+        before = set(sys.modules)
+        from opbench import ops
+
+        ops.rmsnorm(torch.ones(2, 8), torch.ones(8))
+        loaded = set(sys.modules) - before
+        heavy = {"triton", "cuda", "pandas", "matplotlib", "IPython", "torch._dynamo"}
+        assert not heavy & loaded, heavy & loaded
+        assert ops.rmsnorm.backend == "cpp"
+        assert not {module.name for module in pkgutil.iter_modules(ops.__path__)} & set(ops.__all__)
+    """)
+
+
+def test_without_triton_nvrtc_or_a_compiler(tmp_path):
+    script = """
+        import sys, pytest, torch
+        sys.modules["triton"] = sys.modules["cuda"] = None
+        import opbench
+        from opbench import jit, ops
+
+        for op in (getattr(ops, name) for name in ops.__all__):
+            assert op.available_backends() == ["pytorch"]
+            assert "no C++ compiler" in op.backends["cpp"].failure
+            assert "no C++ compiler" in op.backends["torch_compile"].failure
+            with pytest.warns(opbench.FallbackWarning, match="install g"):
+                op(*op.spec.inputs(torch.float32, "cpu"))
+            with jit.emulate(), pytest.raises(ImportError, match="triton"):
+                op.backends["triton"].loader()
+        with pytest.raises(jit.BuildError, match="install cuda-bindings"):
+            jit.CudaKernel("__global__ void f() {}", "f", "").compile(90)
+    """
+    run(script, PATH=str(tmp_path), CXX="")
+
+
+def test_external_accel_serves_the_ops_that_it_has(tmp_path):
+    (tmp_path / "external_accel").mkdir()
+    (tmp_path / "external_accel/__init__.py").write_text(
+        textwrap.dedent("""
+            import torch
+
+            calls = []
+
+            def rmsnorm(x, weight, eps=1e-6):
+                calls.append(eps)
+                return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+        """)
+    )
+    script = """
+        import torch, external_accel
+        from opbench import ops
+
+        x, weight = torch.randn(2, 8), torch.randn(8)
+        torch.testing.assert_close(ops.rmsnorm(x, weight, 0.5), ops.rmsnorm.call_with_backend("cpp", x, weight, 0.5))
+        assert external_accel.calls == [0.5]
+        assert (ops.rmsnorm.backend, ops.rope.backend) == ("external_accel", "cpp")
+        assert "has no rope" in ops.rope.explain(*ops.rope.spec.inputs(torch.float32, "cpu"))["external_accel"]
+    """
+    run(script, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))

@@ -1,0 +1,241 @@
+"""Every kernel backend against the reference in float64: forward, backward, layouts and special values."""
+
+import itertools
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opbench import ops
+from opbench.jit import emulate
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+GPU_BACKENDS = ("cuda_inline", "triton")
+TARGETS = [
+    pytest.param(("cpp", "cpu"), id="cpp"),
+    *(pytest.param((backend, "cpu"), id=f"{backend}-emulated") for backend in GPU_BACKENDS),
+    *(
+        pytest.param((backend, "cuda"), id=f"{backend}-native", marks=pytest.mark.gpu)
+        for backend in GPU_BACKENDS
+    ),
+]
+LAYOUTS = {
+    "contiguous": lambda t: t,
+    "reversed dimensions": lambda t: reverse_dimensions(reverse_dimensions(t).contiguous()),
+    "middle swapped": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2) if t.ndim == 4 else t,
+    "stepped": lambda t: torch.stack((t, t * torch.nan), -1)[..., 0],
+    "padded rows": lambda t: torch.nn.functional.pad(t, (8, 8), value=torch.nan)[..., 8:-8],
+    "oddly padded rows": lambda t: torch.nn.functional.pad(t, (0, 1), value=torch.nan)[..., :-1],
+    "misaligned": lambda t: torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape),
+    "expanded": lambda t: t[:1].expand(t.shape),
+}
+WIDTHS = st.sampled_from([0, 1, 2, 7, 16, 31, 64, 80, 129, 256])
+DIMENSIONS = {
+    "rows": st.integers(0, 9),
+    "cols": WIDTHS,
+    "head_dim": WIDTHS,
+    **dict.fromkeys(("batch", "seq", "heads", "kv_heads"), st.sampled_from([1, 2, 3, 1, 2, 3, 0])),
+}
+
+every_op = pytest.mark.parametrize("op", [getattr(ops, name) for name in ops.__all__], ids=ops.__all__)
+
+
+def reverse_dimensions(tensor):
+    return tensor.permute(*reversed(range(tensor.ndim)))
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    return request.param
+
+
+def run(function, args, upstream_layout, needs_grad):
+    """The results, then the gradients of the arguments at the positions `needs_grad`."""
+    args = [arg.detach().requires_grad_() if i in needs_grad else arg for i, arg in enumerate(args)]
+    results = function(*args)
+    results = results if isinstance(results, tuple) else (results,)
+    inputs = [args[i] for i in needs_grad]
+    outputs = [result for result in results if result.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    upstream = [
+        upstream_layout(torch.randn(out.shape, generator=generator).bfloat16().to(out)) for out in outputs
+    ]
+    grads = torch.autograd.grad(outputs, inputs, upstream, retain_graph=True)
+    again = torch.autograd.grad(outputs, inputs, upstream)
+    torch.testing.assert_close(again, grads, rtol=0, atol=0, equal_nan=True)
+    return [*results, *grads]
+
+
+def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], needs_grad=(0, 1)):
+    backend, device = target
+    args = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
+    needs_grad = [i for i in needs_grad if i < len(args)] or [0]
+    exact_args = [arg.double() if torch.is_tensor(arg) else arg for arg in args]
+    assert op.backends[backend].declines(args, {}) is None
+    with emulate() as emulation:
+        actual = run(op.backends[backend].loader(), args, upstream_layout, needs_grad)
+    if backend in GPU_BACKENDS and device == "cpu" and args[0].numel():
+        assert emulation.launches
+    plain = run(op.backends["pytorch"].loader(), args, upstream_layout, needs_grad)
+    exact = run(op.backends["pytorch"].loader(), exact_args, upstream_layout, needs_grad)
+    for ours, theirs, truth in zip(actual, plain, exact, strict=True):
+        assert (ours.dtype, ours.shape, ours.requires_grad) == (
+            theirs.dtype,
+            theirs.shape,
+            theirs.requires_grad,
+        )
+        finite = theirs.isfinite()
+        assert torch.equal(ours.isfinite(), finite)
+        # One rounding to the dtype, plus float32 noise. In the narrowest rows, terms of any size cancel.
+        scale = truth[finite].abs().max().item() if finite.any() else 0
+        noise = 4e-6 * max(scale, 1 if ours.shape[-1] > 2 else 1000)
+        rounding = torch.finfo(ours.dtype).eps / 2
+        torch.testing.assert_close(ours.double()[finite], truth[finite], rtol=rounding, atol=noise)
+
+
+def variants_of(op):
+    names = op.spec.variants
+    return [dict(zip(names, values, strict=True)) for values in itertools.product(*names.values())]
+
+
+def make(op, dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    return op.spec.inputs(dtype, "cpu", **options)
+
+
+@every_op
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_variant(op, target, dtype):
+    for variant in variants_of(op):
+        assert_matches(op, target, make(op, dtype, **variant))
+
+
+@every_op
+@given(data=st.data())
+def test_any_shape_layout_and_choice_of_gradients(op, target, data):
+    dimensions = data.draw(st.fixed_dictionaries({name: DIMENSIONS[name] for name in op.spec.dimensions}))
+    variant = data.draw(st.sampled_from(variants_of(op)))
+    args = make(op, data.draw(st.sampled_from(DTYPES)), **dimensions, **variant)
+
+    def any_layout():
+        return LAYOUTS[data.draw(st.sampled_from(list(LAYOUTS)))]
+
+    args = [any_layout()(arg.to(target[1])) if torch.is_tensor(arg) else arg for arg in args]
+    assert_matches(op, target, args, any_layout(), data.draw(st.sampled_from([(0, 1), (0,), (1,)])))
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        (ops.rmsnorm, {"rows": 5, "cols": 8192}),
+        (ops.rmsnorm, {"rows": 5, "cols": 20_001}),
+        (ops.rmsnorm, {"rows": 1100, "cols": 48}),
+        (ops.silu_and_mul, {"rows": 3, "cols": 11_009}),
+        (ops.silu_and_mul, {"rows": 3, "cols": 11_009, "packed": True}),
+        (ops.silu_and_mul, {"rows": 1100, "cols": 33, "packed": True}),
+        (ops.rope, {"seq": 1, "head_dim": 8200, "partial_rotary": True}),
+        (ops.rope, {"seq": 1, "head_dim": 4102, "interleave": True}),
+        (ops.rope, {"seq": 19, "heads": 16, "head_dim": 80}),
+    ],
+    ids=lambda value: getattr(value, "name", None) or "-".join(map(str, value.values())),
+)
+def test_shapes_beyond_one_block_or_thread(op, target, options):
+    assert_matches(op, target, make(op, **options))
+
+
+@every_op
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -200.0, 200.0, 1e-30])
+def test_a_special_value_spreads_as_in_the_reference(op, target, value):
+    for position in (0, 1):
+        args = make(op, torch.bfloat16)
+        args[position].view(-1)[70] = value
+        assert_matches(op, target, args)
+
+
+@pytest.mark.parametrize("shape", [(24,), (2, 3, 4, 24)])
+def test_any_number_of_leading_dimensions(target, shape):
+    x, y = torch.randn(2, *shape)
+    for layout in (LAYOUTS["contiguous"], LAYOUTS["middle swapped"]):
+        assert_matches(ops.rmsnorm, target, (layout(x), torch.randn(24)))
+        assert_matches(ops.silu_and_mul, target, (layout(x), y))
+        assert_matches(ops.silu_and_mul, target, (layout(x),))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "angles"),
+    [
+        ((5,), (5,)),
+        ((2, 5), (5,)),
+        ((2, 5), (1, 5)),
+        ((2, 5), (2, 1)),
+        ((3, 2, 5), (3, 1, 5)),
+        ((3, 2, 5), (5,)),
+    ],
+)
+def test_rope_broadcasts_its_angles(target, tokens, angles):
+    theta = torch.randn(*angles, 8)
+    assert_matches(
+        ops.rope, target, (torch.randn(*tokens, 3, 16), torch.randn(*tokens, 1, 16), theta.cos(), theta.sin())
+    )
+
+
+def test_rmsnorm_with_no_eps_and_a_partly_filled_tile(target):
+    assert_matches(ops.rmsnorm, target, (torch.randn(3, 21), torch.randn(21), 0))
+
+
+@every_op
+def test_rows_more_than_2_to_the_31_elements_apart(op, target):
+    """Only the pages that are touched take memory on the CPU."""
+    rows = {"rows": 3} if "rows" in op.spec.dimensions else {"batch": 3}
+    first, *rest = make(op, torch.bfloat16, **rows)
+    spread = torch.empty_strided(
+        first.shape, (2**30 + 64, *first.stride()[1:]), dtype=first.dtype, device=target[1]
+    )
+    assert_matches(op, target, (spread.copy_(first), *rest))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86-64 levels")
+@pytest.mark.parametrize("flags", ["-march=x86-64-v3", "-march=x86-64"])
+def test_older_cpus(flags):
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpp"]
+    subprocess.run(command, env=os.environ | {"OPBENCH_CPU_FLAGS": flags}, check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        (ops.rmsnorm, {"rows": 1025, "cols": 2048}),
+        (ops.rmsnorm, {"rows": 1025, "cols": 2050}),
+        (ops.silu_and_mul, {"rows": 615, "cols": 3421}),
+        (ops.silu_and_mul, {"rows": 1025, "cols": 2048, "packed": True}),
+        (ops.silu_and_mul, {"rows": 1, "cols": 2**21 + 3, "packed": True}),
+        (ops.rope, {"seq": 513, "heads": 16, "head_dim": 128}),
+        (ops.rope, {"seq": 513, "heads": 16, "head_dim": 128, "interleave": True}),
+        (ops.rope, {"seq": 820, "heads": 16, "head_dim": 80}),
+    ],
+    ids=lambda value: getattr(value, "name", None) or "-".join(map(str, value.values())),
+)
+def test_cpp_results_large_enough_to_stream(op, options, dtype, threads):
+    threads(1)
+    assert_matches(op, ("cpp", "cpu"), make(op, dtype, **options))
+
+
+@every_op
+def test_cpp_with_more_threads_than_divide_the_work(op, threads):
+    threads(5)
+    sizes = {"rows": 701, "cols": 130} if "rows" in op.spec.dimensions else {"seq": 111}
+    assert_matches(op, ("cpp", "cpu"), make(op, **sizes))
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
