@@ -145,10 +145,7 @@ def add_legend(figure: Figure, rows: pd.DataFrame, extras: Sequence[Line2D] = ()
     if rows["suspect"].any():
         handles.append(Line2D([], [], label="suspect: beats the ceiling", **SUSPECT))
     columns = min(len(handles), int(figure.get_figwidth() / 1.5))
-    legend = figure.legend(
-        handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
-    )
-    legend.set_in_layout(True)
+    figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
 
 
 SUSPECT: dict = {

@@ -17,7 +17,7 @@ from opbench.plots.panels import SUSPECT, Panel, Sheet, add_legend
 from opbench.plots.units import format_bytes, format_number, format_us
 
 MOST_LISTED_SHAPES = 24
-MOST_DISTRIBUTION_SHAPES = 4
+MOST_DISTRIBUTION_SHAPES = 3
 MOST_DOTS = 300
 _CEILING: dict[str, Any] = {"color": style.INK, "linestyle": "--", "linewidth": 1.1}
 
@@ -28,7 +28,7 @@ def latency(frame: pd.DataFrame) -> Figure:
     if sheet.rows.empty:
         return sheet.nothing_timed("latency")
     columns = ("median_us", "low_us", "high_us")
-    figure, _ = _against_size(sheet, "latency", columns, "time a call (median, 95% interval)", format_us)
+    figure, _ = _against_size(sheet, "latency", columns, "time per call (median, 95% interval)", format_us)
     add_legend(figure, sheet.rows)
     return figure
 
@@ -54,19 +54,14 @@ def speedup(frame: pd.DataFrame) -> Figure:
 
 def roofline(frame: pd.DataFrame) -> Figure:
     """Bandwidth under the ceiling for each working set and, where FLOPs are declared, the roofline."""
-    sheet, title = Sheet(frame), "distance from the measured ceilings"
+    sheet, title = Sheet(frame), "roofline"
     if sheet.rows.empty:
         return sheet.nothing_timed(title)
     if not (sheet.rows["gb_per_s"] > 0).any():
         return style.message_figure(f"{sheet.op}: {title}", "The op moves no bytes.")
-    with_flops = (sheet.rows["tflop_per_s"] > 0).any()
-    views = [
-        (panel, view)
-        for panel in sheet.panels()
-        for view in (_bandwidth, _flops)
-        if view is _bandwidth or (panel.rows["tflop_per_s"] > 0).any()
-    ]
-    figure, every_axes = sheet.figure(title, [p.title for p, _ in views], columns=2 if with_flops else None)
+    views = [(panel, _bandwidth) for panel in sheet.panels()]
+    views += [(panel, _flops) for panel in sheet.panels() if (panel.rows["tflop_per_s"] > 0).any()]
+    figure, every_axes = sheet.figure(title, [panel.title for panel, _ in views], height=2.9)
     for axes, (panel, view) in zip(every_axes, views, strict=False):
         view(axes, panel.rows[panel.rows["gb_per_s"] > 0])
     add_legend(figure, sheet.rows, [Line2D([], [], label="measured ceiling", **_CEILING)])
@@ -80,12 +75,12 @@ def distribution(frame: pd.DataFrame) -> Figure:
         return sheet.nothing_timed("samples")
     shapes = _evenly(sheet.shapes_by_size(sheet.rows), MOST_DISTRIBUTION_SHAPES)
     panels = [
-        Panel(", ".join(filter(None, (panel.title, sheet.varying and sheet.short_shape(shape)))), rows)
+        Panel(", ".join(filter(None, (panel.title, sheet.short_shape(shape) if sheet.varying else ""))), rows)
         for panel in sheet.panels()
         for shape in shapes
         if len(rows := panel.rows[panel.rows["shape"] == shape])
     ]
-    columns = len(shapes) if len(shapes) in (2, 3) else None
+    columns = len(shapes) if len(shapes) > 1 else None
     figure, every_axes = sheet.figure(title, [panel.title for panel in panels], height=2.3, columns=columns)
     backends = list(sheet.rows["backend"].unique())
     for axes, panel in zip(every_axes, panels, strict=False):
@@ -161,6 +156,11 @@ def _dots(axes: Axes, panel: Panel, columns: tuple[str, str, str], sheet: Sheet,
 def _bandwidth(axes: Axes, rows: pd.DataFrame) -> None:
     if rows.empty:
         return
+    rows = rows.sort_values("bytes_moved")
+    for backend, own in rows.groupby("backend", sort=False):
+        axes.plot(
+            own["bytes_moved"], own["gb_per_s"], color=_look(backend)["color"], linewidth=0.8, alpha=0.5
+        )
     _points(axes, rows, rows["bytes_moved"], rows["gb_per_s"])
     roof = rows.groupby("bytes_moved")["ceiling_gb_per_s"].max()
     axes.plot(
@@ -168,7 +168,7 @@ def _bandwidth(axes: Axes, rows: pd.DataFrame) -> None:
         roof.iloc[[0, *range(len(roof)), -1]],
         **_CEILING,
     )
-    _log_axis(axes.xaxis, "bytes moved a call", format_bytes, (roof.index[0] / 1.5, roof.index[-1] * 1.5))
+    _log_axis(axes.xaxis, "bytes moved per call", format_bytes, (roof.index[0] / 1.5, roof.index[-1] * 1.5))
     _log_axis(
         axes.yaxis, "GB/s", format_number, (rows["gb_per_s"].min(), max(roof.max(), rows["gb_per_s"].max()))
     )
@@ -197,7 +197,7 @@ def _flops(axes: Axes, rows: pd.DataFrame) -> None:
                 color=style.MUTED,
             )
     top = np.nanmax([peak if peak > 0 else span[1] * slopes[""], rows["tflop_per_s"].max()])
-    _log_axis(axes.xaxis, "FLOPs a byte", format_number, span)
+    _log_axis(axes.xaxis, "FLOPs per byte", format_number, span)
     _log_axis(
         axes.yaxis, "TFLOP/s", format_number, (min(rows["tflop_per_s"].min(), span[0] * slopes[""]), top)
     )
@@ -227,7 +227,7 @@ def _samples(axes: Axes, rows: pd.DataFrame, backends: list[str]) -> None:
     axes.set_xticks(range(len(backends)), [style.plain(name, 14) for name in backends], rotation=25 * crowded)
     axes.set_xlim(-0.5, len(backends) - 0.4)
     axes.grid(False, axis="x")
-    _log_axis(axes.yaxis, "time a call", format_us, (min(extremes), max(extremes)))
+    _log_axis(axes.yaxis, "time per call", format_us, (min(extremes), max(extremes)))
 
 
 def _look(backend: Any) -> dict[str, Any]:

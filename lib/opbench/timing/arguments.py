@@ -1,5 +1,6 @@
-"""Copies of a call's tensors that keep their strides, offsets and sharing of memory."""
+"""A call's tensors as plain memory: copied, compared and overwritten bit for bit."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from opbench.harness.tensors import map_tensors, tensors_in
+from opbench.validation.arguments import copy_tensors
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -20,16 +22,16 @@ class Arguments:
         self.leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
         self.tensors = tensors_in((args, self.upstream))
 
+    @functools.cached_property
+    def memory_bytes(self) -> int:
+        """What a copy takes: a small view brings the whole tensor that it is cut from."""
+        memories = [_bits(tensor) for tensor in self.tensors]
+        return sum({memory.data_ptr(): memory.nbytes for memory in memories}.values())
+
     def copy(self) -> "Arguments":
-        storages: dict[int, torch.UntypedStorage] = {}
-        copies: dict[int, Tensor] = {}
-
-        def duplicate(tensor: Tensor) -> Tensor:
-            if id(tensor) not in copies:
-                copies[id(tensor)] = _duplicate(tensor, storages).requires_grad_(tensor.requires_grad)
-            return copies[id(tensor)]
-
-        return Arguments(*map_tensors(duplicate, (self.args, self.upstream)))
+        copies = iter(copy_tensors({str(i): tensor for i, tensor in enumerate(self.tensors)}).values())
+        tree = map_tensors(lambda t: next(copies).requires_grad_(t.requires_grad), (self.args, self.upstream))
+        return Arguments(*tree)
 
     def differences(self, other: "Arguments") -> set[int]:
         """Positions in `tensors` whose layout or bits are not `other`'s."""
@@ -57,16 +59,6 @@ class Arguments:
 def _is_dense(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return ordinary and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-
-
-def _duplicate(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
-    if not _is_dense(tensor):
-        return tensor.detach().clone()
-    storage = tensor.untyped_storage()
-    if storage.data_ptr() not in storages:
-        storages[storage.data_ptr()] = _bits(tensor).clone().untyped_storage()
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return empty.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

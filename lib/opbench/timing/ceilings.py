@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from opbench.harness import machine
+from opbench.harness.workers import mark
 from opbench.timing import steady
 from opbench.timing.clocks import Call
+from opbench.timing.marks import HARNESS_MARK
 from opbench.timing.rig import Rig
 
 # Probes are library kernels, and a tuned one may beat them by a little. Only more than this is suspect.
@@ -29,6 +31,7 @@ class Ceilings:
 
     bytes_a_second: dict[int, float] = field(default_factory=dict)  # by working-set size
     flops_a_second: dict[str, float] = field(default_factory=dict)  # by dtype
+    measured_again: set[int] = field(default_factory=set)  # sizes
 
     def cover(self, rig: Rig, dtype: str | None) -> None:
         """Measure what is still missing. `dtype`: None when FLOPs do not matter."""
@@ -54,12 +57,19 @@ class Ceilings:
             return f"{flops / seconds / 1e12:.3g} TFLOP/s, where the best measured is {limit / 1e12:.3g}"
         return None
 
-    def measure_again(self, rig: Rig, moved: float, dtype: str) -> None:
-        """Before accusing a kernel. On a busy machine one thread can beat many, so that is tried too."""
-        for threads in (None, 1) if rig.device == "cpu" else (None,):
+    def question(self, rig: Rig, seconds: float, moved: float, flops: float | None, dtype: str) -> None:
+        """Measure again where a result beats a ceiling: always if it would be suspect, else once."""
+        size = self._size_below(moved)
+        above = moved / seconds > self.bandwidth(moved) and size not in self.measured_again
+        if not (above or self.beaten(seconds, moved, flops, dtype)):
+            return
+        self.measured_again.add(size)
+        neighbours = [size, *sorted(other for other in self.bytes_a_second if other > size)[:1]]
+        for threads in (None, 1) if rig.device == "cpu" else (None,):  # when cores are busy, one beats many
             with steady.fixed_threads(threads):
-                self._probe_bandwidth(rig, self._size_below(moved), patience=5)
-                if dtype in self.flops_a_second:
+                for neighbour in neighbours:
+                    self._probe_bandwidth(rig, neighbour, patience=2)
+                if flops and flops / seconds > self.flops_a_second.get(dtype, math.inf):
                     self._probe_compute(rig, dtype)
 
     def _size_below(self, working_set: float) -> int:
@@ -112,5 +122,6 @@ def _best_seconds(rig: Rig, call: Call, patience: int) -> float:
     while len(times) < _FEWEST_TRIES * patience or (
         len(times) < _MOST_TRIES * patience and sum(times) < _PROBE_SECONDS * patience
     ):
+        mark(HARNESS_MARK)
         times.append(rig.warm_seconds(call))
     return min(times)

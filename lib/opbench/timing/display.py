@@ -61,10 +61,13 @@ def _cells(row: dict[Any, Any]) -> dict[str, str]:
         return show(row[name]) if row[name] is not None and math.isfinite(row[name]) else ""
 
     spread = max(row["high_us"] - row["median_us"], row["median_us"] - row["low_us"]) / row["median_us"]
+    margin = (
+        f"±{spread:.1%}" if spread < 0.5 else f"({format_us(row['low_us'])} to {format_us(row['high_us'])})"
+    )
     bounds = f" ({row['speedup_low']:.2f} to {row['speedup_high']:.2f})" if row["verdict"] else ""
     return {
         "backend": row["backend"],
-        "time": f"{format_us(row['median_us'])} ±{spread:.1%}",
+        "time": f"{format_us(row['median_us'])} {margin}",
         "speed-up": cell("speedup", lambda value: f"{value:.2f}x{bounds}"),
         "verdict": row["verdict"],
         "GB/s": cell("gb_per_s", format_number),

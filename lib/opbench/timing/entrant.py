@@ -12,17 +12,12 @@ from opbench.dispatch import Declined
 from opbench.harness.tensors import map_tensors
 from opbench.harness.workers import mark
 from opbench.timing.clocks import Stopwatch
+from opbench.timing.marks import HARNESS_MARK, backend_mark
 from opbench.timing.native import native_only
 from opbench.timing.problem import NotTimed, Problem
 from opbench.timing.rig import Rig
-from opbench.timing.steady import Switches
 from opbench.timing.work import Inputs
-
-HARNESS_MARK = "harness"
-
-
-def backend_mark(name: str) -> str:
-    return f"backend {name}"[:60]  # a mark holds 248 bytes
+from opbench.validation.state import Guard
 
 
 class Entrant:
@@ -46,24 +41,15 @@ class Entrant:
     def enter(self, problem: Problem, inputs: Inputs) -> None:
         """Load the backend and make its first call. Raises unless that was native and right."""
         backend = problem.proxy.backends[self.name]
+        start = time.perf_counter()
         with self.running():
             if (kernel := backend.resolve()) is None:
                 raise NotTimed("skipped", f"unavailable: {backend.failure}")
             if reason := backend.declines(inputs.copies[0].args, {}):
                 raise Declined(reason)
+        loading = time.perf_counter() - start  # where a C++ or CUDA kernel is built
         self.work = problem.work(kernel, inputs)
-        (call,), switches = self.work.calls(1), Switches()
-        try:
-            with self.running(), native_only(self.rig.device):
-                start = time.perf_counter()
-                self.answer = call()
-                self.rig.synchronize()
-                self.first_call_seconds = time.perf_counter() - start
-        finally:
-            flipped = switches.restore()
-        if flipped:
-            raise NotTimed("wrong", f"changes torch's {' and '.join(flipped)} for the whole process")
-        self._require_right(problem, "before timing")
+        self.first_call_seconds = loading + self._checked_call(problem, "before timing")
 
     def measure_memory(self) -> None:
         (call,) = self.work.calls(1)
@@ -77,22 +63,33 @@ class Entrant:
     def check_again(self, problem: Problem) -> None:
         """One more call like the timed ones, on the values of `problem`, which its inputs now hold."""
         self.work = problem.work(self.work.kernel, self.work.inputs)
-        (call,) = self.work.calls(1)
-        with self.running():
-            self.answer = call()
-        self._require_right(problem, "after timing, on fresh values")
+        self._checked_call(problem, "after timing, on fresh values")
 
     def replay_fault(self, clock: str, problem: Problem) -> str | None:
         """What is wrong with the answer of the recording that this clock timed, if it timed one."""
         with self.running():
             answer = self.watches[clock].replay()
-        return None if answer is None else problem.fault(*self.work.split(answer))
+        return None if answer is None else self._fault(problem, answer)
 
-    def _require_right(self, problem: Problem, when: str) -> None:
-        # Copied at once: a thread that is still filling the output must not get to finish off the clock.
-        answer = map_tensors(lambda t: t.detach().clone() if type(t) is torch.Tensor else t, self.answer)
-        if fault := problem.fault(*self.work.split(answer)):
+    def _checked_call(self, problem: Problem, when: str) -> float:
+        """The seconds that it took."""
+        (call,) = self.work.calls(1)
+        with self.running(), Guard() as guard, native_only(self.rig.device):
+            start = time.perf_counter()
+            self.answer = call()
+            self.rig.synchronize()
+            seconds = time.perf_counter() - start
+            # At once: a thread that is still filling the output must not get to finish off the clock.
+            answer = map_tensors(lambda t: t.detach().clone() if type(t) is torch.Tensor else t, self.answer)
+        # Its rivals would be timed under the changed setting. Drawing random numbers slows nobody.
+        if changed := [name for name in guard.changed if "random" not in name]:
+            raise NotTimed("wrong", f"changes {' and '.join(changed)} for the whole process")
+        if fault := self._fault(problem, answer):
             raise NotTimed("wrong", f"{when}: {fault}")
+        return seconds
+
+    def _fault(self, problem: Problem, answer: Any) -> str | None:
+        return problem.fault(*self.work.split(answer), self.work.inputs.copies[0].args)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opbench.harness.errors import describe_error
+from opbench.harness.tensors import map_tensors
 from opbench.timing.clocks import Call, Repeat, Stopwatch, WallClock, Work, no_collection
 from opbench.timing.gpu import Gpu
 
@@ -121,9 +122,11 @@ class GraphClock(Stopwatch):
         self.calls_in_one = max(1, math.ceil(min(by_size, by_time, MOST_GRAPH_CALLS)))
         calls = work.calls(self.calls_in_one, rotate=True)
         try:
-            self._replay, self._result = gpu.capture(calls[0], calls)
+            self._replay, result = gpu.capture(calls[0], calls)
         except Exception as error:
             raise CannotCapture(describe_error(error), attempted=True) from error
+        # A live autograd graph would tie the inputs' gradients to the capture's stream in later calls.
+        self._result = map_tensors(lambda tensor: tensor.detach(), result)
 
     def measure(self, calls: int) -> float:
         self.work.calls(self.calls_in_one, rotate=True)  # puts back what the last replay changed in place

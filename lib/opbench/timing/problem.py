@@ -19,6 +19,7 @@ from opbench.plots.units import format_bytes
 from opbench.timing.arguments import Arguments, distinct_bytes
 from opbench.timing.work import Forward, ForwardBackward, Inputs, writable_alias
 from opbench.validation import Expected, OutsideDomain, with_gradients
+from opbench.validation.state import Guard
 
 _INPUT_COPIES = 3  # the original, the working copy, and the fresh values
 _SPARE_OUTPUTS = 3  # the reference's, and temporaries
@@ -73,7 +74,8 @@ class Problem:
         copy = self.arguments.copy()
         args = map_tensors(lambda t: writable_alias(t) if t.requires_grad else t, copy.args)
         try:
-            outputs = self.proxy._pytorch_fallback(*args)
+            with Guard():
+                outputs = self.proxy._pytorch_fallback(*args)
         except Exception as error:
             raise _rejection("the reference", error, "skipped") from error
         positions = range(len(copy.tensors))
@@ -86,13 +88,13 @@ class Problem:
             ForwardBackward(kernel, inputs, self.differentiable) if self.backward else Forward(kernel, inputs)
         )
 
-    def fault(self, outputs: Any, gradients: list[Tensor] | None) -> str | None:
-        """What is wrong with a backend's answer, if anything."""
+    def fault(self, outputs: Any, gradients: list[Tensor] | None, args: tuple[Any, ...]) -> str | None:
+        """What is wrong with a backend's answer, if anything. `args` are as it left them."""
         for tensor in tensors_in((outputs, gradients)):
             if type(tensor) not in self.output_types:
                 return f"returns a {type(tensor).__name__}, which could put its work off until it is read"
         try:
-            return self.expected.fault(outputs, gradients)
+            return self.expected.fault(outputs, gradients, args)
         except OutsideDomain as error:
             raise NotTimed("skipped", str(error)) from error
 

@@ -10,21 +10,20 @@ import torch
 from opbench.dispatch import REFERENCE, Declined, OpsProxy
 from opbench.harness.errors import describe_error
 from opbench.harness.workers import mark
-from opbench.timing import rows
+from opbench.timing import rows, statistics
 from opbench.timing.ceilings import Ceilings
-from opbench.timing.entrant import HARNESS_MARK, Entrant, Marked
+from opbench.timing.entrant import Entrant, Marked
 from opbench.timing.gpu_clocks import CannotCapture
 from opbench.timing.heat import Heat, Lane
+from opbench.timing.marks import HARNESS_MARK, INPUTS_MARK
 from opbench.timing.nvml import Conditions
 from opbench.timing.options import WITH_BACKWARD, TimingOptions
 from opbench.timing.problem import NotTimed, Problem, Traffic, is_out_of_memory, require_room_for_inputs
 from opbench.timing.rig import Rig
 from opbench.timing.rows import Row
 from opbench.timing.sampling import Samples
-from opbench.timing.steady import Switches
 from opbench.timing.work import Inputs
-
-INPUTS_MARK = "inputs"
+from opbench.validation.state import Guard
 
 
 @dataclass
@@ -43,10 +42,9 @@ def run_heat(
     proxy: OpsProxy, heat: Heat, options: TimingOptions, rig: Rig, ceilings: Ceilings
 ) -> dict[Lane, Row]:
     """The measured columns of every lane."""
-    switches = Switches()
     race = functools.partial(_Race, proxy, heat, options, rig, {})
     try:
-        with torch.enable_grad():
+        with Guard(), torch.enable_grad():
             with contextlib.suppress(_InputsSpoilt):
                 return race(share_inputs=True).run(ceilings)
             return race(share_inputs=False).run(ceilings)
@@ -56,8 +54,6 @@ def run_heat(
         if not is_out_of_memory(error):
             raise
         row = rows.failure("skipped", f"too large for memory: {describe_error(error)}")
-    finally:
-        switches.restore()
     rig.synchronize()  # a reference that broke the device must end this worker, not fail every later case
     return dict.fromkeys(heat.lanes, row)
 
@@ -86,8 +82,15 @@ class _Race:
             self._require_unspoilt()
         timed = [lane for lane in self.heat.lanes if lane not in self.failures]
         if timed:
-            ceilings.cover(self.rig, None if traffic.forward_flops is None else self.heat.case.dtype)
+            self._measure_ceilings(
+                ceilings, traffic, [results[clock][0].seconds[name] for name, clock in timed]
+            )
         return self.failures | {lane: self._row(lane, *results[lane[1]], traffic, ceilings) for lane in timed}
+
+    def _measure_ceilings(self, ceilings: Ceilings, traffic: Traffic, series: list[list[float]]) -> None:
+        dtype, fastest = self.heat.case.dtype, min(statistics.median(seconds).value for seconds in series)
+        ceilings.cover(self.rig, None if traffic.forward_flops is None else dtype)
+        ceilings.question(self.rig, fastest, traffic.forward_bytes, traffic.forward_flops, dtype)
 
     def _problem(self, seed: int) -> Problem:
         mark(INPUTS_MARK)
@@ -105,8 +108,9 @@ class _Race:
             if not (self.share_inputs and self.inputs):
                 self.inputs.append(Inputs(problem.arguments, problem.writable))
             self._enter(entrant, problem, self.inputs[0 if self.share_inputs else -1])
-        for entrant in list(self.entrants.values()):
+        for entrant in [*self.entrants.values(), *self.dropped]:
             entrant.answer = None
+        for entrant in list(self.entrants.values()):
             with self._costing_only(entrant):
                 entrant.measure_memory()
         return traffic
@@ -207,12 +211,7 @@ class _Race:
         entrant, seconds = self.entrants[name], samples.seconds[name]
         watch, row = entrant.watches[clock], rows.latency(seconds)
         notes = entrant.notes | watch.notes | conditions.notes
-        # Judged on the slow end of the interval and on forward's work, the least that it can have done.
-        claim = (row["high_us"] / 1e6, traffic.forward_bytes, traffic.forward_flops, dtype)
-        if ceilings.beaten(*claim):
-            ceilings.measure_again(self.rig, traffic.forward_bytes, dtype)
-        if excess := ceilings.beaten(*claim):
-            notes["suspect"] = f"{excess}: it skips work, or the op's bytes_moved or flops overstate it"
+        notes |= rows.suspicion(row["high_us"] / 1e6, traffic, ceilings, dtype)
         if REFERENCE in samples.seconds and (REFERENCE, clock) not in self.failures:
             row |= rows.against_baseline(seconds, samples.seconds[REFERENCE], self.options.margin)
         row |= rows.rates(row["median_us"] / 1e6, traffic, ceilings, dtype, watch.cache == "cold")

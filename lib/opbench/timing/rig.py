@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -20,6 +21,7 @@ GPU_CLOCKS = ("device", "graph", "wall")
 CACHES = ("warm", "cold")
 
 _BOOST_SECONDS = 0.5  # a card starts on boost clocks that it cannot keep
+_BUSY_SHARE = 0.15
 _PROBE_CALLS = 10
 
 OnFailure = Callable[[str, BaseException], None]
@@ -51,7 +53,11 @@ class Rig:
         on_failure: OnFailure | None = None,
     ) -> tuple[Samples, Conditions]:
         rule = StoppingRule(budget, baseline=baseline)
-        return sample(sources, rule, seed=seed, on_failure=on_failure), Conditions()
+        start, waited = time.perf_counter(), steady.seconds_kept_waiting()
+        samples, conditions = sample(sources, rule, seed=seed, on_failure=on_failure), Conditions()
+        if steady.seconds_kept_waiting() - waited > _BUSY_SHARE * (time.perf_counter() - start):
+            conditions.notes["busy_cpu"] = "threads had to wait for a core, which hurts threaded code most"
+        return samples, conditions
 
     def warm_seconds(self, call: Call) -> float:
         """One quick sample with warm caches, for the ceilings."""
@@ -74,7 +80,9 @@ class Rig:
             call()
         finally:
             threads = torch.autograd._disable_profiler_legacy()
-        events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+        events: list[Any] = [
+            event for thread in threads for event in thread if event.kind() == "memory_alloc"
+        ]
         events.sort(key=lambda event: event.start_us())
         return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))
 

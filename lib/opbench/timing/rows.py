@@ -47,10 +47,13 @@ TIMING_COLUMNS: dict[str, type] = {
 
 def complete(values: Row) -> Row:
     """A row with every column, in order."""
-    return {
-        name: values[name] if name in values else None if kind in (float, int) else kind()
-        for name, kind in TIMING_COLUMNS.items()
-    }
+    return {name: _typed(kind, values.get(name)) for name, kind in TIMING_COLUMNS.items()}
+
+
+def _typed(kind: type, value: Any) -> Any:
+    if value is None:
+        return None if kind in (float, int) else kind()
+    return kind(value)
 
 
 def failure(status: str, reason: str) -> Row:
@@ -84,6 +87,12 @@ def rates(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str, cold
             row["ceiling_tflop_per_s"] = compute / 1e12
             least_seconds = max(least_seconds, flops / compute)
     return row | {"ceiling_share": least_seconds / seconds}
+
+
+def suspicion(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str) -> dict[str, str]:
+    """A note, if even forward's work, the least that the call can have done, is too much for that time."""
+    excess = ceilings.beaten(seconds, traffic.forward_bytes, traffic.forward_flops, dtype)
+    return {"suspect": f"{excess}: it skips work, or the op overstates its bytes or FLOPs"} if excess else {}
 
 
 def remarks(notes: dict[str, str]) -> Row:

@@ -1,6 +1,7 @@
 """Run a plan in worker processes, so that a backend's crash or hang costs its own rows and no others."""
 
 import contextlib
+import functools
 import gc
 import time
 import warnings
@@ -15,16 +16,17 @@ from opbench.harness.targets import Target
 from opbench.harness.workers import WorkerDied, mark, run_in_worker
 from opbench.timing import rows
 from opbench.timing.ceilings import Ceilings
-from opbench.timing.entrant import HARNESS_MARK, backend_mark
 from opbench.timing.heat import Heat, Lane, heats_of
+from opbench.timing.marks import HARNESS_MARK, INPUTS_MARK, backend_mark
 from opbench.timing.nvml import SharedGpuWarning
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import PlannedTiming
-from opbench.timing.race import INPUTS_MARK, ProcessSpoilt, run_heat
+from opbench.timing.race import ProcessSpoilt, run_heat
 from opbench.timing.rig import CACHES, open_rig
 from opbench.timing.rows import Row
 
 _CEILINGS_KEEP_SECONDS = 600
+_device_name = functools.cache(machine.device_name)
 _ceilings: dict[tuple[str, int | None], tuple[float, Ceilings]] = {}  # by device and threads, with their age
 
 
@@ -131,4 +133,4 @@ def _after_reference_died(heats: deque[Heat], death: WorkerDied) -> list[Row]:
 
 
 def _row(key: Row, measured: Row) -> Row:
-    return rows.complete(key | measured | {"device_name": machine.device_name(key["device"])})
+    return rows.complete(key | measured | {"device_name": _device_name(key["device"])})

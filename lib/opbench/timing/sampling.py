@@ -127,10 +127,10 @@ class _Rounds:
 
     def size_batches(self, seconds: Mapping[str, float]) -> None:
         """Sources of like speed get the same batch, so that a sample's fixed cost favours neither."""
-        calls = 1
+        calls = 0
         for name in sorted(self.sources, key=lambda name: -seconds[name]):
             shortest = self.sources[name].shortest_sample
-            if calls * seconds[name] < shortest / 2 or name == max(seconds, key=seconds.__getitem__):
+            if calls * seconds[name] < shortest / 2:
                 calls = max(1, round(shortest / seconds[name]))
             self.calls[name] = calls if shortest else 1
 

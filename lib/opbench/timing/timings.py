@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from opbench.harness.errors import UsageError, find_name, unknown
+from opbench.harness.progress import with_progress
 from opbench.harness.targets import resolve_targets
 from opbench.timing import display
 from opbench.timing.options import TimingOptions
-from opbench.timing.plan import plan_timings
+from opbench.timing.plan import TIMING_KEY, plan_timings
 from opbench.timing.rows import TIMING_COLUMNS, Row
 from opbench.timing.run import run_timings
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PLOTS = ("latency", "speedup", "roofline", "distribution")
-_PROGRESS_AFTER_SECONDS = 3
 
 
 class Timings:
@@ -59,7 +59,6 @@ def bench(
     candidate: Callable[..., Any] | None = None,
     *,
     inputs: Callable[..., Any] | None = None,
-    progress: bool = True,
     **options: Any,
 ) -> Timings:
     """Time every backend of an op side by side, checking each answer before and after.
@@ -68,7 +67,6 @@ def bench(
         target: an op, its name, "module:attribute", a .py file, a foreign proxy, or a list of these.
             With `candidate`, the reference function.
         inputs: the input factory, for functions and foreign proxies.
-        progress: show a bar once the work has lasted a few seconds.
         shapes: a grid such as {"rows": [1, 4096], "cols": 2048}, or a list of grids.
         backends, dtypes: default: all. `pytorch` is always measured, as the baseline.
         variants: as {"interleave": [False, True]}. Default: the first value of each.
@@ -90,17 +88,11 @@ def bench(
     chosen = TimingOptions(**options)
     plans = [(each, plan_timings(each, chosen)) for each in resolve_targets(target, candidate, inputs=inputs)]
     rows = (row for each, planned in plans for row in run_timings(each, planned, chosen))
-    keys = [tuple(item.key().values()) for _, planned in plans for item in planned]
+    keys = [_key(item.key()) for _, planned in plans for item in planned]
     with contextlib.closing(rows):
-        by_key = {tuple(row.values())[: len(keys[0])]: row for row in _shown(rows, len(keys), progress)}
+        by_key = {_key(row): row for row in with_progress(rows, len(keys), "timing")}
     return Timings.from_rows(by_key[key] for key in keys)
 
 
-def _shown(rows: Iterator[Row], total: int, progress: bool) -> Iterable[Row]:
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        return rows
-    return tqdm(
-        rows, "timing", total, leave=False, unit="row", delay=_PROGRESS_AFTER_SECONDS, disable=not progress
-    )
+def _key(row: Row) -> tuple[str, ...]:
+    return tuple(row[name] for name in TIMING_KEY)

@@ -1,6 +1,7 @@
 """A backend on its inputs, as calls that a clock can time."""
 
 import functools
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch import Tensor
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
 from opbench.harness.tensors import map_tensors, tensors_in
-from opbench.timing.arguments import Arguments, distinct_bytes
+from opbench.timing.arguments import Arguments
 from opbench.timing.clocks import Call
+
+_BATCH_BYTES = 64 << 20
 
 
 class Inputs:
@@ -56,12 +59,14 @@ class Forward:
 
     @property
     def input_bytes(self) -> int:
-        return distinct_bytes(self.inputs.original.tensors)
+        return self.inputs.original.memory_bytes
 
     def calls(self, count: int, *, rotate: bool = False) -> list[Call]:
-        if rotate or self.inputs.writable:
-            return [self.bind(copy) for copy in self.inputs.take(count)]
-        return [self.bind(self.inputs.copies[0])] * count
+        if not (rotate or self.inputs.writable):
+            return [self.bind(self.inputs.copies[0])] * count
+        # A call that is short although its inputs are large, such as a write to a cache, has to share them.
+        copies = count if rotate else min(count, max(1, _BATCH_BYTES // max(self.input_bytes, 1)))
+        return list(itertools.islice(itertools.cycle(map(self.bind, self.inputs.take(copies))), count))
 
     def bind(self, arguments: Arguments) -> Call:
         return functools.partial(self.kernel, *arguments.args)
@@ -75,6 +80,7 @@ class ForwardBackward(Forward):
     def __init__(self, kernel: Kernel, inputs: Inputs, differentiable: Collection[int]) -> None:
         super().__init__(kernel, inputs)
         self.differentiable = differentiable  # positions among the output tensors
+        _start_autograd()
 
     def bind(self, arguments: Arguments) -> Call:
         written = [arguments.tensors[position] for position in self.inputs.writable]
@@ -93,6 +99,13 @@ class ForwardBackward(Forward):
 
     def split(self, result: Any) -> tuple[Any, list[Tensor] | None]:
         return result[0], list(result[1])
+
+
+@functools.cache
+def _start_autograd() -> None:
+    """Its first use imports modules, which would be charged to whichever backend is called first."""
+    leaf = torch.ones(1, device="cpu", requires_grad=True)
+    torch.autograd.grad(leaf * 2, leaf, leaf.detach())
 
 
 def _output_tensors(outputs: Any) -> Any:

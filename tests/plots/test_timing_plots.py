@@ -1,0 +1,126 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.colors import to_hex
+from matplotlib.text import Text
+
+from opbench.harness.errors import UsageError
+from opbench.plots import style, timings
+from opbench.plots.units import format_bytes, format_us
+from opbench.timing import Timings
+from opbench.timing.rows import complete
+
+PLOTS = [timings.latency, timings.speedup, timings.roofline, timings.distribution]
+SWEEP = [f"rows={rows} cols=64" for rows in (1, 64, 4096)]
+
+
+def frame(shapes=SWEEP, backends=("cpp", "pytorch"), **columns):
+    rows = []
+    for index, shape in enumerate(shapes):
+        for backend in backends:
+            factor = 1 if backend == "pytorch" else 2
+            time, moved = 10.0 * 4**index / factor, 1e4 * 8**index
+            row = {"op": "norm", "backend": backend, "dtype": "float32", "device": "cpu", "shape": shape}
+            row |= {"variant": "default", "direction": "forward", "clock": "wall", "status": "ok"}
+            row |= {"median_us": time, "low_us": 0.9 * time, "high_us": 1.1 * time, "samples_us": [time] * 5}
+            row |= {"speedup": factor, "speedup_low": 0.9 * factor, "speedup_high": 1.1 * factor}
+            row |= {
+                "bytes_moved": moved,
+                "gb_per_s": moved / time / 1e3,
+                "ceiling_gb_per_s": 50.0 / (1 + index),
+            }
+            row |= {"flops": moved, "tflop_per_s": moved / time / 1e6, "ceiling_tflop_per_s": 0.2}
+            rows.append(complete(row | {"device_name": "Chip 9", "threads": 2, "cache": "warm"} | columns))
+    return Timings.from_rows(rows).frame
+
+
+def texts(figure):
+    figure.draw_without_rendering()
+    return " | ".join(text.get_text() for text in figure.findobj(Text))
+
+
+def drawn(figure, backend):
+    return [
+        line
+        for line in figure.axes[0].lines
+        if to_hex(line.get_color()) == style.backend_colour(backend).lower()
+    ]
+
+
+FRAMES = {
+    "a sweep": frame(),
+    "one shape": frame(SWEEP[:1]),
+    "no dimensions": frame(["default"], flops=None, tflop_per_s=None),
+    "unrelated shapes": frame(["rows=1 cols=8", "rows=2 cols=16", "rows=9 cols=3"]),
+    "a size of zero": frame(["rows=0", "rows=8"], ceiling_tflop_per_s=None, suspect=True),
+    "no bytes": frame(SWEEP[:1], bytes_moved=0.0, gb_per_s=0.0),
+    "only the baseline": frame(SWEEP[:1], backends=["pytorch"]),
+    "dollars": frame(
+        ["$a^$=1", "$a^$=2"], ["$\\bad$", "_x", "pytorch"], op="$^$", variant="$_$", device_name="$^$"
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("plot", PLOTS)
+@pytest.mark.parametrize("name", FRAMES)
+def test_every_kind_of_frame_is_drawn(plot, name):
+    figure = plot(FRAMES[name])
+    shown = texts(figure)
+    assert style.plain(FRAMES[name]["op"][0]) in shown
+    assert "2 threads" in shown or not figure.axes
+
+
+@pytest.mark.parametrize("plot", PLOTS)
+def test_with_nothing_to_plot_the_figure_says_why(plot):
+    assert "6 crashed" in texts(plot(frame(status="crashed")))
+    assert "no rows" in texts(plot(frame()[:0]))
+
+
+@pytest.mark.parametrize("plot", PLOTS)
+def test_a_wrong_backend_is_not_drawn(plot):
+    figure = plot(pd.concat([frame(SWEEP[:1]), frame(SWEEP[:1], ["triton"], status="wrong")]))
+    assert drawn(figure, "cpp") and not drawn(figure, "triton") and "triton" not in texts(figure)
+
+
+def test_lines_hold_the_rows_values_in_order_of_size():
+    (line,) = drawn(timings.latency(frame()[::-1]), "cpp")
+    assert line.get_xydata().tolist() == [[1, 5], [64, 20], [4096, 80]]
+    (line,) = drawn(timings.speedup(frame()), "cpp")
+    assert list(line.get_ydata()) == [2, 2, 2]
+
+
+def test_dtypes_clocks_and_a_second_dimension_become_panels():
+    grid = [f"rows={rows} cols={cols}" for rows in (1, 8, 64) for cols in (16, 32)]
+    figure = timings.latency(pd.concat([frame(grid), frame(grid, dtype="bfloat16", clock="graph")]))
+    assert [axes.get_title("left") for axes in figure.axes] == [
+        f"{facet} clock, cols={cols}" for facet in ("float32, wall", "bfloat16, graph") for cols in (16, 32)
+    ]
+
+
+def test_samples_read_back_from_parquet_are_drawn():
+    rows = frame(SWEEP[:1])
+    rows["samples_us"] = [np.array(samples) for samples in rows["samples_us"]]
+    assert list(drawn(timings.distribution(rows), "cpp")[0].get_ydata()) == [5] * 5
+
+
+def test_rows_of_two_ops_are_refused():
+    with pytest.raises(UsageError, match="one op"):
+        timings.latency(pd.concat([frame(), frame(op="other")]))
+
+
+def test_colours_are_the_same_in_every_process_and_pyplot_stays_out():
+    script = (
+        "import sys; from opbench.plots import style; style.message_figure('a', 'b')._repr_png_();"
+        "print(style.backend_colour('mine'), 'matplotlib.pyplot' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == [style.backend_colour("mine"), "False"], done.stderr
+
+
+def test_units():
+    assert [format_us(us) for us in (0.05, 12.34, 999.9, 2.5e9)] == ["50 ns", "12.3 µs", "1 ms", "2,500 s"]
+    assert [format_bytes(count) for count in (0, 8192, 2e9)] == ["0 B", "8.19 kB", "2 GB"]
