@@ -65,9 +65,10 @@ def test_external_accel_serves_the_ops_that_it_has(tmp_path):
         from opbench import ops
 
         x, weight = torch.randn(2, 8), torch.randn(8)
-        torch.testing.assert_close(ops.rmsnorm(x, weight, 0.5), ops.rmsnorm.call_with_backend("cpp", x, weight, 0.5))
+        ours = ops.rmsnorm.call_with_backend("cpp", x, weight, 0.5)
+        torch.testing.assert_close(ops.rmsnorm(x, weight, 0.5), ours)
         assert external_accel.calls == [0.5]
         assert (ops.rmsnorm.backend, ops.rope.backend) == ("external_accel", "cpp")
-        assert "has no rope" in ops.rope.explain(*ops.rope.spec.inputs(torch.float32, "cpu"))["external_accel"]
+        assert "has no rope" in ops.rope.backends["external_accel"].failure
     """
     run(script, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))

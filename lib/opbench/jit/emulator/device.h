@@ -145,6 +145,9 @@ using ::checked_fill;
 #define memcpy checked_copy
 #define memset checked_fill
 
+// A promise of alignment is to be checked, not believed.
+#define __builtin_assume_aligned(address, ...) ((void*)(address))
+
 #undef INTRINSIC
 #undef assert
 #define assert(condition) ((condition) ? void() : emulator::fail("assertion failed: " #condition))

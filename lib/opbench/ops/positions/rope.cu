@@ -20,7 +20,6 @@ __device__ __forceinline__ void rotate(const T* x, T* out, const float* cos, con
   store(out + second, values[1]);
 }
 
-// Interleave is a template argument: behind a run-time branch, ptxas splits a 128-bit store into elements.
 template <class T, int N, bool Interleave>
 __global__ void rope(const T* __restrict__ q, const T* __restrict__ k, const float* __restrict__ cos,
                      const float* __restrict__ sin, T* __restrict__ q_out, T* __restrict__ k_out, int64 batch,

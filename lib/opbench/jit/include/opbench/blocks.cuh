@@ -24,11 +24,20 @@ template <int N, class T> __device__ __forceinline__ Floats<N> load(const T* fro
   return values;
 }
 
+// To global memory only.
 template <int N, class T> __device__ __forceinline__ void store(T* to, const Floats<N>& values) {
   Pack<T, N> pack;
 #pragma unroll
   for (int i = 0; i < N; ++i) pack.items[i] = T(values[i]);
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  if constexpr (sizeof pack % 16 == 0) {
+    // The compiler may split an assignment into elements, and cannot split __stwb (write-back, the default policy).
+#pragma unroll
+    for (int i = 0; i < sizeof pack / 16; ++i) {
+      __stwb(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<const uint4*>(&pack)[i]);
+    }
+  } else {
+    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  }
 }
 
 __device__ __forceinline__ float warp_sum(float value) {
