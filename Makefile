@@ -5,7 +5,7 @@ RESULTS ?= results
 OUT ?= gpu-report
 ARGS ?=
 
-HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "typer"))))
+HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "pydantic"))))
 CONDA_PYTHON := $(if $(CONDA_PREFIX),$(shell "$(CONDA_PREFIX)/bin/python" -c '$(HAS_PACKAGES)' 2>/dev/null \
 	&& echo "$(CONDA_PREFIX)/bin/python"))
 GIVEN_PYTHON := $(or $(PYTHON),$(CONDA_PYTHON))

@@ -5,18 +5,18 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.12
+  - python>=3.11,<3.14
   - pytorch=2.13
   - triton>=3.6
   - cxx-compiler
   - make
   - pip
   # NVRTC and the CUDA headers; cuda-version holds them to one release.
-  - cuda-version
+  - cuda-version=13
   - cuda-bindings
   - cuda-nvrtc
   - cuda-cudart-dev
-  - cuda-crt
+  - cuda-crt-dev_linux-64  # on Arm: cuda-crt-dev_linux-aarch64
   - cuda-cccl
   - nvidia-ml-py
   - cloudpickle
@@ -37,7 +37,6 @@ dependencies:
   - scipy
   - submitit
   - tqdm
-  - typer
   - hypothesis
   - mypy
   - pytest

@@ -1,51 +1,65 @@
 """The `opbench` command: arguments in, exit code out.
 
 Each command imports what it needs when it runs, so `--help` is quick and `check` needs no Jupyter.
+It is argparse because Typer needs pydantic, which `check` and `bench` must do without.
 """
 
+import inspect
+import signal
 import sys
+from argparse import ArgumentParser
+from typing import NoReturn
 
-import typer
-
+from opbench import __version__
 from opbench.cli import batch, direct
-from opbench.harness.errors import UsageError
+from opbench.harness.errors import UsageError, find_name
 
 EXIT_USAGE = 2
 
-app = typer.Typer(
-    help="Validate and time every backend of a PyTorch operator.\n\n"
-    "Exit codes: 0 all well; 1 a finding, or nothing could be checked; 2 bad usage or input.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (direct.status, direct.check, direct.bench, batch.run, batch.report):
-    app.command()(command)
+# A command takes the parsed options and returns its exit code. Its docstring is its help.
+COMMANDS = {
+    "status": (direct.status, direct.status_options),
+    "check": (direct.check, direct.check_options),
+    "bench": (direct.bench, direct.bench_options),
+    "run": (batch.run, batch.run_options),
+    "report": (batch.report, batch.report_options),
+}
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from opbench import __version__
-
-        print(f"opbench {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
-) -> None:
-    pass
-
-
-def main() -> None:
+def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # under cron the locale may be plain ASCII
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(prog_name="opbench")
+        sys.exit(_call(sys.argv[1:]))
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_USAGE)
+    except KeyboardInterrupt as interruption:
+        sys.exit(128 + getattr(interruption, "number", signal.SIGINT))
+
+
+def _call(words: list[str]) -> int:
+    if not words or words[0].startswith("-"):
+        overview = _overview()
+        overview.parse_args(words)
+        overview.print_help()
+        return EXIT_USAGE
+    name = find_name("command", words[0], COMMANDS)
+    command, add_options = COMMANDS[name]
+    parser = ArgumentParser(f"opbench {name}", description=inspect.getdoc(command), allow_abbrev=False)
+    add_options(parser)
+    return command(parser.parse_intermixed_args(words[1:]))
+
+
+def _overview() -> ArgumentParser:
+    parser = ArgumentParser(
+        "opbench",
+        description="Validate and time every backend of a PyTorch operator.",
+        epilog="Exit codes: 0 all well; 1 a finding, or nothing could be checked; 2 bad usage or input.",
+    )
+    parser.add_argument("--version", action="version", version=f"opbench {__version__}")
+    listing = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (command, _) in COMMANDS.items():
+        listing.add_parser(name, help=(command.__doc__ or "").partition("\n")[0])
+    return parser

@@ -1,9 +1,8 @@
 """Options that `check` and `bench` share, and what their text means."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Argument, Option
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
 
 from opbench.harness.errors import UsageError, find_name
 from opbench.suite import spelling
@@ -11,22 +10,19 @@ from opbench.suite import spelling
 if TYPE_CHECKING:
     from opbench.harness.targets import Target
 
-TARGET_HELP = "An op's name, module:attribute, file.py or file.py:op."
 
-Targets = Annotated[list[str], Argument(metavar="TARGET...", help=TARGET_HELP)]
-Backends = Annotated[list[str] | None, Option("--backend", "-b", help="Repeatable. Default: all.")]
-Dtypes = Annotated[list[str] | None, Option("--dtype", "-d", help="Repeatable. Default: the op's own.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Variants = Annotated[list[str] | None, Option("--variant", metavar="NAME=VALUE", help="Repeatable.")]
-Shapes = Annotated[
-    list[str] | None,
-    Option(
-        "--shape", "-s", metavar="SHAPE", help="rows=3,cols=17, or a grid: rows=1,4k,cols=64. Repeatable."
-    ),
-]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Seeds every input.")]
-Timeout = Annotated[str, Option(metavar="SECONDS", help="For one backend on one case.")]
-Csv = Annotated[str | None, Option(metavar="FILE", help="Also write every row to this file.")]
+def add_shared(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("targets", nargs="+", metavar="TARGET", help="an op's name, module:attribute, file.py or file.py:op")
+    add("-b", "--backend", action="append", default=[], help="repeatable; default: all")
+    add("-d", "--dtype", action="append", default=[], help="repeatable; default: the op's own")
+    add("-s", "--shape", action="append", help="rows=3,cols=17, or a grid: rows=1,4k,cols=64; repeatable")
+    add("--variant", action="append", default=[], metavar="NAME=VALUE", help="repeatable")
+    add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add("--seed", type=int, default=0, metavar="N", help="of every input; default: 0")
+    add("--timeout", default="120", metavar="SECONDS", help="for one backend on one case; default: 120")
+    add("--no-isolate", dest="isolate", action="store_false", help="run in this process, for a debugger")
+    add("--csv", metavar="FILE", help="also write every row to this file")
 
 
 def grid(text: str) -> dict[str, list[int]]:
@@ -58,29 +54,30 @@ def variants(texts: list[str], target: "Target") -> dict[str, list[str]]:
     return chosen
 
 
-def selections(
-    given: list[str],
-    backends: list[str] | None,
-    dtypes: list[str] | None,
-    shapes: list[str] | None,
-    chosen_variants: list[str] | None,
-) -> list[tuple["Target", dict[str, Any]]]:
-    """Each target, with the options that pick its cases."""
+def seconds(option: str, text: str) -> float:
+    try:
+        return spelling.seconds(text)
+    except UsageError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
+def selections(given: Namespace) -> list[tuple["Target", dict[str, Any]]]:
+    """Each target, with the shared options as they apply to it."""
     from opbench.harness.targets import resolve_targets
     from opbench.suite.selection import backends_of, known_backends
 
-    grids = [grid(text) for text in shapes] if shapes else None
-    targets = resolve_targets(given)
-    wanted = [find_name("backend", name, known_backends(targets)) for name in spelling.names(backends or [])]
-    return [
-        (
-            target,
-            {
-                "backends": backends_of(target, wanted or None),
-                "dtypes": spelling.names(dtypes or []) or None,
-                "shapes": grids,
-                "variants": variants(chosen_variants or [], target) or None,
-            },
-        )
-        for target in targets
-    ]
+    shared = {
+        "dtypes": spelling.names(given.dtype) or None,
+        "shapes": given.shape and [grid(text) for text in given.shape],
+        "device": given.device,
+        "seed": given.seed,
+        "timeout": seconds("--timeout", given.timeout),
+        "isolate": given.isolate,
+    }
+    targets = resolve_targets(given.targets)
+    wanted = [find_name("backend", name, known_backends(targets)) for name in spelling.names(given.backend)]
+    selected = []
+    for target in targets:
+        own = {"backends": backends_of(target, wanted or None), "variants": variants(given.variant, target)}
+        selected.append((target, shared | own))
+    return selected

@@ -1,10 +1,9 @@
 """`run` and `report`: commands that make and read run folders."""
 
 import sys
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Argument, Exit, Option
+from typing import TYPE_CHECKING
 
 from opbench.harness.errors import UsageError, find_name
 
@@ -12,55 +11,57 @@ if TYPE_CHECKING:
     from opbench.store import Run
 
 
-def run(
-    params: Annotated[
-        str | None, Argument(help="A params file, or a bundled one: quick (the default), pr or nightly.")
-    ] = None,
-    results: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the run's folder is made. Default: results.")
-    ] = None,
-    engine: Annotated[str | None, Option(help="local (the default) or slurm.")] = None,
-    resume: Annotated[
-        Path | None,
-        Option(metavar="RUN", help="Do what this run lacks. For a results folder: its newest run."),
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the resolved plan and stop.")] = False,
-) -> None:
+def run_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("params", nargs="?", metavar="PARAMS", help="a file, or a bundled one: quick (default), pr, nightly")
+    add("--results", type=Path, metavar="DIR", help="where the run's folder is made; default: results")
+    add("--engine", help="local (the default) or slurm")
+    add("--resume", type=Path, metavar="RUN", help="do what this run lacks; of a results folder, the newest")
+    add("--dry-run", action="store_true", help="print the resolved plan and stop")
+
+
+def run(given: Namespace) -> int:
     """Validate and time through papermill, into a run folder with a report."""
     from opbench.suite import driver
 
-    engine = engine and find_name("engine", engine, ["local", "slurm"])
-    if resume is not None and (results is not None or dry_run):
+    engine = given.engine and find_name("engine", given.engine, ["local", "slurm"])
+    if given.resume and (given.results or given.dry_run):
         raise UsageError("--resume continues a run in its own folder; it takes no --results or --dry-run")
-    if dry_run:
-        print(driver.describe(params or "quick", engine or "local"))
-        return
+    if given.dry_run:
+        print(driver.describe(given.params or "quick", engine or "local"))
+        return 0
     try:
-        if resume is None:
-            ending = driver.start(params or "quick", results or Path("results"), engine or "local")
+        if given.resume:
+            ending = driver.resume(given.resume, given.params, engine)
         else:
-            ending = driver.resume(resume, params, engine)
+            ending = driver.start(
+                given.params or "quick", given.results or Path("results"), engine or "local"
+            )
     except driver.UnfinishedFolder as error:
         print(error, file=sys.stderr)
-        raise Exit(1) from None
+        return 1
     _print_ending(ending.run)
-    raise Exit(128 + ending.signal if ending.signal else 0 if ending.run.ok else 1)
+    return 128 + ending.signal if ending.signal else 0 if ending.run.ok else 1
 
 
-def report(
-    run: Annotated[Path, Argument(help="A run folder.")] = Path("results/latest"),
-) -> None:
+def report_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "run", nargs="?", default="results/latest", metavar="RUN", help="default: %(default)s"
+    )
+
+
+def report(given: Namespace) -> int:
     """Write a run's report again, from the rows that it holds now."""
     from opbench.report import write_report
     from opbench.store import load_run
 
-    loaded = load_run(run)
+    loaded = load_run(given.run)
     try:
         write_report(loaded)
     except OSError as error:
         raise UsageError(f"cannot write the report in {loaded.path}: {error.strerror}") from None
     _print_ending(loaded)
-    raise Exit(0 if loaded.ok else 1)
+    return 0 if loaded.ok else 1
 
 
 def _print_ending(run: "Run") -> None:

@@ -1,0 +1,135 @@
+import csv
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from opbench import cli
+from opbench.cli import arguments
+
+KERNEL = """
+import torch
+
+variants = {{"scale": [2, 3]}}
+
+def inputs(dtype, device, rows=2, cols=8, scale=2):
+    return torch.randn(rows, cols, dtype=dtype, device=device), scale
+
+def reference(x, scale):
+    return x * scale
+
+def candidate(x, scale):
+    return {}
+"""
+SMALL = ["--dtype", "FP32", "--variant", "scale=2", "--device", "cpu"]
+
+
+@pytest.fixture
+def opbench(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (tmp_path / "sound.py").write_text(KERNEL.format("scale * x"))
+    (tmp_path / "my wrong.py").write_text(KERNEL.format("x * scale + 0.01"))
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["opbench", *words])
+        with pytest.raises(SystemExit) as leaving:
+            cli.main()
+        captured = capsys.readouterr()
+        return leaving.value.code, captured.out + captured.err
+
+    return call
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_sound_kernel_exits_0_and_leaves_nothing(opbench, tmp_path):
+    code, output = opbench("check", "sound.py", "--probes", "quick", *SMALL)
+    assert code == 0, output
+    assert not list(tmp_path.glob("opbench-failures-*"))
+
+
+def test_a_wrong_kernel_exits_1_and_its_command_reproduces_it(opbench, tmp_path):
+    code, _ = opbench("check", "sound.py", "my wrong.py", "--probes", "quick", "--csv", "all.csv", *SMALL)
+    failed = [row for row in rows_of(tmp_path / "all.csv") if row["status"] == "wrong"]
+    assert (code, {row["op"] for row in failed}) == (1, {"my wrong"})
+    assert opbench(*shlex.split(failed[0]["reproduce"])[1:], "--csv", "again.csv")[0] == 1
+    assert [(row["probe"], row["status"]) for row in rows_of(tmp_path / "again.csv")] == [
+        (failed[0]["probe"], "wrong")
+    ]
+
+
+def test_nothing_checked_or_timed_exits_1(opbench):
+    assert opbench("check", "rmsnorm", "--backend", "external_accel", "--probes", "quick")[0] == 1
+    assert opbench("bench", "sound.py", "--shape", "rows=1g,cols=1m", *SMALL)[0] == 1
+
+
+def test_bench(opbench, tmp_path):
+    code, output = opbench(
+        "bench", "sound.py", "-s", "rows=1,1k", "--budget", "20ms", "--csv", "t.csv", *SMALL
+    )
+    assert code == 0, output
+    assert {row["shape"] for row in rows_of(tmp_path / "t.csv")} == {"rows=1 cols=8", "rows=1024 cols=8"}
+    assert "candidate" in output
+    assert opbench("bench", "my wrong.py", "--budget", "20ms", *SMALL)[0] == 1
+
+
+def test_status(opbench):
+    code, output = opbench("status", "sound.py")
+    assert code == 0
+    assert ["sound", "candidate", "yes"] in [line.split() for line in output.splitlines()]
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(opbench, tmp_path):
+    code, output = opbench("run", "--dry-run")
+    shown = yaml.safe_load(output)
+    assert (code, shown["params"]["ops"]) == (0, ["rmsnorm", "silu_and_mul", "rope"])
+    assert shown["rows"]["validation-rope"] > 0
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("check rmsnrom", "did you mean 'rmsnorm'"),
+        ("check absent.py", "no such file"),
+        ("check rope --backend tritn", "did you mean 'triton'"),
+        ("check rope --shape sq=1", "did you mean 'seq'"),
+        ("check rope --shape 3", "sizes by name"),
+        ("check rope --shape seq=-1", "negative"),
+        ("check rope --variant interleave", "NAME=VALUE"),
+        ("check rope --timeout 0", "above 0"),
+        ("check rope --probes quik", "did you mean 'quick'"),
+        ("bench rope --csv absent/t.csv", "cannot write"),
+        ("bench rope --direction sideways", "unknown direction"),
+        ("run nightyl", "did you mean 'nightly'"),
+        ("run sound.py", "sound.py, line"),
+        ("run .", "cannot read"),
+        ("run --engine slrum", "did you mean 'slurm'"),
+        ("run --results sound.py/x", "cannot make a run folder"),
+        ("run --resume .", "not a run folder"),
+        ("report", "not a run folder"),
+    ],
+)
+def test_bad_input_exits_2(opbench, command, words):
+    code, output = opbench(*command.split())
+    assert code == 2
+    assert words in output
+
+
+def test_shapes_as_rows_and_commands_spell_them():
+    assert arguments.grid("rows=3 cols=17") == arguments.grid("rows=3,cols=17") == {"rows": [3], "cols": [17]}
+    assert arguments.grid("rows=1,4k,cols=8") == {"rows": [1, 4096], "cols": [8]}
+
+
+@pytest.mark.parametrize("command", [["check", "--probes", "quick"], ["bench", "--budget", "20ms"]])
+def test_check_and_bench_need_no_jupyter_pydantic_or_plots(opbench, command):
+    absent = ["papermill", "pydantic", "IPython", "nbformat", "jupyter_client", "matplotlib"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); from opbench.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, *command, "sound.py", *SMALL], capture_output=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,146 @@
+"""Every kind of fault in one real papermill run: each costs its own rows and no others."""
+
+import json
+import re
+
+import nbformat
+import pytest
+
+import opbench
+
+BACKENDS = """
+import ctypes, os, sys, time
+
+poisoned = False
+
+@double.register("segfaults")
+def _(x):
+    print("last words", flush=True)
+    ctypes.string_at(0)
+
+@double.register("hangs")
+def _(x):
+    ctypes.PyDLL(None).sleep(600)  # in native code, holding the interpreter's lock
+
+@double.register("hoards")
+def _(x):
+    hoard = []
+    while True:
+        hoard.append(b"x" * 2**27)
+
+@double.register("poisons")
+def _(x):
+    # As after a bad access on a GPU, everything later in this process fails.
+    global poisoned
+    poisoned = True
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+@double.register("exits")
+def _(x):
+    sys.exit(0)
+
+@double.register("floods")
+def _(x, printed=[]):
+    if not printed:
+        printed.append(sys.stdout.write("x" * 100_000_000))
+    return x + x
+
+@double.register("<b>wrong</b>")
+def _(x):
+    return x * 2.01
+
+@double.register("sound")
+def _(x):
+    if poisoned:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return x + x
+"""
+HUGE = "rows=1073741824 cols=1048576"
+
+
+@pytest.fixture(scope="module")
+def ending(module_project):
+    project = module_project
+    project.op(BACKENDS)
+    decoy = project.folder / "jupyter/kernels/python3"
+    decoy.mkdir(parents=True)
+    (decoy / "kernel.json").write_text(json.dumps({"argv": ["false"], "language": "python"}))
+    file = project.params(timeout=4, shapes={"double": [{"rows": 2}, {"rows": "1g", "cols": "1m"}]})
+    env = {"OPBENCH_MEMORY_GIB": "1", "JUPYTER_PATH": str(project.folder / "jupyter")}
+    code, output = project.run("run", file, "--results", project.results, **env)
+    assert (project.results / "latest").exists(), output
+    return code, output, opbench.load_run(project.results / "latest")
+
+
+def test_the_run_is_complete_and_exits_1(ending, module_project):
+    code, output, run = ending
+    assert (code, run.meta["state"]) == (1, "complete"), output
+    assert len(run.checks) + len(run.timings) + len(run.availability) == sum(
+        job["planned"] for job in run.meta["jobs"]
+    )
+    assert str(run.path / "report.html") in output
+    assert module_project.survivors() == []
+
+
+@pytest.mark.parametrize("table", ["checks", "timings"])
+@pytest.mark.parametrize(
+    ("backend", "status", "words"),
+    [
+        ("segfaults", "crashed", r"SIGSEGV.*last words"),
+        ("hangs", "timeout", "4 s"),
+        ("hoards", "crashed", "out of memory"),
+        ("poisons", "error", "illegal memory access"),
+        ("exits", "crashed|error", "exit"),
+        ("<b>wrong</b>", "wrong", "."),
+    ],
+)
+def test_a_fault_is_in_its_own_rows(ending, table, backend, status, words):
+    rows = getattr(ending[2], table).query("backend == @backend")
+    failed = rows[rows["status"].str.fullmatch(status)]
+    assert re.search(words, failed["reason"].iloc[0], re.DOTALL | re.IGNORECASE)
+
+
+@pytest.mark.parametrize("table", ["checks", "timings"])
+@pytest.mark.parametrize("backend", ["sound", "floods"])
+def test_other_backends_lose_nothing(ending, table, backend):
+    rows = getattr(ending[2], table)
+    own = rows.query("backend == @backend and shape != @HUGE")
+    assert set(own["status"]) == {"ok"}, list(own["reason"])
+
+
+@pytest.mark.parametrize("table", ["checks", "timings"])
+def test_a_shape_too_large_for_memory_is_skipped(ending, table):
+    rows = getattr(ending[2], table).query("shape == @HUGE and backend == 'sound'")
+    assert set(rows["status"]) == {"skipped"}
+    assert rows["reason"].str.contains("memory").all()
+
+
+def test_rows_name_their_device(ending):
+    for rows in (ending[2].checks, ending[2].timings):
+        assert rows["device_id"].str.startswith("CPU-").all()
+        assert set(rows.query("status == 'ok'")["device_name"]) == {ending[2].meta["hardware"]["cpu"]}
+
+
+def test_the_folder_is_whole_and_small(ending):
+    folder = ending[2].path
+    for name in (
+        "checks.parquet",
+        "checks.csv",
+        "timings.parquet",
+        "timings.csv",
+        "plots/double-speedup.png",
+    ):
+        assert (folder / name).stat().st_size
+    names = sorted(path.stem for path in folder.glob("notebooks/*.ipynb"))
+    assert names == ["benchmark-double", "report", "status", "validation-double"]
+    for path in folder.glob("notebooks/*.ipynb"):
+        assert all(cell.execution_count for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < 10_000_000
+
+
+def test_the_report_names_the_wrong_backend_first(ending):
+    for name in ("report.html", "summary.md"):
+        text = (ending[2].path / name).read_text()
+        assert text.index("&lt;b&gt;wrong") < text.index("segfaults") < text.index("sound")
+        assert "<b>wrong" not in text
+        assert "could not be drawn" not in text

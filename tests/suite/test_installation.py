@@ -1,0 +1,60 @@
+"""opbench away from a full development environment: as a wheel, and with little but torch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import opbench
+
+ROOT = Path(__file__).parents[2]
+OPTIONAL = ["rich", "pandas", "pyarrow", "jinja2", "matplotlib", "yaml", "tqdm", "psutil", "scipy"]
+OPTIONAL += ["papermill", "pydantic", "IPython", "nbformat"]
+
+
+def gpu_report(project, *settings, **env):
+    command = ["make", "gpu-report", f"PYTHON={sys.executable}", f"OUT={project.results}", *settings]
+    return subprocess.run(command, cwd=ROOT, env=project.env | env, capture_output=True, text=True)
+
+
+def test_the_gpu_report_refuses_without_a_gpu(project):
+    done = gpu_report(project, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode != 0
+    assert "No CUDA device" in done.stderr
+    assert not project.results.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a rehearsal is for machines without a GPU")
+def test_the_gpu_report_needs_little_but_torch(project):
+    project.write("sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}))")
+    arguments = "ARGS=--op rmsnorm --backend cpp --backend cuda_inline"
+    done = gpu_report(project, "REHEARSE=1", arguments, PYTHONPATH=str(project.folder))
+    assert "Without pandas, pyarrow, jinja2, matplotlib" in done.stdout, done.stdout + done.stderr
+    run = opbench.load_run(project.results)
+    assert run.ok, done.stdout
+    assert set(run.checks.query("status == 'ok'")["backend"]) >= {"cpp", "cuda_inline"}
+    assert (
+        (project.results / "timings.csv").read_text().count(",ok,")
+        == (run.timings["status"] == "ok").sum()
+        > 0
+    )
+    assert project.run("report", project.results)[0] == 0
+    assert "rehearsal" in (project.results / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_outside_the_checkout(project):
+    site = project.folder / "site"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True
+    )
+    env = {"PYTHONPATH": os.fspath(site)}
+    assert "validation-rope" in project.run("run", "--dry-run", **env)[1]
+    file = project.params(ops="rmsnorm", backends=["cpp", "cuda_inline"], dtypes="float32")
+    code, output = project.run("run", file, **env)
+    assert code == 0, output
+    assert str(site) in (project.results / "latest/notebooks/report.ipynb").read_text()
