@@ -56,7 +56,7 @@ def _kind(value: Any) -> Hashable:
         return tuple(map(_kind, value))
     if isinstance(value, dict):
         return tuple((name, _kind(item)) for name, item in value.items())
-    return value if isinstance(value, Hashable) else type(value)
+    return value if isinstance(value, Hashable) else type(value).__name__
 
 
 def _compile(reference: Callable[..., Any]) -> Callable[..., Any]:
