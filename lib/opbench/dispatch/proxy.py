@@ -14,7 +14,7 @@ from opbench.dispatch.spec import OpSpec
 
 REFERENCE = "pytorch"
 DEFAULT_ORDER = ("external_accel", "cuda_inline", "triton", "cpp")
-DEVICES_BY_NAME = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
+DEVICES_BY_NAME: dict[str, tuple[str, ...]] = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
 ON_REQUEST_ONLY = ("torch_compile", "liger")
 
 F = TypeVar("F", bound=Kernel)

@@ -81,4 +81,5 @@ def _rebuild_triton_kernel(function: Any, filename: str, lines: list[str], do_no
 
     # Triton reads a kernel's source, and a notebook cell is not a file.
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+    function.__code__ = function.__code__.replace(co_filename=filename)  # cloudpickle may drop it
     return triton.jit(function, do_not_specialize=do_not_specialize)

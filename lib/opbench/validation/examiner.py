@@ -1,10 +1,11 @@
 """The worker's side of a check: run one backend's probes, and turn each outcome into a row."""
 
 import contextlib
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from opbench import jit
 from opbench.dispatch import Declined
+from opbench.dispatch.backend import Kernel
 from opbench.harness import machine
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error, shorten
@@ -48,7 +50,8 @@ def examine(
     examiner = Examiner(target, checks[0].backend, checks[0].case.device, options)
     for planned in checks:
         if reason := examiner.unavailable or examiner.over_budget(planned, planned.case):
-            yield {"status": "skipped", "reason": shorten(reason), "mode": examiner.mode()}, True
+            kind = "unavailable" if examiner.unavailable else ""
+            yield {"status": "skipped", "reason": shorten(reason), "kind": kind}, True
             continue
         outcome = examiner.run(planned.probe, planned.case)
         row = examiner.row(planned, outcome)
@@ -83,28 +86,23 @@ class Examiner:
         if not isinstance(self.rule, Rule):
             raise UsageError(f"the rule of {target.name} must be an opbench.Rule, not {self.rule!r}")
         self.needs_emulation = self.backend.devices == ("cuda",) and not torch.cuda.is_available()
+        self._kernel, self.unavailable = self._load()
         self._footprints: dict[str, Footprint] = {}
-        self._shrunk: dict[tuple[str, ...], dict[str, int]] = {}
+        self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
-    @cached_property
-    def unavailable(self) -> str:
+    def _load(self) -> tuple[Kernel | None, str]:
+        """The kernel, or why there is none."""
         if self.needs_emulation:
             try:
                 with jit.emulate():
-                    self._kernel = self.backend.loader()
+                    return self.backend.loader(), ""
             except Exception as error:
-                return f"unavailable, and cannot be emulated: {describe_error(error)}"
-            return ""
+                return None, f"unavailable, and cannot be emulated: {describe_error(error)}"
         if reason := self.backend.wrong_device(torch.device(self.device).type):
-            return reason
-        if (kernel := self.backend.resolve()) is None:
-            return f"unavailable: {self.backend.failure}"
-        self._kernel = kernel
-        return ""
-
-    def mode(self, emulated: bool = False) -> str:
-        return "emulated" if emulated or self.needs_emulation else "native"
+            return None, reason
+        kernel = self.backend.resolve()
+        return kernel, "" if kernel else f"unavailable: {self.backend.failure}"
 
     def over_budget(self, planned: PlannedCheck, case: Case) -> str:
         if all(size <= self.target.dimensions[name] for name, size in case.shape.items()):
@@ -131,6 +129,7 @@ class Examiner:
     def _call(self, *args: Any) -> Any:
         if reason := self.backend.declines(args, {}):
             raise Declined(f"declined: {reason}")
+        assert self._kernel is not None
         return self._kernel(*args)
 
     def run(self, probe: str, case: Case, before_call: Callable[[Arguments], Any] | None = None) -> Outcome:
@@ -168,14 +167,16 @@ class Examiner:
                 )
             except Fault as error:
                 fault = error.with_traceback(None)
-        return Outcome(trial, fault, bool(emulation and emulation.launches))
+        interpreting = os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
+        return Outcome(trial, fault, bool(emulation.launches) if emulation else interpreting)
 
     def row(self, planned: PlannedCheck, outcome: Outcome) -> Row:
         trial, fault = outcome.trial, outcome.fault
         deviation = "; ".join(
             why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
         )
-        row: Row = {"mode": self.mode(outcome.emulated), "rule": str(self.rule), "deviation": deviation}
+        mode = "emulated" if outcome.emulated or self.needs_emulation else "native"
+        row: Row = {"mode": mode, "rule": str(self.rule), "deviation": deviation}
         row["oracle"] = "; ".join(trial.oracles)
         if fault is None:
             left_out = "; ".join(trial.left_out)
@@ -208,7 +209,7 @@ class Examiner:
             return True
 
         if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
-            group = (planned.probe, label(case.variant), *_cause(fault))
+            group = (PROBES[planned.probe], label(case.variant), *_cause(fault))
             shape = self._shrunk[group] = shrink(case.shape, fails, self._shrunk.get(group))
         assert self.options.artifacts is not None
         path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)

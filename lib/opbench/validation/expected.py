@@ -19,7 +19,7 @@ from opbench.validation.verdict import CLOSE, Verdict
 
 
 class Judge:
-    """Judges any number of results against one oracle. `redraws` yields oracles on other inputs of the kind."""
+    """Judges results against one oracle. `redraws` yields oracles on other inputs of the same kind."""
 
     def __init__(self, oracle: Oracle, rule: Rule, redraws: Callable[[], Iterable[Oracle]] = tuple) -> None:
         self.oracle, self.rule, self._redraws = oracle, rule, redraws
@@ -52,7 +52,7 @@ class Judge:
         elif isinstance(usual, float) and not math.isfinite(usual):
             margin = math.inf if math.isfinite(actual) else 0.0
         else:
-            margin = 0.0 if actual == usual or actual == exact else math.inf
+            margin = 0.0 if actual in (usual, exact) else math.inf
         if not margin <= 1:
             raise Fault("value", f"{name} is {actual!r}, where the reference gives {usual!r}", math.inf)
         return margin

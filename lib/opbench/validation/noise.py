@@ -24,12 +24,12 @@ def _names(text: str) -> frozenset[str]:
 
 # These move or select values, and round nothing.
 _EXACT = _names(
-    """_to_copy copy clone cat stack index index_select index_put _index_put_impl gather scatter embedding where
+    """_to_copy copy clone cat stack index index_select index_put _index_put_impl gather scatter embedding
     masked_fill masked_select flip roll repeat tril triu constant_pad_nd _unsafe_view unsafe_split fill zero
-    full full_like zeros zeros_like ones ones_like new_zeros new_ones new_full scalar_tensor arange empty
-    empty_like empty_strided new_empty max min amax amin aminmax maximum minimum clamp clamp_min clamp_max
-    sort topk relu threshold_backward abs neg sign sgn round floor ceil trunc max_pool2d_with_indices
-    slice_backward select_backward convert_element_type"""
+    where full full_like zeros zeros_like ones ones_like new_zeros new_ones new_full scalar_tensor arange
+    empty empty_like empty_strided new_empty max min amax amin aminmax maximum minimum clamp clamp_min
+    clamp_max sort topk relu threshold_backward abs neg sign sgn round floor ceil trunc
+    max_pool2d_with_indices slice_backward select_backward convert_element_type"""
 )
 # Fused operations hide sums and cancellations, so they are taken apart.
 _FUSED = _names(
@@ -179,7 +179,12 @@ class Rerounding(Watch):
                 if (summed := _summation_error(func, args, kwargs, output)) is not None:
                     size += summed * (unit_roundoff(torch.float32) / unit_roundoff(self.dtype))
                 moved = (output + _finite(size * self._hash(output)) * self._reach).to(self.dtype)
-                output.copy_(torch.where(output.to(self.dtype) == output, output, moved))
+                exact = output.to(self.dtype) == output
+                if _name(func) == "div" and not kwargs.get("rounding_mode"):
+                    # Kernels multiply by the reciprocal, which can be inexact where the quotient is not.
+                    divisor = torch.as_tensor(args[1], dtype=torch.float64, device=output.device)
+                    exact &= (output * divisor * divisor.reciprocal().float()).float() == output
+                output.copy_(torch.where(exact, output, moved))
         return result
 
     def _hash(self, values: Tensor) -> Tensor:

@@ -127,13 +127,16 @@ class Oracle:
             with in_float64() if dtype == torch.float64 else contextlib.nullcontext() as promotion:
                 return self.reference(*args)
 
-        with state.Guard(), sdpa_kernel(SDPBackend.MATH) if mode else contextlib.nullcontext():
-            with mode or contextlib.nullcontext():
-                run = Pass(call, given, self.wanted, self.mutated)
-                results = detached(run.outputs)
-                if self.upstream:
-                    with mode.backward() if isinstance(mode, Jitter) else contextlib.nullcontext():
-                        results |= run.backward({name: g.clone() for name, g in self.upstream.items()})
+        with state.Guard(), contextlib.ExitStack() as stack:
+            if mode:
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # a fused attention would hide its sums
+                stack.enter_context(mode)
+            run = Pass(call, given, self.wanted, self.mutated)
+            results = detached(run.outputs)
+            if isinstance(mode, Jitter):
+                stack.enter_context(mode.backward())
+            if self.upstream:
+                results |= run.backward({name: g.clone() for name, g in self.upstream.items()})
         return results, bool(promotion and promotion.intervened)
 
     def spreads(self, name: str, where: Tensor | None) -> Iterator[Size]:

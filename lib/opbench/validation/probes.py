@@ -67,7 +67,7 @@ def value_probe(kind: str, trial: Trial) -> None:
         for chosen in _each_then_all(names, together=together):
             with trial.attempt(f"{' and '.join(chosen)} {description}"):
                 # Where autograd puts NaN is an accident of how the reference is written.
-                wanted = [] if kind == "nan" else None
+                wanted: list[str] | None = [] if kind == "nan" else None
                 judge = trial.expect(partial(Arguments.map, change=change, names=chosen), wanted=wanted)
                 if kind in ("large", "huge", "large_mean"):
                     _require_headroom(judge)
@@ -188,7 +188,7 @@ def repeat(trial: Trial) -> None:
 
 
 def stale(trial: Trial) -> None:
-    """New values at the old addresses, one argument at a time; and earlier results must outlive later calls."""
+    """New values at the old addresses, an argument at a time. Earlier results must outlive later calls."""
     current = trial.draw()
     judge = trial.expect(wanted=[])
     live = current.copy()
@@ -239,7 +239,7 @@ def _overwrite(
 
 
 def grad_modes(trial: Trial) -> None:
-    """Every call is watched for changes of global state. This one has grad mode on and no input that needs it."""
+    """Every call is watched for changes of global state. This adds one with grad mode on and unneeded."""
     kernel = trial.kernel
 
     def with_grad_mode(*args: object) -> object:

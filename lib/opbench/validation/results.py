@@ -52,7 +52,7 @@ class CheckReport:
         return unchecked
 
     def by_backend(self) -> pd.DataFrame:
-        """Counts for each op and backend, the worst margin that passed, and why one that never ran did not."""
+        """For each op and backend: counts, the worst margin that passed, and why if it never ran."""
         summary = []
         for (op, backend), rows in self.frame.groupby(["op", "backend"], sort=False):
             passed, skipped = rows[rows.status == "ok"], rows[rows.status == "skipped"]
@@ -101,7 +101,8 @@ class CheckReport:
             names = dict.fromkeys(f"{row.op}/{row.backend}" for row in self.failures.itertuples())
             return f"FAILED: {', '.join(names)} ({counts})"
         if not self.ok:
-            return f"NOT CHECKED: nothing ran for {', '.join(self._unchecked_ops()) or 'any op'} ({counts or 'no rows'})"
+            ops = ", ".join(self._unchecked_ops()) or "any op"
+            return f"NOT CHECKED: nothing ran for {ops} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
     def _distinct_failures(self) -> list[tuple[Any, int]]:
@@ -164,4 +165,5 @@ class CheckReport:
 def _image(figure: "Figure") -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=90)
-    return f'<img alt="where the wrong elements lie" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+    data = base64.b64encode(buffer.getvalue()).decode()
+    return f'<img alt="where the wrong elements lie" src="data:image/png;base64,{data}">'

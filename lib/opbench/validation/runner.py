@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 # Every backward imports this. Imported here, forked workers have it already.
-import torch.fx.experimental.symbolic_shapes  # noqa: F401
+import torch.fx.experimental.symbolic_shapes
 
 from opbench.dispatch import REFERENCE
 from opbench.harness import machine
@@ -81,8 +81,7 @@ class _BackendRun:
 
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
         if death.mark == IN_REFERENCE:
-            # A backend can corrupt memory and let the reference trip over it. A reference that dies unaided is
-            # another matter.
+            # A backend can corrupt memory for the reference to trip over, so try the reference alone.
             alone = replace(check, backend=REFERENCE)
             if death.status == "timeout" or self._dies(alone):
                 return {

@@ -15,7 +15,9 @@ _FULL = {
     "long": (2056, 4096, 4099, 16386),
 }
 _QUICK = {"empty": (0,), "one": (1,), "odd": (3,), "block": (34,), "long": (4104,)}
-_LONGEST = 65536  # past 16-bit indices, the limit on a grid's y and z, and what half precision can accumulate
+_LONGEST = (
+    1 << 17
+)  # past 16-bit indices, the limit on a grid's y and z, and what half precision can accumulate
 _VOLUME = {"quick": 1 << 17, "full": 1 << 20}
 
 

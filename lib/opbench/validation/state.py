@@ -28,7 +28,8 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def _set_numpy_state(state: Any) -> None:
-    np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+    kind, keys, position, has_gauss, gauss = state
+    np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
 
 
 def _determinism() -> tuple[bool, bool]:
@@ -75,7 +76,7 @@ def _settings() -> dict[str, _Setting]:
 
 
 class Guard:
-    """Puts the state back on leaving, and lists what had changed. So every call starts from the same state."""
+    """Puts the state back on leaving, and lists what had changed. So all calls start alike."""
 
     def __init__(self) -> None:
         self.changed: list[str] = []

@@ -25,6 +25,7 @@ Change = Callable[[Arguments], Arguments]
 UpstreamChange = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 IN_REFERENCE, IN_BACKEND = "reference", "backend"
+_IN_BACKWARD = "in backward"
 FORWARD_ONLY = "If it is meant for inference only, register or check it with backward=False"
 
 
@@ -102,6 +103,7 @@ class Trial:
 
         mark(IN_REFERENCE)
         expected = oracle(draw)
+        expected.exact  # noqa: B018 - computing it may find the input outside the domain
         if own_nan(expected, expected.outputs):
             raise OutsideDomain("the reference makes a NaN of its own")
         if expected.wanted and not all(
@@ -127,10 +129,11 @@ class Trial:
             raise
 
     def run(self, judge: Judge, *, bias: bool = False) -> None:
-        """The usual test: without gradients, then forward and backward, since kernels keep a path for each."""
+        """Without gradients, then forward and backward: kernels keep a path for each."""
         oracle = judge.oracle
         # On a GPU, the mode that poisons memory also picks other library algorithms, so both ways run.
-        for self.poison in [False, True] if self.poison and self.case.device != "cpu" else [self.poison]:
+        for poison in [False, True] if self.poison and self.case.device != "cpu" else [self.poison]:
+            self.poison = poison
             self.forward(judge, oracle.arguments.copy(), bias=bias)
             if oracle.no_gradients:
                 continue
@@ -149,14 +152,17 @@ class Trial:
         with self._evidence(oracle):
             with self._calling(oracle, "with requires_grad" if gradients else "") as guard:
                 run = Pass(
-                    guard.watching(self.kernel), given, oracle.wanted if gradients else (), oracle.mutated
+                    guard.watching(self.kernel),
+                    given,
+                    oracle.wanted if gradients else (),
+                    self._in_place(oracle),
                 )
             contract.require_same_structure(run.returned, oracle.first.returned)
             for name, value in run.returned.items():
                 contract.require_same_kind(name, value, oracle.usual[name])
             self._require_inputs_untouched(oracle, run, "it")
             contract.require_no_new_aliases(run, oracle.first, exempt=self._in_place(oracle))
-            self.record(judge, run.outputs, bias=bias)
+            self.record(judge, {name: run.outputs[name] for name in oracle.outputs}, bias=bias)
         return run
 
     def backward(self, judge: Judge, run: Pass, *, retain: bool = False, bias: bool = False) -> None:
@@ -171,7 +177,7 @@ class Trial:
                 name: value for name, value in detached(run.outputs).items() if isinstance(value, Tensor)
             }
             outputs_before, upstream = copy_tensors(outputs), copy_tensors(oracle.upstream)
-            with self._calling(oracle, "in backward"):
+            with self._calling(oracle, _IN_BACKWARD):
                 gradients = run.backward(upstream, retain=retain)
             named = "the upstream gradient of {}".format
             contract.require_untouched(
@@ -189,7 +195,7 @@ class Trial:
         self.margin = max(judge.margin(results, bias=bias), self.margin or 0.0)
 
     def _in_place(self, oracle: Oracle) -> list[str]:
-        return [*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]
+        return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
 
     def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str) -> None:
         contract.require_untouched(
@@ -206,9 +212,9 @@ class Trial:
                     torch.cuda.current_stream(self.case.device).synchronize()
         except (Declined, UsageError):
             raise
-        except NotImplementedError as error:
-            raise Declined(f"it refuses: {describe_error(error)}") from error
         except Exception as error:
+            if when == _IN_BACKWARD and isinstance(error, NotImplementedError):
+                raise Declined(f"it refuses a backward: {describe_error(error)}") from error
             raise Fault("error", f"it raises {when}{': ' if when else ''}{describe_error(error)}") from error
         if changed := [name for name in guard.changed if name not in oracle.changes_state]:
             raise Fault("global state", f"it changes {' and '.join(changed)}, and does not put it back")

@@ -92,7 +92,7 @@ class Verdict:
                     break
         if margin() > 1:
             cause = (
-                f"is off by up to {error.peak:.3g} (RMS {error.rms:.3g}), {margin() * self.rule.limit:,.0f} times "
+                f"is off by up to {error.peak:.3g} (RMS {error.rms:.3g}), {error.over(floor):,.0f} times "
                 f"what rounding explains; the limit is {self.rule.limit:g}"
             )
             allowed = min(floor.peak * self.rule.limit, error.peak / 2)

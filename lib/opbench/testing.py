@@ -1,0 +1,44 @@
+"""One line in a pytest file checks an op on every backend.
+
+test_relu2 = opbench.testing.backend_tests(relu2)
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from opbench.harness.targets import Target, resolve_targets
+from opbench.validation import check
+
+__all__ = ["backend_tests"]
+
+
+def backend_tests(
+    target: Any,
+    candidate: Callable[..., Any] | None = None,
+    *,
+    inputs: Callable[..., Any] | None = None,
+    backends: Any = None,
+    **options: Any,
+) -> Callable[..., None]:
+    """A test function with a case for each op and backend. Takes what `opbench.check` takes.
+
+    A backend that is unavailable here is skipped with its reason. One that is available but ran
+    on nothing fails.
+    """
+    cases = [
+        pytest.param(each, backend, id=f"{each.name}-{backend}")
+        for each in resolve_targets(target, candidate, inputs=inputs)
+        for backend in each.select_backends(backends)
+    ]
+
+    @pytest.mark.parametrize(("op", "backend"), cases)
+    def test(op: Target, backend: str) -> None:
+        report = check(op, backends=backend, **options)
+        if (report.frame.kind == "unavailable").any():
+            pytest.skip(report.frame.reason.iloc[0])
+        if not report.ok:
+            pytest.fail(report.summary(), pytrace=False)
+
+    return test
