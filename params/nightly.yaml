@@ -1,1 +1,43 @@
+# Every probe, dtype and backend, forward and backward. Keys: docs/params.md.
+# Widths are those of real models; rows and seq count tokens.
 ops: [rmsnorm, silu_and_mul, rope]
+probes: full
+directions: [forward, forward+backward]
+budget: 0.5
+compile_shapes: 4
+timeout: 5min
+
+shapes:
+  rmsnorm:
+    - {rows: &tokens [1, 32, 256, 2k], cols: [1280, 2048]}    # Qwen2.5-VL: vision, 3B
+  silu_and_mul:
+    - {rows: *tokens, cols: [3420, 11008]}
+  rope:
+    - {batch: 1, seq: *tokens, heads: 16, kv_heads: 16, head_dim: 80}
+    - {batch: 1, seq: *tokens, heads: 16, kv_heads: 2, head_dim: 128}
+
+gpu_shapes:
+  rmsnorm:
+    - {rows: &long [8k, 32k], cols: [1280, 2048]}
+    - {rows: &all [1, 32, 256, 2k, 8k, 32k], cols: [576, 3584]}    # SmolLM2-135M, Qwen2.5-VL-7B
+  silu_and_mul:
+    - {rows: *long, cols: [3420, 11008]}
+    - {rows: *all, cols: [1536, 18944]}
+  rope:
+    - {batch: 1, seq: *long, heads: 16, kv_heads: 16, head_dim: 80}
+    - {batch: 1, seq: *long, heads: 16, kv_heads: 2, head_dim: 128}
+    - {batch: 1, seq: *all, heads: 9, kv_heads: 3, head_dim: 64}
+    - {batch: 1, seq: *all, heads: 28, kv_heads: 4, head_dim: 128}
+
+# Float64 copies of the largest shapes are slow to check, and timing checks its own outputs.
+check_shapes:
+  rmsnorm: {rows: [1, 32], cols: [576, 1280, 2048, 3584]}
+  silu_and_mul: {rows: [1, 32], cols: [1536, 3420, 11008, 18944]}
+  rope:
+    - {batch: 1, seq: [1, 32], heads: 9, kv_heads: 3, head_dim: 64}
+    - {batch: 1, seq: [1, 32], heads: 16, kv_heads: 16, head_dim: 80}
+    - {batch: 1, seq: [1, 32], heads: 16, kv_heads: 2, head_dim: 128}
+    - {batch: 1, seq: [1, 32], heads: 28, kv_heads: 4, head_dim: 128}
+
+# For `opbench run --engine slurm`; add your partition.
+slurm: {cpus: 4, memory: 32G, time: 2h}

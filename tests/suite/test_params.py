@@ -65,6 +65,8 @@ def test_the_clean_file_means_what_it_says(load):
         ("\n", " \t\n"),
         ("\n", "\r\n"),
         ("\n", "\r"),
+        (": ", ":\xa0"),
+        ("ops:", "```yaml\n// pasted\nops:"),
     ],
 )
 def test_spellings(load, clean, typed):
@@ -156,6 +158,14 @@ def test_backends_need_not_belong_to_every_op(project):
     assert (jobs["double"], jobs["rmsnorm"]) == (["Mine"], ["cpp"])
     with pytest.raises(UsageError, match="rmsnorm has none of the backends Mine"):
         params.load(project.params(ops=["kernels.py", "rmsnorm"], backends="mine"))
+
+
+def test_gpu_shapes_are_timed_on_a_gpu_only(load, monkeypatch):
+    suite = load("ops: rmsnorm\nshapes: {rmsnorm: {rows: 1}}\ngpu_shapes: {rmsnorm: {rows: 32k}}")
+    for device, expected in (("cpu", [{"rows": [1]}]), ("cuda", [{"rows": [1]}, {"rows": [32768]}])):
+        monkeypatch.setattr(plan, "resolve_device", lambda _, device=device: device)
+        assert suite.timing_options(suite.targets[0]).shapes == expected
+        assert suite.check_options(suite.targets[0]).shapes == [{"rows": [1]}]
 
 
 def test_a_users_notebook_must_declare_its_parameters(project):

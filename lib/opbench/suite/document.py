@@ -105,6 +105,9 @@ def _decode(data: bytes, name: str) -> str:
 
 def _tidy(text: str) -> str:
     text = re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    # Text pasted from a page brings no-break spaces, a code fence or // comments. Lines keep their numbers.
+    text = re.sub(r"(?<![^\s:,-])\xa0", " ", text)
+    text = re.sub(r"^(```\w*[ \t]*|[ \t]*// .*)$", "", text, flags=re.MULTILINE)
     try:
         json.loads(text)
     except (ValueError, RecursionError):

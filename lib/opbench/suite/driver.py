@@ -79,6 +79,7 @@ def resume(path: Path, given: str | None = None, engine_name: str | None = None)
         engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
         with contextlib.closing(engine):
             resuming.require_same_machine(run, engine.plan(suite))
+            run.meta["params"]["workers"] = suite.params["workers"]
             return _carry_out(run, engine)
 
 

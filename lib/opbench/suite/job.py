@@ -23,7 +23,7 @@ from opbench.store.journal import Journal
 from opbench.suite import bundled, kernel
 from opbench.suite.user_notebooks import declared_parameters
 
-REPORT = {"name": "report", "table": None, "notebook": "report", "parameters": {}}
+REPORT: dict[str, Any] = {"name": "report", "table": None, "notebook": "report", "parameters": {}}
 
 
 class _Stopped(KeyboardInterrupt):

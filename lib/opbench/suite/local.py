@@ -112,6 +112,7 @@ class _Process:
             env=os.environ | environment,
             start_new_session=True,  # Ctrl-C reaches the driver alone, which stops jobs in order
         )
+        cleanup.callback(self.popen.kill)
         cleanup.enter_context(tether.on_death(tether.kill_group(self.popen.pid)))
 
     def close(self) -> None:

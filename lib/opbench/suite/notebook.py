@@ -115,7 +115,7 @@ def _suite(file: str | None, given: dict[str, Any]) -> Suite:
         name: value for name, value in base.params.items() if name in (*_KEYS["checks"], *_KEYS["timings"])
     }
     if "shapes" in given:
-        del kept["check_shapes"]
+        del kept["check_shapes"], kept["gpu_shapes"]
     spare = [target.name for target in base.targets]
     return params.resolve(document.Document("parameters", kept | given), Path.cwd(), spare)
 

@@ -11,7 +11,7 @@ from opbench.harness.loading import builtin_ops
 from opbench.harness.targets import Target, resolve_targets
 from opbench.suite import bundled, schema, spelling, user_notebooks
 from opbench.suite.document import Document, Where, read
-from opbench.suite.plan import Suite
+from opbench.suite.plan import BY_OP_KEYS, Suite
 from opbench.suite.selection import backends_of, known_backends
 
 
@@ -44,7 +44,8 @@ def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> 
     for key in ("dtypes", "directions", "clocks"):
         resolved[key] = resolved[key] and list(dict.fromkeys(resolved[key]))
     spare = [*spare_ops, *builtin_ops()]  # a built-in op may be commented out of `ops` alone
-    for key, parse in (("shapes", _grids), ("check_shapes", _grids), ("variants", _variants)):
+    for key in BY_OP_KEYS:
+        parse = _variants if key == "variants" else _grids
         resolved[key] = _by_op(document, key, getattr(params, key), targets, spare, parse)
     for index, entry in enumerate(resolved["notebooks"]):
         entry["path"] = str((base / Path(entry["path"]).expanduser()).resolve())

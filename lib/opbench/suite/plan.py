@@ -20,8 +20,9 @@ MAX_ROWS = 200_000
 
 SHARED_KEYS = ("dtypes", "backends", "device", "shapes", "variants", "timeout", "seed")
 CHECK_KEYS = ("probes", "check_shapes", "backward", "huge")
-TIMING_KEYS = ("directions", "clocks", "budget", "compile_shapes", "threads", "cache")
-BY_OP_KEYS = ("shapes", "check_shapes", "variants")
+_TIMING_OPTIONS = ("directions", "clocks", "budget", "compile_shapes", "threads", "cache")
+TIMING_KEYS = (*_TIMING_OPTIONS, "gpu_shapes")
+BY_OP_KEYS = ("shapes", "check_shapes", "gpu_shapes", "variants")
 
 
 def tables() -> dict[str, Any]:
@@ -51,13 +52,17 @@ class Suite:
 
     def check_options(self, target: Target, **more: Any) -> validation.CheckOptions:
         shapes = self.params.get("check_shapes", {}).get(target.name)
-        chosen = self._options(target, ("probes", "backward", "huge")) | (
-            {} if shapes is None else {"shapes": shapes or None}
-        )
+        chosen = self._options(target, ("probes", "backward", "huge"))
+        if shapes is not None:
+            chosen["shapes"] = shapes or None
         return validation.CheckOptions(**chosen | more)
 
     def timing_options(self, target: Target) -> timing.TimingOptions:
-        return timing.TimingOptions(**self._options(target, TIMING_KEYS))
+        chosen = self._options(target, _TIMING_OPTIONS)
+        more = self.params.get("gpu_shapes", {}).get(target.name)
+        if more and resolve_device(self.params["device"]) != "cpu":
+            chosen["shapes"] = [*chosen.get("shapes", []), *more]
+        return timing.TimingOptions(**chosen)
 
     def _options(self, target: Target, keys: tuple[str, ...]) -> dict[str, Any]:
         values = {key: self.params.get(key) for key in (*SHARED_KEYS, *keys)}
@@ -124,9 +129,8 @@ def _job(name: str, table: str | None, op: str | None, notebook: str, parameters
 
 
 def _parameters_for(target: Target, params: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    values = {key: params.get(key) for key in keys} | {
-        "backends": backends_of(target, params.get("backends"))
-    }
+    values: dict[str, Any] = {key: params.get(key) for key in keys}
+    values["backends"] = backends_of(target, values["backends"])
     for key in set(keys) & set(BY_OP_KEYS):
         values[key] = {op: value for op, value in (values[key] or {}).items() if op == target.name} or None
     return {"params": None, "ops": [target.source]} | {k: v for k, v in values.items() if v is not None}

@@ -147,6 +147,7 @@ class Params(_Section):
     backward: Flag = True
     huge: Flag = False
 
+    gpu_shapes: dict[str, Any] = Field(default_factory=dict)
     directions: Annotated[list[Annotated[str, _one_of("direction", DIRECTIONS)]], Names] | None = None
     clocks: Annotated[list[Annotated[str, _one_of("clock", GPU_CLOCKS)]], Names] | None = None
     budget: Seconds | None = None
