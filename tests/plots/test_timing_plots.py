@@ -124,3 +124,8 @@ def test_colours_are_the_same_in_every_process_and_pyplot_stays_out():
 def test_units():
     assert [format_us(us) for us in (0.05, 12.34, 999.9, 2.5e9)] == ["50 ns", "12.3 µs", "1 ms", "2,500 s"]
     assert [format_bytes(count) for count in (0, 8192, 2e9)] == ["0 B", "8.19 kB", "2 GB"]
+
+
+def test_jupyter_shows_a_figure():
+    formatters = pytest.importorskip("IPython.core.formatters")
+    assert "image/png" in formatters.DisplayFormatter().format(timings.latency(frame()))[0]

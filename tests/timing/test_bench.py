@@ -211,3 +211,27 @@ def test_the_display_keeps_names_as_text_and_shows_failures(square):
     assert timings.plot("speedup")._repr_png_().startswith(b"\x89PNG")
     with pytest.raises(UsageError, match="several ops"):
         Timings(pd.concat([timings.frame, timings.frame.assign(op="other")])).plot()
+
+
+def test_an_op_that_draws_random_numbers_is_checked_on_the_same_draws(square, bench):
+    rows = bench(
+        torch.nn.functional.dropout,
+        lambda x: torch.dropout(x, 0.5, True),
+        inputs=square().spec.inputs,
+        directions=BOTH,
+    )
+    assert set(rows["status"]) == {"ok"}
+
+
+@pytest.mark.slow
+def test_torch_compile_is_timed_within_its_budget_of_shapes(bench):
+    rows = bench(
+        "rmsnorm",
+        backends="torch_compile",
+        shapes={"rows": [1, 8]},
+        directions=BOTH,
+        compile_shapes=1,
+        isolate=True,
+        timeout=600,
+    )
+    assert rows["status"].tolist() == ["skipped", "skipped", "ok", "ok"]

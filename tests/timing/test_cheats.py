@@ -83,12 +83,13 @@ def test_a_backend_that_goes_wrong_while_it_is_timed_is_caught(square, bench, fr
     assert "after timing" in rows.loc["late", "reason"]
 
 
-def test_a_backend_that_starts_to_change_its_input_later_spoils_no_other(square, bench, from_call):
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_backend_that_starts_to_change_its_input_later_spoils_no_other(square, bench, from_call, isolate):
     def needs_values(x):
         assert x.any()
         return x * x
 
-    rows = bench(square(late=from_call(4, zeroes_its_input), sound=needs_values))
+    rows = bench(square(late=from_call(4, zeroes_its_input), sound=needs_values), isolate=isolate)
     assert rows["status"].to_dict() == {"late": "wrong", "sound": "ok", "pytorch": "ok"}
 
 

@@ -131,3 +131,22 @@ def test_memory_does_not_grow_with_the_number_of_cases(square, bench, tmp_path):
     bench(proxy, shapes={"extra": range(16)}, budget=0.001, isolate=True)
     sizes = [int(path.read_text()) for path in sorted(tmp_path.iterdir())]
     assert min(sizes[-4:]) - max(sizes[1:5]) < 32 << 20  # a tensor is 8 MiB
+
+
+@pytest.mark.slow
+def test_freshly_started_workers_as_on_a_gpu(square, bench, monkeypatch):
+    monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
+    options = {"inputs": lambda dtype, device: torch.randn(8)}
+    proxy = square(options, bad=lambda x: os.abort(), good=torch.square)
+    assert_only_bad_rows_are(bench(proxy, isolate=True), "crashed", "SIGABRT", 1)
+
+
+def test_an_exception_that_leaves_the_process_broken_costs_no_rival(square, bench):
+    broken = []
+
+    def bad(x):
+        broken.append(True)
+        raise RuntimeError("CUDA error: an illegal memory access")
+
+    proxy = square(bad=bad, good=lambda x: bad(x) if broken else x * x)
+    assert_only_bad_rows_are(bench(proxy, shapes={"rows": [1, 2]}, isolate=True), "error", "illegal", 2)

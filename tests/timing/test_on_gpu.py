@@ -1,11 +1,15 @@
 """What the stand-in cannot show. These need a card."""
 
+import sys
+
+import cloudpickle
 import pytest
 import torch
 
 import opbench
 
 pytestmark = pytest.mark.gpu
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a fresh worker cannot import a test module
 
 
 def inputs(dtype, device, size=1 << 24):

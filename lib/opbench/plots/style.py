@@ -1,6 +1,7 @@
 """What every figure shares: set-up, one colour a backend, and labels that stay text."""
 
 import io
+import textwrap
 import zlib
 
 from matplotlib.axes import Axes
@@ -62,10 +63,11 @@ def new_figure(title: str, subtitle: str = "", *, size: tuple[float, float] = (7
     figure = NotebookFigure(figsize=size, dpi=DPI, facecolor="white")
     FigureCanvasAgg(figure)
     width, height = size
-    heading = 0.62 if subtitle else 0.4
+    lines = textwrap.wrap(subtitle, int(width * 14), max_lines=3, placeholder=" …")
+    heading = 0.46 + 0.16 * len(lines) if lines else 0.4
     figure.set_layout_engine("constrained", rect=(0, 0, 1, 1 - heading / height), h_pad=0.06, w_pad=0.08)
     left = 0.12 / width
-    title, subtitle = plain(title, int(width * 10)), plain(subtitle, int(width * 15))
+    title, subtitle = plain(title, int(width * 10)), "\n".join(plain(line, len(line)) for line in lines)
     figure.text(left, 1 - 0.1 / height, title, va="top", size=12, weight="bold", color=INK)
     figure.text(left, 1 - 0.36 / height, subtitle, va="top", size=8.5, color=MUTED)
     return figure

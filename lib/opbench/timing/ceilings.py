@@ -37,9 +37,9 @@ class Ceilings:
         """Measure what is still missing. `dtype`: None when FLOPs do not matter."""
         if not self.bytes_a_second:
             for size in reversed(_sizes(rig)):  # the smaller buffers then reuse the pages of the largest
-                self._probe_bandwidth(rig, size)
+                _despite_load(rig, functools.partial(self._probe_bandwidth, rig, size))
         if dtype is not None and dtype not in self.flops_a_second:
-            self._probe_compute(rig, dtype)
+            _despite_load(rig, functools.partial(self._probe_compute, rig, dtype))
 
     def bandwidth(self, working_set: float) -> float:
         """Interpolated between the measured sizes."""
@@ -65,12 +65,10 @@ class Ceilings:
             return
         self.measured_again.add(size)
         neighbours = [size, *sorted(other for other in self.bytes_a_second if other > size)[:1]]
-        for threads in (None, 1) if rig.device == "cpu" else (None,):  # when cores are busy, one beats many
-            with steady.fixed_threads(threads):
-                for neighbour in neighbours:
-                    self._probe_bandwidth(rig, neighbour, patience=2)
-                if flops and flops / seconds > self.flops_a_second.get(dtype, math.inf):
-                    self._probe_compute(rig, dtype)
+        for neighbour in neighbours:
+            _despite_load(rig, functools.partial(self._probe_bandwidth, rig, neighbour, patience=3))
+        if flops and flops / seconds > self.flops_a_second.get(dtype, math.inf):
+            _despite_load(rig, functools.partial(self._probe_compute, rig, dtype))
 
     def _size_below(self, working_set: float) -> int:
         return max((s for s in self.bytes_a_second if s <= working_set), default=min(self.bytes_a_second))
@@ -94,6 +92,15 @@ class Ceilings:
         for name in {dtype, "float32"} if dtype in ("float16", "bfloat16", "float32", "float64") else ():
             rate = _matmul_rate(rig, getattr(torch, name))
             self.flops_a_second[dtype] = max(rate, self.flops_a_second.get(dtype, 0))
+
+
+def _despite_load(rig: Rig, probe: Call) -> None:
+    """When cores are busy, threads stall at every barrier and one thread does far better."""
+    contention = steady.Contention()
+    probe()
+    if rig.device == "cpu" and torch.get_num_threads() > 1 and contention.is_high():
+        with steady.fixed_threads(1):
+            probe()
 
 
 def _sizes(rig: Rig) -> list[int]:

@@ -79,13 +79,23 @@ def _cells(row: dict[Any, Any]) -> dict[str, str]:
 
 
 def _remarks(frame: "pd.DataFrame") -> list[str]:
-    """One line for each backend and outcome that is not a clean timing; failures first."""
-    noted = frame[(frame["status"] != "ok") | (frame["note"] != "")]
-    remarks = []
-    for _, rows in noted.groupby(["op", "backend", "status", "flags"], sort=False):
-        row = rows.iloc[0]
-        where = f"{row['dtype']}, {row['shape']}" + (f", and {len(rows) - 1} more" if len(rows) > 1 else "")
-        text = shorten(" ".join((row["reason"] or row["note"]).split()), 300)
-        line = f"{row['op']}, {row['backend']}: {row['flags'] or row['status']} ({where}): {text}"
-        remarks.append((row["status"] in ("ok", "skipped"), line))
-    return [line for _, line in sorted(remarks, key=lambda remark: remark[0])]
+    """A line for each backend's failures, then for its skips, then for each flag."""
+    untimed = frame[frame["status"] != "ok"].sort_values(
+        "status", key=lambda s: s == "skipped", kind="stable"
+    )
+    flagged = frame[(frame["status"] == "ok") & (frame["flags"] != "")]
+    return [
+        *(
+            _remark(rows, "status", "reason")
+            for _, rows in untimed.groupby(["op", "backend", "status"], sort=False)
+        ),
+        *(_remark(rows, "flags", "note") for _, rows in flagged.groupby(["op", "flags"], sort=False)),
+    ]
+
+
+def _remark(rows: "pd.DataFrame", kind: str, text: str) -> str:
+    first, backends = rows.iloc[0], ", ".join(rows["backend"].unique())
+    where = f"{first['dtype']}, {first['shape']}" + (f", and {len(rows) - 1} more" if len(rows) > 1 else "")
+    return (
+        f"{first['op']}, {backends}: {first[kind]} ({where}): {shorten(' '.join(first[text].split()), 300)}"
+    )

@@ -97,6 +97,10 @@ class Problem:
             return self.expected.fault(outputs, gradients, args)
         except OutsideDomain as error:
             raise NotTimed("skipped", str(error)) from error
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise NotTimed("skipped", f"too large for memory to check: {describe_error(error)}") from error
 
     def traffic(self) -> Traffic:
         args, spec = self.arguments.args, self.proxy.spec

@@ -81,10 +81,8 @@ class _Race:
             self._check_after()
             self._require_unspoilt()
         timed = [lane for lane in self.heat.lanes if lane not in self.failures]
-        if timed:
-            self._measure_ceilings(
-                ceilings, traffic, [results[clock][0].seconds[name] for name, clock in timed]
-            )
+        if series := [results[clock][0].seconds[name] for name, clock in timed]:
+            self._measure_ceilings(ceilings, traffic, series)
         return self.failures | {lane: self._row(lane, *results[lane[1]], traffic, ceilings) for lane in timed}
 
     def _measure_ceilings(self, ceilings: Ceilings, traffic: Traffic, series: list[list[float]]) -> None:
@@ -130,9 +128,8 @@ class _Race:
             self.inputs.append(entrant.work.inputs)
             entrant.notes["mutates_inputs"] = f"it changes {changed}, which was put back before each call"
         else:
-            self._drop(
-                entrant, NotTimed("wrong", f"changes {changed} in place, which the op does not declare")
-            )
+            reason = f"changes {changed} in place, which the op does not declare"
+            self._drop(entrant, NotTimed("wrong", reason))
 
     def _names_of(self, positions: set[int], inputs: Inputs) -> str:
         return " and ".join(dict.fromkeys(inputs.original.name(i, self.names) for i in sorted(positions)))
@@ -197,10 +194,14 @@ class _Race:
         try:
             self.rig.synchronize()
         except RuntimeError:
-            raise ProcessSpoilt(
-                lanes, rows.failure("crashed", f"broke the CUDA context: {row['reason']}")
-            ) from None
+            row = rows.failure("crashed", f"broke the CUDA context: {row['reason']}")
+            raise ProcessSpoilt(lanes, row) from None
         mark(HARNESS_MARK)
+        if row["status"] == "error":
+            if self.share_inputs:
+                self._require_unspoilt()  # a rival may have been the cause
+            if self.options.isolate:  # there is no telling what state the exception left behind
+                raise ProcessSpoilt(lanes, row)
         self.dropped.append(self.entrants.pop(entrant.name))
         self.failures |= dict.fromkeys(lanes, row)
 
@@ -215,19 +216,16 @@ class _Race:
         if REFERENCE in samples.seconds and (REFERENCE, clock) not in self.failures:
             row |= rows.against_baseline(seconds, samples.seconds[REFERENCE], self.options.margin)
         row |= rows.rates(row["median_us"] / 1e6, traffic, ceilings, dtype, watch.cache == "cold")
-        return (
-            row
-            | rows.remarks(notes)
-            | {
-                "first_call_us": 1e6 * self.first_calls[name],
-                "peak_bytes": entrant.peak_bytes,
-                "threads": torch.get_num_threads(),
-                "cache": watch.cache,
-                "sm_clock_mhz": conditions.sm_clock_mhz,
-                "calls_per_sample": samples.calls[name] * watch.calls_in_one,
-                "dropped_samples": conditions.dropped_rounds,
-            }
-        )
+        context = {
+            "first_call_us": 1e6 * self.first_calls[name],
+            "peak_bytes": entrant.peak_bytes,
+            "threads": torch.get_num_threads(),
+            "cache": watch.cache,
+            "sm_clock_mhz": conditions.sm_clock_mhz,
+            "calls_per_sample": samples.calls[name] * watch.calls_in_one,
+            "dropped_samples": conditions.dropped_rounds,
+        }
+        return row | rows.remarks(notes) | context
 
 
 def _failure(error: BaseException) -> Row:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -21,7 +20,6 @@ GPU_CLOCKS = ("device", "graph", "wall")
 CACHES = ("warm", "cold")
 
 _BOOST_SECONDS = 0.5  # a card starts on boost clocks that it cannot keep
-_BUSY_SHARE = 0.15
 _PROBE_CALLS = 10
 
 OnFailure = Callable[[str, BaseException], None]
@@ -53,9 +51,9 @@ class Rig:
         on_failure: OnFailure | None = None,
     ) -> tuple[Samples, Conditions]:
         rule = StoppingRule(budget, baseline=baseline)
-        start, waited = time.perf_counter(), steady.seconds_kept_waiting()
+        contention = steady.Contention()
         samples, conditions = sample(sources, rule, seed=seed, on_failure=on_failure), Conditions()
-        if steady.seconds_kept_waiting() - waited > _BUSY_SHARE * (time.perf_counter() - start):
+        if contention.is_high():
             conditions.notes["busy_cpu"] = "threads had to wait for a core, which hurts threaded code most"
         return samples, conditions
 

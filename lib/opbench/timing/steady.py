@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import functools
 import platform
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+_BUSY_SHARE = 0.15
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -47,6 +50,16 @@ def steady_allocator() -> Iterator[None]:
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+class Contention:
+    """Whether this process has had to wait for cores since this object was made."""
+
+    def __init__(self) -> None:
+        self.start, self.waited = time.perf_counter(), seconds_kept_waiting()
+
+    def is_high(self) -> bool:
+        return seconds_kept_waiting() - self.waited > _BUSY_SHARE * (time.perf_counter() - self.start)
 
 
 def seconds_kept_waiting() -> float:
