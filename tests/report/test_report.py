@@ -102,6 +102,12 @@ def test_a_backend_that_did_not_pass_never_wins(make_run, change, why):
     assert f"quick is left out: {why}" in page.render(run, [])
 
 
+def test_flagged_timings_are_pointed_out(make_run):
+    run = make_run()
+    run.timings["flags"] = ["shared_gpu", "shared_gpu", ""]
+    assert "Timings with flags: shared_gpu (2)" in page.render(run, [])
+
+
 def test_nothing_checked_is_not_a_pass(make_run):
     run = make_run()
     run.checks["status"] = "skipped"

@@ -17,13 +17,7 @@ from opbench.harness.errors import UsageError, find_name
 EXIT_USAGE = 2
 
 # A command takes the parsed options and returns its exit code. Its docstring is its help.
-COMMANDS = {
-    "status": (direct.status, direct.status_options),
-    "check": (direct.check, direct.check_options),
-    "bench": (direct.bench, direct.bench_options),
-    "run": (batch.run, batch.run_options),
-    "report": (batch.report, batch.report_options),
-}
+COMMANDS = direct.COMMANDS | batch.COMMANDS
 
 
 def main() -> NoReturn:

@@ -74,3 +74,6 @@ def _print_ending(run: "Run") -> None:
     print(*findings.in_words(run), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
+
+
+COMMANDS = {"run": (run, run_options), "report": (report, report_options)}

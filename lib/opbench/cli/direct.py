@@ -123,3 +123,10 @@ def _save(path: str | None, frames: list["pd.DataFrame"]) -> None:
 
         frame = pd.concat(frames)
         Path(path).write_text(as_csv(frame.to_dict("records"), list(frame.columns)), encoding="utf-8")
+
+
+COMMANDS = {
+    "status": (status, status_options),
+    "check": (check, check_options),
+    "bench": (bench, bench_options),
+}

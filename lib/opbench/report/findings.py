@@ -92,12 +92,13 @@ def overview(
         was_timed = (own_timings["status"] != "skipped").any()
         speed = "not ranked" if was_timed and (op, backend) in barred else _speed(own_ranked)
         wins = f"{(own_wins['tied_with'] == '').sum()} of {len(own_ranked)}" if len(own_ranked) else ""
-        lines.append(
-            (op, backend, _result(own_checks, own_timings, len(own_lost)), _tally(own_checks), speed, wins)
-        )
+        emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
+        name = f"{backend} (emulated)" if emulated else backend
+        result = _result(own_checks, own_timings, len(own_lost))
+        lines.append((op, name, result, speed, wins, _tally(own_checks)))
     ops = list(dict.fromkeys(pairs["op"]))
     lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
-    return pd.DataFrame(lines, columns=["op", "backend", "result", "checks", "speed-up", "fastest in"])
+    return pd.DataFrame(lines, columns=["op", "backend", "result", "speed-up", "fastest in", "checks"])
 
 
 def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
@@ -110,11 +111,10 @@ def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
 
 def _tally(checks: pd.DataFrame) -> str:
     found = checks["status"].value_counts()
-    emulated = ((checks["mode"] == "emulated") & (checks["status"] != "skipped")).any()
     parts = [
         f"{found[status]} {status}" for status in (*ranking.FAILURES, "ok", "skipped") if status in found
     ]
-    return ", ".join(parts) + (" (emulated)" if emulated else "")
+    return ", ".join(parts)
 
 
 def _speed(timings: pd.DataFrame) -> str:
@@ -154,6 +154,7 @@ def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
             **{
                 "time, µs": [_interval(row["median_us"], row["low_us"], row["high_us"]) for row in rows],
                 "speed-up": [_speedup(row) for row in rows],
+                "flags": timings["flags"],
                 "reason": timings["reason"],
             }
         )
@@ -174,6 +175,14 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 999.5 else f"{value:#.3g}".rstrip(".")
 
 
+def warnings(run: Run) -> list[str]:
+    """The run's own notes, and timings that were recorded with a doubt."""
+    flagged = run.timings[(run.timings["status"] == "ok") & (run.timings["flags"] != "")]
+    counted = [f"{flags} ({count})" for flags, count in flagged["flags"].value_counts().items()]
+    doubts = [f"Timings with flags: {', '.join(counted)}. Their `note` column says more."] if counted else []
+    return [*run.meta["notes"], *doubts]
+
+
 def resume_command(run: Run) -> str:
     return f"opbench run --resume {shlex.quote(str(run.path))}"
 
@@ -185,7 +194,7 @@ def in_words(run: Run) -> list[str]:
     lines = [
         verdict(run),
         *(f"  {line}" for line in (*_some(failed), *_some(unfinished))),
-        *run.meta["notes"],
+        *warnings(run),
     ]
     if not run.complete and "code" in run.meta:
         lines.append(f"To finish it: {resume_command(run)}")

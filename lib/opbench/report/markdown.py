@@ -14,7 +14,7 @@ _MOST_ITEMS = 20
 def render(run: Run, plots: list[Plot]) -> str:
     meta = run.meta
     where = f"{meta['started']}, {findings.machine_in_words(meta)}, {findings.commit_in_words(meta)}"
-    blocks = [f"# {text(findings.verdict(run))}", text(where), *map(text, meta["notes"])]
+    blocks = [f"# {text(findings.verdict(run))}", text(where), *map(text, findings.warnings(run))]
     if failed := findings.failures(run):
         blocks += ["## Failures", _items([_failure(failure) for failure in failed])]
     if run.unfinished:

@@ -24,6 +24,7 @@ def render(run: Run, plots: list[Plot]) -> str:
         verdict=findings.verdict(run),
         machine=findings.machine_in_words(run.meta),
         commit=findings.commit_in_words(run.meta),
+        warnings=findings.warnings(run),
         counts=findings.counts(run),
         failures=findings.failures(run),
         unfinished=_unfinished(run),
