@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
 from opbench.dispatch.backend import Backend, Checker, Declined, Kernel, Ready
 from opbench.dispatch.devices import default_device, device_of
 from opbench.dispatch.external import ExternalBackend
 from opbench.dispatch.fallback import FallbackWarning, is_strict_mode
 from opbench.dispatch.spec import OpSpec
+from opbench.dispatch.transforms import Transforms, is_transformed
 
 REFERENCE = "pytorch"
 DEFAULT_ORDER = ("external_accel", "cuda_inline", "triton", "cpp")
@@ -22,7 +25,7 @@ F = TypeVar("F", bound=Kernel)
 _lock = threading.RLock()
 
 
-class OpsProxy:
+class OpsProxy(Transforms):
     """Calls the first backend that is available and accepts the arguments.
 
     Make one with `opbench.op`, or subclass it: define `_pytorch_fallback`, and optionally
@@ -43,16 +46,27 @@ class OpsProxy:
         return None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._call_traced(*args, **kwargs)
+        if is_transformed(args, kwargs):
+            return self._call_transformed(*args, **kwargs)
+        return self._dispatch(*args, **kwargs)
+
+    def _choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Backend:
         device = device_of((*args, *kwargs.values()) if kwargs else args) or default_device()
         for backend in (self._backends or self.backends).values():
             if not backend.automatic or backend.wrong_device(device) or backend.declines(args, kwargs):
                 continue
-            kernel = backend.kernel or backend.resolve()
-            if kernel is not None:
-                if backend.name == REFERENCE:
-                    self._report_fallback(device, args, kwargs)
-                return kernel(*args, **kwargs)
+            if backend.resolve() is not None:
+                return backend
         raise AssertionError("the reference accepts every call")
+
+    def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+        backend = self._choose(args, kwargs)
+        if backend.name == REFERENCE:
+            self._report_fallback(device_of((*args, *kwargs.values())) or default_device(), args, kwargs)
+        assert backend.kernel is not None
+        return backend.kernel(*args, **kwargs)
 
     def call_with_backend(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Run that backend or raise. Never falls back and never emulates."""
@@ -217,7 +231,7 @@ class OpsProxy:
         with _lock:
             first, self._warned = device not in self._warned, self._warned | {device}
         if first:
-            warnings.warn(message, FallbackWarning, stacklevel=3)
+            warnings.warn(message, FallbackWarning, stacklevel=4)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Like a function, a module-level op travels by name.
