@@ -131,6 +131,28 @@ def test_backward_is_timed_where_there_is_one(square, bench):
     assert argmax["status"].tolist() == ["ok", "ok", "skipped", "skipped"]
 
 
+def test_rows_name_the_backend_that_dispatch_picks_even_if_it_was_not_timed(square, bench):
+    proxy = square()
+    proxy.register("small", checker=lambda x: len(x) < 3, backward=False)(torch.square)
+    rows = bench(proxy, backends="pytorch", shapes={"rows": [1, 4]}, directions=BOTH)
+    assert rows["dispatched"].tolist() == ["small", "pytorch", "pytorch", "pytorch"]
+
+
+def test_only_a_target_that_dispatches_says_what_it_picks(square, bench):
+    class Foreign:
+        def available_backends(self):
+            return ["first", "second", "pytorch"]
+
+        def call_with_backend(self, name, x):
+            return x * x
+
+    inputs = square().spec.inputs
+    assert set(bench(torch.square, torch.square, inputs=inputs)["dispatched"]) == {""}
+    assert set(bench(Foreign(), inputs=inputs)["dispatched"]) == {""}
+    Foreign.explain = lambda self, x: {"first": "too small", "second": "chosen"}
+    assert set(bench(Foreign(), inputs=inputs)["dispatched"]) == {"second"}
+
+
 def test_peak_memory_counts_temporaries(square, bench):
     rows = bench(square(wasteful=lambda x: x.repeat(10, 1)[:4] * x))
     assert rows["peak_bytes"].to_dict() == {"wasteful": 11 * 128, "pytorch": 128}

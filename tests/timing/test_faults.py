@@ -77,6 +77,14 @@ def test_a_crash_while_loading(square, bench):
     assert_only_bad_rows_are(bench(proxy, isolate=True), "crashed", "SIGSEGV", 1)
 
 
+@pytest.mark.parametrize("checker", [segfaults, lambda x: 1 / 0, lambda x: sys.exit(0)])
+def test_a_faulty_checker_of_a_backend_that_is_not_timed_costs_no_row(square, bench, checker):
+    proxy = square(good=torch.square)
+    proxy.register("bad", checker=checker)(torch.square)
+    rows = bench(proxy, backends="good", shapes={"rows": [1, 2]}, isolate=True)
+    assert rows[["status", "dispatched"]].to_numpy().tolist() == [["ok", ""]] * 2
+
+
 def test_damage_that_shows_only_in_the_reference_is_traced_to_its_backend(square, bench):
     damaged = []
 

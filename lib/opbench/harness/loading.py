@@ -30,7 +30,13 @@ def pair_op(reference: Callable[..., Any], candidate: Callable[..., Any], **opti
     for_candidate = {name: options.pop(name) for name in _CANDIDATE_OPTIONS if name in options}
     proxy = op(**options)(reference)
     proxy.register(CANDIDATE, **for_candidate)(candidate)
+    vars(proxy)["explain"] = _no_dispatch
     return proxy
+
+
+def _no_dispatch(*args: Any, **kwargs: Any) -> dict[str, str]:
+    """For a proxy made only to hold someone's functions: its order says nothing of what their calls get."""
+    return {}
 
 
 def as_proxy(thing: Any, inputs: Callable[..., Any] | None = None) -> OpsProxy:
@@ -51,6 +57,7 @@ def as_proxy(thing: Any, inputs: Callable[..., Any] | None = None) -> OpsProxy:
     for backend in names:
         if backend != REFERENCE:
             proxy.register(backend)(functools.partial(thing.call_with_backend, backend))
+    vars(proxy)["explain"] = getattr(thing, "explain", _no_dispatch)
     return proxy
 
 
@@ -60,6 +67,7 @@ def _with_inputs(proxy: OpsProxy, inputs: Callable[..., Any]) -> OpsProxy:
     spec = dataclasses.replace(proxy.spec, inputs=inputs, variants=variants)
     copy = FunctionOp(proxy._pytorch_fallback, spec, proxy.name)
     copy._backends = dict(proxy.backends)
+    vars(copy)["explain"] = proxy.explain
     return copy
 
 

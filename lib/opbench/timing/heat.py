@@ -19,6 +19,7 @@ class Heat:
     wanted: tuple[Lane, ...]  # the rows that it owes
     lanes: tuple[Lane, ...]  # what is timed: those, and the baseline
     alone: bool = False  # split off from a heat whose worker died of no clear cause
+    asks_dispatch: bool = True  # False once asking which backend it picks has killed a worker
 
     @property
     def backends(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 HARNESS_MARK = "harness"
 INPUTS_MARK = "inputs"
+DISPATCH_MARK = "dispatch"
 
 
 def backend_mark(name: str) -> str:

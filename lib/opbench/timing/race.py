@@ -15,7 +15,7 @@ from opbench.timing.ceilings import Ceilings
 from opbench.timing.entrant import Entrant, Marked
 from opbench.timing.gpu_clocks import CannotCapture
 from opbench.timing.heat import Heat, Lane
-from opbench.timing.marks import HARNESS_MARK, INPUTS_MARK
+from opbench.timing.marks import DISPATCH_MARK, HARNESS_MARK, INPUTS_MARK
 from opbench.timing.nvml import Conditions
 from opbench.timing.options import WITH_BACKWARD, TimingOptions
 from opbench.timing.problem import NotTimed, Problem, Traffic, is_out_of_memory, require_room_for_inputs
@@ -83,7 +83,20 @@ class _Race:
         timed = [lane for lane in self.heat.lanes if lane not in self.failures]
         if series := [results[clock][0].seconds[name] for name, clock in timed]:
             self._measure_ceilings(ceilings, traffic, series)
-        return self.failures | {lane: self._row(lane, *results[lane[1]], traffic, ceilings) for lane in timed}
+        measured = {lane: self._row(lane, *results[lane[1]], traffic, ceilings) for lane in timed}
+        shared = {"dispatched": self._dispatched() if self.heat.asks_dispatch else ""}
+        return {lane: row | shared for lane, row in (self.failures | measured).items()}
+
+    def _dispatched(self) -> str:
+        """The backend that a plain call would get. Asked last: it loads backends that are not in the heat."""
+        mark(DISPATCH_MARK)
+        try:
+            answers = dict(self.proxy.explain(*self.inputs[0].original.args))
+        except (Exception, SystemExit):  # a checker's; its backend's own row says so
+            answers = {}
+        self.rig.synchronize()
+        mark(HARNESS_MARK)
+        return next((name for name, answer in answers.items() if answer == "chosen"), "")
 
     def _measure_ceilings(self, ceilings: Ceilings, traffic: Traffic, series: list[list[float]]) -> None:
         dtype, fastest = self.heat.case.dtype, min(statistics.median(seconds).value for seconds in series)

@@ -23,6 +23,7 @@ TIMING_COLUMNS: dict[str, type] = {
     "speedup_high": float,
     "verdict": str,
     "margin": float,
+    "dispatched": str,
     "first_call_us": float,
     "peak_bytes": int,
     "bytes_moved": float,

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opbench.dispatch import REFERENCE
 from opbench.harness import machine
@@ -17,7 +17,7 @@ from opbench.harness.workers import WorkerDied, mark, run_in_worker
 from opbench.timing import rows
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.heat import Heat, Lane, heats_of
-from opbench.timing.marks import HARNESS_MARK, INPUTS_MARK, backend_mark
+from opbench.timing.marks import DISPATCH_MARK, HARNESS_MARK, INPUTS_MARK, backend_mark
 from opbench.timing.nvml import SharedGpuWarning
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import PlannedTiming
@@ -101,6 +101,10 @@ def _settle(heats: deque[Heat], lanes: dict[Lane, Row]) -> list[Row]:
 
 def _after_death(heats: deque[Heat], death: WorkerDied) -> list[Row]:
     if not heats:
+        return []
+    if death.mark == DISPATCH_MARK:  # some backend's loader or checker, which must not cost its rivals' rows
+        for index, heat in enumerate(list(heats)):
+            heats[index] = replace(heat, asks_dispatch=False)
         return []
     heat, row = heats[0], rows.failure(death.status, death.reason)
     rivals = [name for name in heat.backends if name != REFERENCE]
