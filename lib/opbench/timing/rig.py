@@ -52,7 +52,8 @@ class Rig:
     ) -> tuple[Samples, Conditions]:
         rule = StoppingRule(budget, baseline=baseline)
         contention = steady.Contention()
-        samples, conditions = sample(sources, rule, seed=seed, on_failure=on_failure), Conditions()
+        samples = sample(steady.settled(sources), rule, seed=seed, on_failure=on_failure)
+        conditions = Conditions()
         if contention.is_high():
             conditions.notes["busy_cpu"] = "threads had to wait for a core, which hurts threaded code most"
         return samples, conditions

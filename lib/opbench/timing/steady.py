@@ -3,14 +3,22 @@
 import contextlib
 import ctypes
 import functools
+import os
 import platform
+import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
+from opbench.harness import machine
+from opbench.timing.sampling import Source
+
 _BUSY_SHARE = 0.15
+MOST_RETAKES = 8  # for a source; one that goes on growing has a leak, and pays for it
+_GROWTH_BYTES = 1 << 20
+_GROWTH_FAULTS = 8
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -50,6 +58,44 @@ def steady_allocator() -> Iterator[None]:
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def settled(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """These sources, each taking a sample again if the heap grew during it.
+
+    glibc can need several calls with large tensors to find their places, more than a slow call's warm-up has.
+    """
+    growth = _Growth()
+    return {name: _Settled(source, growth) for name, source in sources.items()}
+
+
+class _Growth:
+    def __init__(self) -> None:
+        self.faults, self.resident = _page_faults(), machine.resident_bytes(os.getpid())
+
+    def since_last_asked(self) -> bool:
+        faults, self.faults = self.faults, _page_faults()
+        if self.faults - faults < _GROWTH_FAULTS:  # much cheaper to read than the size
+            return False
+        resident, self.resident = self.resident, machine.resident_bytes(os.getpid())
+        return self.resident - resident > _GROWTH_BYTES
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+class _Settled:
+    def __init__(self, source: Source, growth: _Growth) -> None:
+        self.source, self.growth, self.retakes = source, growth, 0
+        self.shortest_sample = source.shortest_sample
+
+    def measure(self, calls: int) -> float:
+        seconds = self.source.measure(calls)
+        while self.growth.since_last_asked() and self.retakes < MOST_RETAKES:
+            self.retakes += 1
+            seconds = self.source.measure(calls)
+        return seconds
 
 
 class Contention:
