@@ -1,6 +1,7 @@
 """The machine's description: hardware, package versions and memory."""
 
 import contextlib
+import functools
 import math
 import os
 import platform
@@ -12,6 +13,7 @@ import torch
 
 import opbench
 from opbench.harness.errors import UsageError
+from opbench.jit import BuildError, host_compiler
 
 _PACKAGES = ("triton", "numpy", "cuda-bindings", "nvidia-cuda-nvrtc", "external_accel", "papermill")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -50,7 +52,26 @@ def versions() -> dict[str, str]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
+    with contextlib.suppress(BuildError):
+        found["compiler"] = host_compiler.version()
+    if library := nvml():
+        with contextlib.suppress(library.NVMLError):
+            found["driver"] = library.nvmlSystemGetDriverVersion()
     return found
+
+
+@functools.cache
+def nvml() -> Any:
+    """The `pynvml` module, started. None without it, or without NVIDIA's driver."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
 
 
 def free_memory(device: str) -> int:

@@ -24,6 +24,10 @@ def find_compiler() -> tuple[str, ...]:
     raise BuildError("no C++ compiler was found: install g++, or set CXX")
 
 
+def version() -> str:
+    return _run("the compiler's test", [*find_compiler(), "--version"]).partition("\n")[0]
+
+
 def cpu_flags() -> list[str]:
     """Options that select the instruction set: this CPU's, unless OPBENCH_CPU_FLAGS says otherwise."""
     if (chosen := os.environ.get("OPBENCH_CPU_FLAGS")) is not None:
