@@ -1,6 +1,7 @@
 """The GPU clocks' logic, on a simulated card with streams, launch gaps and an L2 cache."""
 
 import contextlib
+import gc
 import os
 import types
 from collections import defaultdict
@@ -14,6 +15,7 @@ from opbench.timing.clocks import Repeat
 from opbench.timing.gpu import Gpu
 from opbench.timing.gpu_clocks import CannotCapture, DeviceClock, GraphClock, open_gpu_clock
 from opbench.timing.sampling import Samples
+from opbench.timing.work import Inputs
 
 US = 1e-6
 LAUNCH = 8 * US
@@ -24,6 +26,7 @@ class Card:
 
     l2_bytes = 1 << 20
     can_fence = True
+    graph_launch = LAUNCH
 
     def __init__(self):
         self.host = self.gate = 0.0
@@ -87,7 +90,7 @@ class Card:
             self.recording = None
 
         def replay():
-            self.host += LAUNCH
+            self.host += self.graph_launch
             for node in nodes:
                 self._run(*node)
 
@@ -162,6 +165,17 @@ def test_work_on_a_side_stream_counts(card, joins):
         GraphClock(card, Repeat(call))
 
 
+def test_a_spell_of_slow_fences_is_not_taken_for_a_side_stream(card):
+    spell = [50 * US, 0] * 5  # the fence around the work, then the one around nothing
+
+    def wait_for_all_streams():
+        Card.wait_for_all_streams(card)
+        card.free_at[0] += spell.pop(0) if spell else 0
+
+    card.wait_for_all_streams = wait_for_all_streams
+    assert not DeviceClock(card, Kernel(card, 10 * US)).notes
+
+
 def test_a_driver_that_cannot_fence_is_admitted(card):
     card.can_fence = False
     assert list(DeviceClock(card, Kernel(card, US)).notes) == ["side_streams_unchecked"]
@@ -171,6 +185,22 @@ def test_a_graph_rotates_its_inputs_so_that_no_call_finds_them_in_l2(card):
     clock = GraphClock(card, Kernel(card, 4 * US))
     assert clock.calls_in_one * Kernel.input_bytes >= 3 * card.l2_bytes
     assert [clock.measure(1) for _ in range(2)] == pytest.approx([4 * US] * 2)
+
+
+def test_a_graph_that_is_slow_to_launch_is_timed_without_its_launch(card):
+    card.graph_launch = 1000 * US
+    assert GraphClock(card, Kernel(card, 4 * US)).measure(1) == pytest.approx(4 * US)
+
+
+def test_no_garbage_is_collected_during_a_capture(card):
+    collecting = set()
+
+    def call():
+        if card.recording is not None:
+            collecting.add(gc.isenabled())
+
+    GraphClock(card, Repeat(call))
+    assert collecting == {False}
 
 
 def test_wall_time_counts_launches_and_waits_for_every_stream(card, monkeypatch):
@@ -234,6 +264,13 @@ def test_throttled_rounds_are_dropped_from_every_backend():
     assert samples.seconds["f"] == samples.seconds["g"] == [*range(8), 10]
     assert (conditions.dropped_rounds, conditions.sm_clock_mhz) == (2, 1980)
     assert "heat, low clock" in conditions.notes["throttled"]
+
+
+def test_throttling_is_read_under_either_of_nvidias_names(monkeypatch):
+    query = Nvml.nvmlDeviceGetCurrentClocksThrottleReasons
+    monkeypatch.delattr(Nvml, query.__name__)
+    monkeypatch.setattr(Nvml, "nvmlDeviceGetCurrentClocksEventReasons", query, raising=False)
+    assert "heat" in screened([(1980, 0x20)] * 8)[1].notes["throttled"]
 
 
 def test_a_card_that_throttles_throughout_is_flagged_and_still_gives_a_result():
@@ -303,6 +340,20 @@ def test_rows_name_their_clock_and_a_shared_card_warns(card, bench_on):
     assert rows.loc["mine", "cache"].to_dict() == {"device": "cold", "graph": "cold", "wall": "warm"}
     assert rows.loc["mine", "speedup"][["device", "graph"]].tolist() == pytest.approx([4, 4])
     assert set(rows["sm_clock_mhz"]) == {1980}
+
+
+def test_a_checked_call_starts_on_an_idle_device(card, bench_on, monkeypatch):
+    refill, busy = Inputs.refill, []
+    monkeypatch.setattr(Inputs, "refill", lambda *args: (card.launch(1000.0), refill(*args))[1])
+    proxy = doubling_op(card)
+
+    @proxy.register("mine")
+    def _(x):
+        busy.append(card.free_at[0] > card.host + 100)
+        return doubling(card, US)(x)
+
+    assert set(bench_on(proxy)["status"]) == {"ok"}
+    assert not any(busy)
 
 
 def test_a_graph_that_leaves_the_work_out_is_wrong(card, bench_on):

@@ -74,6 +74,7 @@ class Entrant:
     def _checked_call(self, problem: Problem, when: str) -> float:
         """The seconds that it took."""
         (call,) = self.work.calls(1)
+        self.rig.synchronize()  # the inputs are still being written, and the backend may use another stream
         with self.running(), Guard() as guard, native_only(self.rig.device):
             start = time.perf_counter()
             self.answer = call()

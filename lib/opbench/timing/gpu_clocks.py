@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opbench.harness.errors import describe_error
@@ -17,6 +17,7 @@ MOST_GRAPH_CALLS = 128
 
 _HOLD_GROWTH = 3
 _PROBES = 5
+_CONFIRMATIONS = 3  # hidden work shows every time, and a slow fence does not
 _HIDDEN_SHARE = 0.05
 _HIDDEN_SECONDS = 3e-6
 
@@ -60,17 +61,35 @@ def held_sample(
     return gpu.seconds_between(start, end), held
 
 
-class DeviceClock(Stopwatch):
-    """One call between two events, enqueued behind a hold so that gaps between launches do not count."""
+class _HeldClock(Stopwatch):
+    """Times what is enqueued behind a hold, so that gaps between launches do not count."""
 
     def __init__(self, gpu: Gpu, work: Work) -> None:
         super().__init__(work)
-        self.gpu, self.hold = gpu, SHORTEST_HOLD
-        self.waits_for_device = self.fenced = False
+        self.gpu, self.hold, self.waits_for_device = gpu, SHORTEST_HOLD, False
+
+    def _gapless(self, prepare: Callable[[], Sequence[Call]], fenced: bool = False) -> float:
+        hold = self.hold
+        while True:  # a busy host may be late: such a sample has a gap in it, and is taken again
+            seconds, held = held_sample(self.gpu, prepare(), hold, fenced=fenced)
+            if held or self.waits_for_device:
+                return seconds
+            if hold >= LONGEST_HOLD:
+                self.notes["launch_gaps"] = "it outlasted the hold on the stream, so launch gaps count"
+                return seconds
+            hold *= _HOLD_GROWTH
+
+
+class DeviceClock(_HeldClock):
+    """One call between two events."""
+
+    def __init__(self, gpu: Gpu, work: Work) -> None:
+        super().__init__(gpu, work)
+        self.fenced = False
         self._find_hold()
         if not gpu.can_fence:
             self.notes["side_streams_unchecked"] = "this driver cannot fence streams: trust the wall clock"
-        elif self._has_hidden_work():
+        elif all(self._has_hidden_work() for _ in range(_CONFIRMATIONS)):
             self.fenced = True
             self.notes["side_stream"] = "it works on another stream, so all streams were fenced and counted"
 
@@ -78,15 +97,7 @@ class DeviceClock(Stopwatch):
         return self._seconds(self.work, self.fenced)
 
     def _seconds(self, work: Work, fenced: bool) -> float:
-        hold = self.hold
-        while True:  # a busy host may be late: such a sample has a gap in it, and is taken again
-            seconds, held = held_sample(self.gpu, work.calls(1), hold, fenced=fenced)
-            if held or self.waits_for_device:
-                return seconds
-            if hold >= LONGEST_HOLD:
-                self.notes["launch_gaps"] = "it outlasted the hold on the stream, so launch gaps count"
-                return seconds
-            hold *= _HOLD_GROWTH
+        return self._gapless(lambda: work.calls(1), fenced)
 
     def _find_hold(self) -> None:
         while not held_sample(self.gpu, self.work.calls(1), self.hold)[1]:
@@ -105,12 +116,11 @@ class DeviceClock(Stopwatch):
         return (fenced - plain) - (fence_alone - empty) > _HIDDEN_SHARE * plain + _HIDDEN_SECONDS
 
 
-class GraphClock(Stopwatch):
+class GraphClock(_HeldClock):
     """Many calls replayed as one graph. Each reads its own copy of the inputs, so none finds them in L2."""
 
     def __init__(self, gpu: Gpu, work: Work) -> None:
-        super().__init__(work)
-        self.gpu = gpu
+        super().__init__(gpu, work)
         eager = DeviceClock(gpu, work)
         if eager.waits_for_device:
             raise CannotCapture("it waits for the device", attempted=False)
@@ -122,15 +132,19 @@ class GraphClock(Stopwatch):
         self.calls_in_one = max(1, math.ceil(min(by_size, by_time, MOST_GRAPH_CALLS)))
         calls = work.calls(self.calls_in_one, rotate=True)
         try:
-            self._replay, result = gpu.capture(calls[0], calls)
+            with no_collection():  # freeing an old graph or kernel would invalidate the capture
+                self._replay, result = gpu.capture(calls[0], calls)
         except Exception as error:
             raise CannotCapture(describe_error(error), attempted=True) from error
         # A live autograd graph would tie the inputs' gradients to the capture's stream in later calls.
         self._result = map_tensors(lambda tensor: tensor.detach(), result)
 
     def measure(self, calls: int) -> float:
+        return self._gapless(self._prepare) / self.calls_in_one
+
+    def _prepare(self) -> list[Call]:
         self.work.calls(self.calls_in_one, rotate=True)  # puts back what the last replay changed in place
-        return held_sample(self.gpu, [self._replay], SHORTEST_HOLD)[0] / self.calls_in_one
+        return [self._replay]
 
     def replay(self) -> Any:
         self.measure(1)

@@ -1,7 +1,6 @@
 """Watch a card's clock, throttling and other users through NVML. Only ever reads."""
 
 import contextlib
-import functools
 import os
 import statistics
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opbench.harness import machine
 from opbench.timing.sampling import Samples
 from opbench.timing.statistics import FEWEST_FOR_RANKS
 
@@ -17,6 +17,8 @@ from opbench.timing.statistics import FEWEST_FOR_RANKS
 _POWER_CAP = 0x4
 _SLOWDOWNS = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 _LOWEST_CLOCK_SHARE = 0.75
+# Older drivers have only the second, and CUDA 14 is to remove it.
+_REASON_QUERIES = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 
 
 class SharedGpuWarning(UserWarning):
@@ -51,7 +53,7 @@ class Monitor:
     @classmethod
     def of_current_device(cls) -> "Monitor":
         uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-        return cls(_load_nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+        return cls(machine.nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
 
     def _ask(self, function: Callable[..., Any], *args: Any) -> Any:
         with contextlib.suppress(self.nvml.NVMLError):  # many queries are unsupported under MIG or a VM
@@ -62,8 +64,12 @@ class Monitor:
         if self.handle is None:
             return
         clock = self._ask(self.nvml.nvmlDeviceGetClockInfo, self.handle, self.nvml.NVML_CLOCK_SM)
-        reasons = self._ask(self.nvml.nvmlDeviceGetCurrentClocksThrottleReasons, self.handle)
-        self.readings.append(Reading(clock, reasons or 0) if clock else None)
+        self.readings.append(Reading(clock, self._reasons()) if clock else None)
+
+    def _reasons(self) -> int:
+        queries = (getattr(self.nvml, name) for name in _REASON_QUERIES if hasattr(self.nvml, name))
+        answers = (self._ask(query, self.handle) for query in queries)
+        return next((answer for answer in answers if answer is not None), 0)
 
     def _other_processes(self) -> int:
         if self.handle is None:
@@ -107,16 +113,3 @@ def _throttling(reading: Reading | None, floor: float) -> set[str]:
         return set()
     causes = {cause for bit, cause in _SLOWDOWNS.items() if reading.reasons & bit}
     return causes or ({"low clock"} if reading.sm_clock_mhz < floor else set())
-
-
-@functools.cache
-def _load_nvml() -> Any:
-    try:
-        import pynvml
-    except ImportError:
-        return None
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    return pynvml
