@@ -1,4 +1,5 @@
 import ctypes
+import importlib.util
 import linecache
 import os
 import signal
@@ -137,6 +138,22 @@ def test_a_backend_added_to_a_builtin_reaches_a_fresh_process(monkeypatch):
     ops.rmsnorm.register("mine")(lambda x, weight, eps: x * weight)
     report = opbench.check(ops.rmsnorm, backends="mine", dtypes="float32", only="base")
     assert set(report.frame.status) == {"wrong"}
+
+
+def test_a_module_that_is_not_on_the_path_reaches_a_fresh_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
+    (tmp_path / "mine.py").write_text(
+        "import opbench\n"
+        "def helper(x): return x + 1\n"
+        "@opbench.op()\n"
+        "def following(x): return helper(x)\n"
+        "def job(op): yield op(1)\n"
+    )
+    spec = importlib.util.spec_from_file_location("loaded_by_path", tmp_path / "mine.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    assert list(run_in_worker(module.job, module.following, timeout=120)) == [2]
 
 
 def test_a_job_that_cannot_be_sent_says_what_to_do(monkeypatch):

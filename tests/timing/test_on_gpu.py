@@ -1,15 +1,11 @@
 """What the stand-in cannot show. These need a card."""
 
-import sys
-
-import cloudpickle
 import pytest
 import torch
 
 import opbench
 
 pytestmark = pytest.mark.gpu
-cloudpickle.register_pickle_by_value(sys.modules[__name__])  # a fresh worker cannot import a test module
 
 
 def inputs(dtype, device, size=1 << 24):
@@ -38,6 +34,7 @@ def test_all_clocks_run_forward_and_backward():
     rows = rows_of(sine, directions=["forward", "forward+backward"])
     assert set(rows["status"]) == {"ok"}, rows["reason"].tolist()
     assert len(rows) == 12 and not rows["suspect"].any()
+    assert not rows["flags"].str.contains("side_stream|launch_gaps").any(), rows["note"].tolist()
     assert (rows["peak_bytes"] >= 4 << 24).all()
 
 

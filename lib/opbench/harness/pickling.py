@@ -4,6 +4,7 @@ import importlib
 import io
 import linecache
 import sys
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -13,7 +14,12 @@ from opbench.dispatch import REFERENCE, Backend, OpsProxy
 
 def dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    registered = cloudpickle.list_registry_pickle_by_value()
+    try:
+        _Pickler(buffer).dump(value)
+    finally:
+        for name in cloudpickle.list_registry_pickle_by_value() - registered:
+            cloudpickle.unregister_pickle_by_value(sys.modules[name])
     return buffer.getvalue()
 
 
@@ -24,14 +30,23 @@ class _Pickler(cloudpickle.Pickler):
         jit = sys.modules.get("triton.runtime.jit")
         if jit and isinstance(value, jit.JITFunction):
             return _reduce_triton_kernel(value)
+        if isinstance(value, (FunctionType, type, ModuleType)):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            if home != "__main__" and home in sys.modules and not _on_the_path(home):
+                cloudpickle.register_pickle_by_value(sys.modules[home])
         return super().reducer_override(value)
 
 
+def _on_the_path(module: str) -> bool:
+    """False for one that was loaded from its file's path, as pytest may do: a worker cannot import it."""
+    package = module.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+
+
 def _importable(value: Any, module: str, name: str) -> bool:
-    home = sys.modules.get(module)
-    return (
-        module != "__main__" and bool(getattr(home, "__spec__", None)) and getattr(home, name, None) is value
-    )
+    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not value:
+        return False
+    return _on_the_path(module)
 
 
 def _imported(module: str, name: str) -> Any:
