@@ -26,7 +26,8 @@ jobs:
           CHOSEN: ${{ vars.OPBENCH_HOME }}
         run: |
           home=${CHOSEN:-$HOME/opbench-nightly}
-          mkdir -p "$home/results" "$home/venv"
+          mkdir -p "$home/results"
+          test -x "$home/venv/bin/pip" || python3 -m venv "$home/venv"  # it refuses to work through a link
           ln -s "$home/venv" .venv
           touch "$RUNNER_TEMP/began"
           echo "RESULTS=$home/results" >> "$GITHUB_ENV"
