@@ -46,15 +46,39 @@ def test_the_gpu_report_needs_little_but_torch(project):
     assert "rehearsal" in (project.results / "report.html").read_text()
 
 
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
 @pytest.mark.slow
-def test_a_wheel_runs_outside_the_checkout(project):
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_runs_the_bundled_suite(project, source):
     site = project.folder / "site"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True
-    )
-    env = {"PYTHONPATH": os.fspath(site)}
-    assert "validation-rope" in project.run("run", "--dry-run", **env)[1]
-    file = project.params(ops="rmsnorm", backends=["cpp", "cuda_inline"], dtypes="float32")
-    code, output = project.run("run", file, **env)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
+    subprocess.run([*install, source(project.folder)], check=True)
+    env = project.env | {"PYTHONPATH": os.fspath(site)}
+    # The whole suite takes minutes, so it is stopped once it has shown that it works.
+    with subprocess.Popen([site / "bin/opbench", "run"], cwd=project.folder, env=env) as process:
+
+        def has_passing_checks():
+            assert process.poll() is None
+            return any("ok" in set(opbench.load_run(run).checks["status"]) for run in project.runs())
+
+        try:
+            project.wait_for(has_passing_checks)
+        finally:
+            process.terminate()
+    meta = opbench.load_run(project.results / "latest").meta
+    assert (meta["params_file"], meta["params"]["ops"]) == ("quick", ["rmsnorm", "silu_and_mul", "rope"])
+
+    file = project.params(ops="rmsnorm", backends=["cpp", "cuda_inline"], dtypes="float32", backward=False)
+    code, output = project.run("run", file, PYTHONPATH=env["PYTHONPATH"])
     assert code == 0, output
     assert str(site) in (project.results / "latest/notebooks/report.ipynb").read_text()

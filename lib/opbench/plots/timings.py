@@ -187,12 +187,13 @@ def _flops(axes: Axes, rows: pd.DataFrame) -> None:
     for name, slope in slopes.items():
         if not name or slope > 1.2 * slopes[""]:
             axes.plot(across, np.fmin(across * slope, peak), **_CEILING)
-            text = f"{format_number(slope * 1e3)} GB/s"
-            axes.annotate(
-                text,
-                (span[0], span[0] * slope),
-                (2, -9),
+            knee = peak / slope if peak > 0 else ridge
+            axes.annotate(  # outside the pair of lines, so that neither runs through it
+                f"{format_number(slope * 1e3)} GB/s",
+                (knee, knee * slope) if name else (span[0], span[0] * slope),
+                (-10, 0) if name else (2, -9),
                 textcoords="offset points",
+                ha="right" if name else "left",
                 size=8,
                 color=style.MUTED,
             )
