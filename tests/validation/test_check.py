@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import opbench
 from opbench.harness.errors import UsageError
 from opbench.harness.targets import resolve_targets
-from opbench.validation import CHECK_KEY, CheckOptions, plan_checks, probes
+from opbench.validation import CHECK_KEY, CheckOptions, budget, gpu_probes, plan_checks
 
 
 def inputs(dtype, device, rows=8, cols=64):
@@ -51,7 +51,7 @@ def wrong_past_column_40(x):
 def test_a_failure_comes_shrunk_located_and_saved(check):
     report = check(square, wrong_past_column_40, only="shape.long")
     row = report.failures.iloc[0]
-    assert (row["shape"], row.shrunk_shape) == ("rows=8 cols=4104", "rows=1 cols=64")
+    assert (row["shape"], row.shrunk_shape) == ("rows=8 cols=4104", "rows=1 cols=41")
     assert "within [:, 40:4104]" in row["where"]
     saved = torch.load(row.artifact)
     assert torch.equal(wrong_past_column_40(*saved["args"]), saved["actual"])
@@ -73,7 +73,7 @@ def test_the_printed_command_reproduces_the_failure(tmp_path):
     words = shlex.split(report.failures.reproduce.iloc[0])
     done = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 1, done.stderr
-    assert "n=34" in done.stdout
+    assert "n=21" in done.stdout
 
 
 def test_a_segfault_is_a_row_and_the_rest_runs(check):
@@ -84,7 +84,7 @@ def test_a_segfault_is_a_row_and_the_rest_runs(check):
     assert set(report.failures.status) == {"crashed"}
     row = report.failures.iloc[-1]
     assert "SIGSEGV" in row.reason
-    assert row.shrunk_shape in ("rows=32 cols=1", "rows=34 cols=1")
+    assert row.shrunk_shape == "rows=31 cols=1"
     assert len(torch.load(row.artifact)["args"][0]) > 30
     assert rows_of(report).set_index("probe").status["contract.stale"] == "ok"
 
@@ -131,6 +131,16 @@ def test_a_check_in_which_nothing_ran_is_no_pass(check):
     assert not report.ok
     assert "NOT CHECKED" in report.summary()
     assert "declined: only on Tuesdays" in set(rows_of(report, "picky").reason)
+
+
+def test_agreeing_on_empty_tensors_alone_is_no_pass(check):
+    def all_nan(x):
+        return (-1 - x.abs()).log()
+
+    report = check(all_nan, square, only=["base", "shape"])
+    assert set(rows_of(report).query("status == 'ok'").probe) == {"shape.empty"}
+    assert not report.ok
+    assert "base, float32: outside the domain: the reference makes a NaN" in report.summary()
 
 
 def test_a_proxy_of_someone_elses(check):
@@ -275,9 +285,24 @@ def test_refusing_a_second_backward_is_a_skip(check):
 
 def test_a_random_reference_is_matched_draw_for_draw(check):
     def dropout(x):
-        return x * (torch.rand(x.shape, dtype=torch.float32) > 0.5)
+        return x * (torch.rand(x.shape) > 0.5)
 
-    assert check(dropout, lambda x: dropout(x), only=["base", "contract"]).ok
+    report = check(dropout, lambda x: dropout(x), only=["base", "contract"])
+    assert report.ok
+    assert "draws random numbers" in report.summary()
+
+
+def test_a_shape_that_would_time_out_is_skipped_unless_it_was_asked_for(check, monkeypatch):
+    def by_columns(x):
+        return torch.stack([column * column for column in x.unbind(1)], 1)
+
+    monkeypatch.setattr(budget, "TIME_SHARE", 1e-9)
+    options = {"backends": "candidate", "isolate": False}
+    report = check(square, by_columns, only=["base", "shape.long"], **options)
+    assert report.ok
+    assert report.frame.reason.str.startswith("over the time budget").tolist() == [False, True, True]
+    asked = check(square, by_columns, only=["base", "shape.long"], shapes={"cols": [64, 200]}, **options)
+    assert set(asked.frame.status) == {"ok"}
 
 
 def test_a_quadratic_reference_stays_within_the_memory_budget(check):
@@ -352,7 +377,7 @@ def test_the_huge_probe_grows_past_its_threshold(monkeypatch):
     def wraps_around(x):
         return square(x.flatten()[torch.arange(x.numel()) % 2**16].view(x.shape))
 
-    monkeypatch.setattr(probes, "HUGE_ELEMENTS", 2**16)
+    monkeypatch.setattr(gpu_probes, "HUGE_ELEMENTS", 2**16)
     options = CheckOptions(device="cpu", dtypes="bfloat16")
     for candidate, faulty in ((square, False), (wraps_around, True)):
         (target,) = resolve_targets(square, candidate, inputs=inputs)

@@ -1,5 +1,7 @@
 """One planted fault of each kind. Each must be found by the probe, and for the cause, that is stated."""
 
+import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -253,7 +255,7 @@ _workspace = torch.empty(8, 64)
 
 @fault(product, two_matrices, "contract.stale", "aliasing")
 def returns_its_workspace(a, b):
-    return torch.mul(a, b, out=_workspace)
+    return torch.mul(a.detach(), b.detach(), out=_workspace)
 
 
 @fault(lambda x: x.amax(-1), matrix, "values.nan", "lost NaN")
@@ -409,6 +411,91 @@ def rejects_an_empty_batch(a, b):
 def one_element_in_a_million(a, b):
     out = (a * b).flatten()
     return out.index_fill(0, torch.arange(len(out))[2**19 :: 2**19], 7.0).view(a.shape)
+
+
+def guarded_softmax(x):
+    dead = x.isneginf().all(-1, keepdim=True)
+    return x.masked_fill(dead, 0).softmax(-1).masked_fill(dead, 0)
+
+
+@fault(guarded_softmax, matrix, "values.masked", "non-finite")
+def no_guard_for_a_masked_row(x):
+    return x.softmax(-1)
+
+
+@fault(lambda a, b: torch.logaddexp(a, b).exp(), two_matrices, "values.masked", "non-finite")
+def no_guard_when_both_are_masked(a, b):
+    peak = torch.maximum(a, b).detach()
+    return peak.exp() * ((a - peak).exp() + (b - peak).exp())
+
+
+@fault(lambda x: x.amax(-1).detach(), matrix, "values.nan", "lost NaN")
+def loses_nan_between_blocks(x):
+    return functools.reduce(torch.fmax, (block.amax(-1) for block in x.detach().split(256, -1)))
+
+
+@fault(in_float32(lambda x: x.norm(dim=-1, keepdim=True).detach()), matrix, "shape.odd", "bias", "bfloat16")
+def truncates_one_column(x):
+    exact = x.detach().float().norm(dim=-1, keepdim=True)
+    return (exact.view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+
+_kept = {}
+
+
+@fault(product, matrix_and_vector, "contract.stale", "value")
+def backward_caches_the_weight(x, weight):
+    _, old = _kept.setdefault(weight.data_ptr(), (weight, weight.detach().clone()))
+    return with_backward(torch.mul, lambda ctx, grad, x, _: (grad * old, (grad * x).sum(0)))(x, weight)
+
+
+@fault(lambda a, b: a.data.add_(b.data), two_matrices, "layout.offset", "mutation")
+def in_place_and_past_the_end(a, b):
+    if a.storage_offset():
+        a.data.as_strided([1], [1], a.storage_offset() + a.numel()).zero_()
+    return a.data.add_(b.data)
+
+
+@fault(product, two_matrices, "contract.state", "global state")
+def resets_the_default_dtype(a, b):
+    torch.set_default_dtype(torch.float32)
+    return a * b
+
+
+@fault(product, two_matrices, "contract.state", "global state")
+def flushes_subnormals_from_now_on(a, b):
+    torch.set_flush_denormal(True)
+    return a * b
+
+
+def dropout(x, generator=None):
+    return x * (torch.rand(x.shape, generator=generator) > 0.1) / 0.9
+
+
+@fault(dropout, matrix, "base", "value")
+def dropout_forgets_to_scale(x):
+    return dropout(x) * 0.9
+
+
+@fault(lambda x: dropout(x, torch.Generator().manual_seed(3)), matrix, "base", "value")
+def seeded_dropout_forgets_to_scale(x):
+    return dropout(x, torch.Generator().manual_seed(3)) * 0.9
+
+
+@fault(torch.sin, matrix, "gradient.twice", "error")
+def trips_over_what_it_freed(x):
+    return with_backward(torch.sin, lambda ctx, grad, x: grad * ctx.kept.pop().cos())(x)
+
+
+@dataclasses.dataclass
+class Moments:
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+
+@fault(lambda x: Moments(x.mean(-1), variance(x)), matrix, "base", "value")
+def one_field_of_a_dataclass(x):
+    return Moments(x.mean(-1), x.var(-1))
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -11,12 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opbench
+from opbench.harness.cases import Case
 from opbench.validation import Expected, with_gradients
 from opbench.validation.arguments import copy_tensors, same_bits
 from opbench.validation.layouts import LAYOUTS
 from opbench.validation.measures import size_of
+from opbench.validation.pace import Pace
 from opbench.validation.shrinking import shrink
-from opbench.validation.values import VALUES
+from opbench.validation.values import VALUES, masked_row
 
 shapes = st.lists(st.integers(1, 5), max_size=4)
 floats = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -48,7 +50,7 @@ def test_value_changes_keep_shape_dtype_and_their_input(shape, dtype, probe):
     assert (changed.shape, changed.dtype) == (tensor.shape, tensor.dtype)
     assert torch.equal(tensor, numbers(shape, dtype))
     assert changed.isnan().sum() == (kind == "nan")
-    assert kind == "nan" or changed.isfinite().any(-1).all()
+    assert kind == "nan" or change is masked_row or changed.isfinite().any(-1).all()
     assert kind in ("nan", "masked") or changed.isfinite().all()
 
 
@@ -62,7 +64,19 @@ def test_chunked_sizes_agree_with_the_whole(count):
 def test_shrinking_keeps_the_failure_and_drops_what_is_idle(threshold, extra, idle):
     shrunk = shrink({"rows": idle, "cols": threshold + extra}, lambda shape: shape["cols"] >= threshold)
     assert shrunk["rows"] == 1
-    assert threshold <= shrunk["cols"] <= min(threshold + extra, 4 * threshold + 8)
+    assert shrunk["cols"] == threshold
+
+
+@pytest.mark.parametrize(("warm_seconds", "too_slow"), [(1.0, True), (0.01, False)])
+def test_a_slow_first_call_is_timed_again_before_it_rules_out_a_shape(warm_seconds, too_slow):
+    def case(cols):
+        return Case("op", "float32", "cpu", {"rows": 8, "cols": cols}, {})
+
+    pace = Pace(lambda case: warm_seconds)
+    pace.record(case(10), 0.0001)
+    pace.record(case(1000), 1.0)
+    assert not pace.exceeds(case(2000), budget=4)
+    assert pace.exceeds(case(8000), budget=4) == too_slow
 
 
 def test_expected_judges_results_that_its_caller_computed():

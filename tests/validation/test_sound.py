@@ -166,6 +166,19 @@ def attention_normalised_last(q, k, v):
     return (weights @ up(v) / weights.sum(-1, keepdim=True)).to(q.dtype)
 
 
+def causal_attention(q, k, v):
+    future = torch.arange(len(k)) > torch.arange(len(k) - len(q), len(k))[:, None]
+    return ((up(q) @ up(k).T).masked_fill(future, -math.inf).softmax(-1) @ up(v)).to(q.dtype)
+
+
+@sound(causal_attention, attention_inputs)
+def attention_that_skips_masked_blocks(q, k, v):
+    """A NaN in the last value reaches every row of the reference, as zero times NaN."""
+    half, wide = len(q) // 2, [up(t) for t in (q, k, v)]
+    early = causal_attention(*(t[:half] for t in wide))
+    return torch.cat([early, causal_attention(wide[0][half:], *wide[1:])]).to(q.dtype)
+
+
 @sound(lambda x: up(x).cumsum(-1).to(x.dtype), matrix)
 def cumsum_in_two_halves(x):
     left, right = up(x).tensor_split(2, -1)

@@ -54,13 +54,23 @@ def require_untouched(
             raise Fault(
                 "mutation", f"{by} overwrites {name}, which the reference leaves alone", excess=changed
             )
-    written = {_address(given[name]) for name in exempt}
+    _require_surroundings_untouched(given, originals, by, exempt)
+
+
+def _require_surroundings_untouched(
+    given: Mapping[str, Tensor], originals: Mapping[str, Tensor], by: str, written: Collection[str]
+) -> None:
     for name, tensor in given.items():
-        if tensor.layout != torch.strided or tensor.untyped_storage().nbytes() == tensor.nbytes:
+        if not address(tensor) or tensor.untyped_storage().nbytes() == tensor.nbytes:
             continue
-        if _address(tensor) not in written and not torch.equal(
-            storage_bytes(tensor), storage_bytes(originals[name])
-        ):
+        now, before = storage_bytes(tensor), storage_bytes(originals[name])
+        if now.shape != before.shape or torch.equal(now, before):  # resized, or cloned for autograd
+            continue
+        changed = now != before
+        for other in written:
+            if address(given[other]) == address(tensor):
+                _bytes_of(given[other], changed).fill_(False)
+        if changed.any():
             raise Fault("mutation", f"{by} writes outside {name}, into the tensor that it is a view of")
 
 
@@ -73,27 +83,28 @@ def require_no_new_aliases(run: Pass, reference: Pass, *, exempt: Collection[str
 
 def _aliases(run: Pass) -> list[tuple[str, str]]:
     outputs = {
-        name: value for name, value in run.returned.items() if isinstance(value, Tensor) and _address(value)
+        name: value for name, value in run.returned.items() if isinstance(value, Tensor) and address(value)
     }
     inputs = run.arguments.tensors
-    pairs = [(a, b) for a in outputs for b in inputs if _address(outputs[a]) == _address(inputs[b])]
+    pairs = [(a, b) for a in outputs for b in inputs if address(outputs[a]) == address(inputs[b])]
     # Outputs may be disjoint parts of one allocation, so for them sharing a storage is not enough.
     return pairs + [(a, b) for a, b in combinations(outputs, 2) if _overlap(outputs[a], outputs[b])]
 
 
-def _address(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else 0
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    if _address(a) != _address(b):
+    if address(a) != address(b):
         return False
     marks = torch.zeros(a.untyped_storage().nbytes(), dtype=torch.bool, device=a.device)
+    _bytes_of(a, marks).fill_(True)
+    return bool(_bytes_of(b, marks).any())
 
-    def bytes_of(tensor: Tensor) -> Tensor:
-        size = tensor.element_size()
-        strides = [stride * size for stride in tensor.stride()]
-        return marks.as_strided([*tensor.shape, size], [*strides, 1], tensor.storage_offset() * size)
 
-    bytes_of(a).fill_(True)
-    return bool(bytes_of(b).any())
+def _bytes_of(tensor: Tensor, marks: Tensor) -> Tensor:
+    """Of `marks`, which has one for each byte of the storage, those that `tensor` covers."""
+    size = tensor.element_size()
+    strides = [stride * size for stride in tensor.stride()]
+    return marks.as_strided([*tensor.shape, size], [*strides, 1], tensor.storage_offset() * size)

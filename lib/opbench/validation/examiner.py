@@ -14,26 +14,22 @@ import torch
 from opbench import jit
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
-from opbench.harness import machine
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error, shorten
 from opbench.harness.targets import Target
 from opbench.harness.workers import mark
 from opbench.validation import evidence
 from opbench.validation.arguments import Arguments
-from opbench.validation.footprint import Footprint
+from opbench.validation.budget import Budget
 from opbench.validation.plan import CheckOptions, PlannedCheck, matches
-from opbench.validation.probes import PROBES
+from opbench.validation.probes import PROBES, plain
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.shrinking import shrink
-from opbench.validation.trial import IN_BACKEND, IN_REFERENCE, Trial
+from opbench.validation.trial import IN_BACKEND, Trial
 
 Row = dict[str, Any]
 
 EMULATED_PROGRAMS = {"quick": 40, "full": 300}
-MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
-MAX_OPERATIONS = 20_000
-_BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
 
 
 @dataclass
@@ -49,12 +45,14 @@ def examine(
     """(row, final). A failure is sent before it is shrunk, in case shrinking kills the process."""
     examiner = Examiner(target, checks[0].backend, checks[0].case.device, options)
     for planned in checks:
-        if reason := examiner.unavailable or examiner.over_budget(planned, planned.case):
+        if reason := examiner.unavailable or examiner.budget.refusal(planned, planned.case):
             kind = "unavailable" if examiner.unavailable else ""
             yield {"status": "skipped", "reason": shorten(reason), "kind": kind}, True
             continue
         outcome = examiner.run(planned.probe, planned.case)
         row = examiner.row(planned, outcome)
+        if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
+            examiner.budget.pace.record(planned.case, outcome.trial.backend_seconds)
         if row["status"] in ("wrong", "error"):
             yield row, False
             if examiner.device_is_usable():
@@ -87,7 +85,7 @@ class Examiner:
             raise UsageError(f"the rule of {target.name} must be an opbench.Rule, not {self.rule!r}")
         self.needs_emulation = self.backend.devices == ("cuda",) and not torch.cuda.is_available()
         self._kernel, self.unavailable = self._load()
-        self._footprints: dict[str, Footprint] = {}
+        self.budget = Budget(self.proxy, options, lambda case: self.run("base", case).trial.backend_seconds)
         self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
@@ -103,28 +101,6 @@ class Examiner:
             return None, reason
         kernel = self.backend.resolve()
         return kernel, "" if kernel else f"unavailable: {self.backend.failure}"
-
-    def over_budget(self, planned: PlannedCheck, case: Case) -> str:
-        if all(size <= self.target.dimensions[name] for name, size in case.shape.items()):
-            return ""
-        mark(IN_REFERENCE)
-        if (variant := label(case.variant)) not in self._footprints:
-            self._footprints[variant] = Footprint(self.proxy, case)
-        footprint = self._footprints[variant]
-        asked_for = planned.probe == "shape.given" or (self.options.only is not None and self.options.shapes)
-        limit = machine.free_memory(case.device) // _BYTES_PER_ELEMENT
-        if not asked_for:
-            usual = footprint.largest_tensor(self.target.dimensions)
-            limit = min(limit, int(max(MAX_ELEMENTS[torch.device(case.device).type], 2 * usual)))
-            if footprint.operations(case.shape) > MAX_OPERATIONS:
-                return (
-                    f"over the budget: the reference would loop over more than {MAX_OPERATIONS:,} operations"
-                )
-        if (elements := footprint.largest_tensor(case.shape)) > limit:
-            return (
-                f"over the memory budget: a tensor of about {elements:,.0f} elements; the limit is {limit:,}"
-            )
-        return ""
 
     def _call(self, *args: Any) -> Any:
         if reason := self.backend.declines(args, {}):
@@ -145,11 +121,11 @@ class Examiner:
             poison=not self.backend.compiles_per_shape,  # the mode that poisons would change what is compiled
             before_call=before_call,
         )
-        budget = None if options.only is not None and options.shapes else EMULATED_PROGRAMS[options.level]
+        programs = None if options.only is not None and options.shapes else EMULATED_PROGRAMS[options.level]
         fault, emulation = None, None
         with contextlib.ExitStack() as stack:
             if case.device == "cpu":
-                emulation = stack.enter_context(jit.emulate(budget))
+                emulation = stack.enter_context(jit.emulate(programs))
             else:
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -227,7 +203,7 @@ class Examiner:
         if key not in self._reruns:
             if len(self._reruns) > 256:
                 self._reruns.clear()
-            usable = self.device_is_usable() and not self.over_budget(planned, case)
+            usable = self.device_is_usable() and not self.budget.refusal(planned, case)
             self._reruns[key] = self.run(planned.probe, case).fault if usable else None
         return self._reruns[key]
 

@@ -96,6 +96,12 @@ def scalar_expanded(tensor: Tensor) -> Tensor:
     return tensor.new_full((), 1.5).expand(tensor.shape)
 
 
+def laid_out(layout: Layout, tensor: Tensor) -> Tensor:
+    """`tensor` itself where the layout does not apply."""
+    result = layout(tensor) if tensor.layout == torch.strided else None
+    return tensor if result is None else result
+
+
 LAYOUTS: dict[str, dict[str, Layout]] = {
     "transposed": {
         "transposed": transposed,

@@ -81,6 +81,7 @@ def shows_bias(tensor: Tensor) -> bool:
     """Errors are shared along rows and columns, so a mean needs many of both. In float32 none will do."""
     if tensor.element_size() != 2 or tensor.numel() < BIAS_ELEMENTS:
         return False
+    tensor = tensor.squeeze()
     return tensor.ndim == 1 or (tensor.shape[-1] >= 16 and tensor.numel() // tensor.shape[-1] >= BIAS_ROWS)
 
 

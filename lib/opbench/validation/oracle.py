@@ -15,7 +15,7 @@ from opbench.validation.arguments import Arguments, is_real, same_bits
 from opbench.validation.measures import Size, size_of
 from opbench.validation.noise import Jitter, NarrowestArithmetic, Rerounding, unit_roundoff
 from opbench.validation.passes import Pass, Results, detached
-from opbench.validation.promotion import in_float64, widen
+from opbench.validation.promotion import DrawsRandomNumbers, in_float64, widen
 from opbench.validation.rule import OutsideDomain
 
 MakeUpstream = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -24,6 +24,7 @@ FLOAT64 = "float64"
 PROMOTED = "float64, with the reference's float32 steps promoted"
 FLOAT32 = "float32: the reference does not run in float64"
 ITSELF = "the reference itself"
+RANDOM = "the reference itself: it draws random numbers, and a backend must draw the same"
 
 _LINEAR_NOISE = 2.0**-40  # far above float64's rounding, far below any curvature
 
@@ -89,6 +90,9 @@ class Oracle:
     @cached_property
     def exact(self) -> Results:
         """The best results that this reference can give. `name` then says how they were made."""
+        if any("random state" in changed for changed in self.changes_state):
+            self.name = RANDOM
+            return self.usual
         for dtype in (torch.float64, torch.float32) if self.precise else ():
             if dtype == torch.float32 and self._storage_dtype is None:
                 break
@@ -97,6 +101,9 @@ class Oracle:
                 results, promoted = self._rerun()
             except OutsideDomain:
                 raise
+            except DrawsRandomNumbers:  # from a generator of its own
+                self.name = RANDOM
+                break
             except Exception:  # whatever stops it in this dtype, the next may do
                 continue
             if _shapes(results) == _shapes(self.usual):
@@ -180,6 +187,31 @@ class Oracle:
                 )
             if name in self._rerounded[run]:
                 yield self._rerounded[run][name]
+
+    def ignores_nan(self, name: str) -> Tensor | None:
+        """Where this result is the same whatever number stands in place of the inputs' NaN.
+
+        The reference may still give NaN there, as zero times NaN. A kernel may skip what a mask rules out.
+        """
+        runs = [results.get(name) for results in self._with_stand_ins]
+        if not runs or not all(
+            isinstance(run, Tensor) and run.shape == self.usual[name].shape for run in runs
+        ):
+            return None
+        return runs[0].isfinite() & (runs[0] == runs[1]) & (runs[0] == runs[2])
+
+    @cached_property
+    def _with_stand_ins(self) -> list[Any]:
+        names = [name for name in self.arguments.reals() if self.arguments.tensors[name].isnan().any()]
+
+        def run(number: float) -> Results:
+            given = self.arguments.map(lambda tensor: tensor.masked_fill(tensor.isnan(), number), names)
+            return Oracle(self.reference, given).usual
+
+        try:
+            return [run(number) for number in (-1e4, 0.5, 1e4)] if names else []
+        except OutsideDomain:
+            return []
 
     @cached_property
     def _arithmetic_dtype(self) -> torch.dtype:

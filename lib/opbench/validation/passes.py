@@ -1,5 +1,6 @@
 """One call of a function, and its backward, with a name for every result."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ def named_leaves(value: Any, name: str = "output") -> Results:
     """Lists, tuples and named tuples all count as sequences: callers unpack them alike."""
     if isinstance(value, Mapping):
         items: Any = value.items()
+    elif dataclasses.is_dataclass(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, (list, tuple)):
         items = enumerate(value)
     else:

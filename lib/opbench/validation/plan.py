@@ -52,7 +52,7 @@ _NO_NEW_GRAPH = (
     "contract.repeat",
     "contract.stale",
 )
-_ALSO_ON_WIDE_ROWS = ("values.ties", "values.masked")
+_ALSO_ON_WIDE_ROWS = ("values.ties", "values.masked", "values.nan")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,13 @@ from opbench.validation.arguments import is_real
 from opbench.validation.rule import OutsideDomain
 
 _CASTS = frozenset(["to", "type", "type_as", "long", "int", "short", "char", "byte"])
+_DRAWS = frozenset(
+    ["rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"]
+)
+
+
+class DrawsRandomNumbers(Exception):
+    """In another dtype the reference would draw other numbers, and any backend would look close to it."""
 
 
 def widen(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -38,6 +45,8 @@ class Promotion(TorchFunctionMode):
             return func(*args)
         if name == "view" and any(isinstance(a, torch.dtype) for a in args) and is_real(args[0]):
             raise TypeError("the reference reads the bits of a float")
+        if name in _DRAWS:
+            raise DrawsRandomNumbers
         if name == "float":
             func, self.intervened = Tensor.double, True
         in_place = (

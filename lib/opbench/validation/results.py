@@ -3,7 +3,9 @@
 import base64
 import html
 import io
+import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,7 +39,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
-        """Nothing failed, and for every op something ran: the reference counts only if it is alone."""
+        """Nothing failed, and for every op something ran. The reference and empty shapes count only alone."""
         return not self.frame.empty and self.failures.empty and not self._unchecked_ops()
 
     def __bool__(self) -> bool:
@@ -47,12 +49,14 @@ class CheckReport:
         unchecked = []
         for op, rows in self.frame.groupby("op", sort=False):
             others = rows[rows.backend != REFERENCE]
-            if ((rows if others.empty else others).status == "skipped").all():
+            rows = rows if others.empty else others
+            with_elements = rows[rows.probe != "shape.empty"]
+            if ((rows if with_elements.empty else with_elements).status == "skipped").all():
                 unchecked.append(str(op))
         return unchecked
 
     def by_backend(self) -> pd.DataFrame:
-        """For each op and backend: counts, the worst margin that passed, and why if it never ran."""
+        """For each op and backend: counts, the worst margin that passed, and what was skipped."""
         summary = []
         for (op, backend), rows in self.frame.groupby(["op", "backend"], sort=False):
             passed, skipped = rows[rows.status == "ok"], rows[rows.status == "skipped"]
@@ -65,7 +69,7 @@ class CheckReport:
                     "failed": len(rows) - len(passed) - len(skipped),
                     "skipped": len(skipped),
                     "worst margin": passed.margin.max(),
-                    "note": textwrap.shorten(rows.reason.iloc[0], 160) if len(skipped) == len(rows) else "",
+                    "note": _about_skips(skipped, nothing_ran=len(skipped) == len(rows)),
                 }
             )
         return pd.DataFrame(summary)
@@ -88,7 +92,7 @@ class CheckReport:
         from opbench.plots import checks
 
         figures: list[Figure] = []
-        for row, _ in self._distinct_failures():
+        for row in (rows.iloc[0] for rows in self._distinct_failures()):
             if len(figures) < limit and isinstance(row.artifact, str) and Path(row.artifact).is_file():
                 saved = torch.load(row.artifact, map_location="cpu", weights_only=True)
                 if "error_map" in saved:
@@ -105,28 +109,18 @@ class CheckReport:
             return f"NOT CHECKED: nothing ran for {ops} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
-    def _distinct_failures(self) -> list[tuple[Any, int]]:
-        """The first failure of each kind in each backend, and how many there are like it."""
-        groups = self.failures.groupby(["op", "backend", "kind"], sort=False, dropna=False)
-        firsts = [(rows.iloc[0], len(rows), key[:2]) for key, rows in groups]
-        # Every failing backend gets a place before any gets a second.
-        rank = [sum(other[2] == first[2] for other in firsts[:i]) for i, first in enumerate(firsts)]
-        return [first[:2] for _, first in sorted(zip(rank, firsts, strict=True), key=lambda pair: pair[0])]
+    def _distinct_failures(self) -> list[pd.DataFrame]:
+        """The failures of each kind in each backend. Every backend has a place before any has a second."""
+        places: Counter[Any] = Counter()
+        ranked = []
+        for key, rows in self.failures.groupby(["op", "backend", "kind"], sort=False, dropna=False):
+            places[key[:2]] += 1
+            ranked.append((places[key[:2]], rows))
+        return [rows for _, rows in sorted(ranked, key=lambda pair: pair[0])]
 
     def _failure_texts(self) -> list[str]:
-        texts = []
         distinct = self._distinct_failures()
-        for row, count in distinct[:SHOWN_FAILURES]:
-            case = " ".join(part for part in (row["dtype"], row["shape"], row.variant) if part != "default")
-            more = f" (and {count - 1} more like it)" if count > 1 else ""
-            details = {"where": row["where"], "shrunk to": row.shrunk_shape, "tensors": row.artifact}
-            lines = [
-                row.reason,
-                *(f"{name}: {value}" for name, value in details.items() if value),
-                row.reproduce,
-            ]
-            body = textwrap.indent("\n".join(line for line in lines if isinstance(line, str)), "    ")
-            texts.append(f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}{more}\n{body}")
+        texts = [_failure_text(rows) for rows in distinct[:SHOWN_FAILURES]]
         if len(distinct) > SHOWN_FAILURES:
             texts.append(f"... and {len(distinct) - SHOWN_FAILURES} more kinds of failure.")
         return texts
@@ -160,6 +154,40 @@ class CheckReport:
             ]
             parts += map(_image, self.heat_maps(limit=2))
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
+    """The whole reason where even the factory's own input did not run, else counts by cause."""
+    telling = skipped if nothing_ran else skipped[skipped.probe == "base"]
+    if not telling.empty:
+        first = telling.iloc[0]
+        return textwrap.shorten(
+            first.reason if nothing_ran else f"base, {first['dtype']}: {first.reason}", 160
+        )
+    causes = Counter(re.split(r"[:,]| \(", reason)[0] for reason in skipped.reason)
+    return ", ".join(f"{count} {textwrap.shorten(cause, 40)}" for cause, count in causes.most_common(3))
+
+
+def _failure_text(rows: pd.DataFrame) -> str:
+    """The first of several failures of one kind, and the pattern of the rest."""
+    row = rows.iloc[0]
+    case = " ".join(part for part in (row["dtype"], row["shape"], row.variant) if part != "default")
+    probes, dtypes = (list(rows[column].unique()) for column in ("probe", "dtype"))
+    if len(probes) > 4:
+        probes = list(dict.fromkeys(probe.partition(".")[0] for probe in probes))
+    details = {
+        "where": row["where"],
+        "like it": len(rows) > 1 and f"{len(rows) - 1} more, on {', '.join(probes)}, in {', '.join(dtypes)}",
+        "shrunk to": row.shrunk_shape,
+        "tensors": row.artifact,
+        "reproduce": row.reproduce,
+    }
+    lines = [
+        row.reason,
+        *(f"{name}: {text}" for name, text in details.items() if isinstance(text, str) and text),
+    ]
+    body = textwrap.indent("\n".join(lines), "    ")
+    return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
 
 
 def _image(figure: "Figure") -> str:

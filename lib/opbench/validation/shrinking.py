@@ -1,10 +1,11 @@
 """Find a small shape on which a failure persists."""
 
+import itertools
 from collections.abc import Callable, Mapping
 
 from opbench.validation.shapes import Shape, volume
 
-MAX_TRIES = 40
+MAX_TRIES = 50
 
 
 def shrink(
@@ -14,14 +15,20 @@ def shrink(
     best = dict(shape)
     if known is not None and volume(known) <= volume(best) and (known == best or fails(dict(known))):
         return dict(known)
-    tries = 0
-    for name in sorted(best, key=best.__getitem__, reverse=True):
-        for size in _smaller(best[name]):
-            if (tries := tries + 1) > MAX_TRIES:
-                return best
-            if fails(best | {name: size}):
-                best[name] = size
-                break
+    tries = itertools.count()
+    passes = dict.fromkeys(best, 0)  # for each dimension, the largest smaller size that did not fail
+
+    def shrinks(name: str, size: int) -> bool:
+        failed = next(tries) < MAX_TRIES and fails(best | {name: size})
+        (best if failed else passes)[name] = size
+        return failed
+
+    names = sorted(best, key=best.__getitem__, reverse=True)
+    for name in names:
+        any(shrinks(name, size) for size in _smaller(best[name]))
+    for name in names:  # the size at which it starts to fail often names the fault
+        while best[name] - passes[name] > 1:
+            shrinks(name, (best[name] + passes[name]) // 2)
     return best
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,8 @@ _SETTINGS: dict[str, _Setting] = {
     "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
     "the thread count": (torch.get_num_threads, torch.set_num_threads),
     "deterministic mode": (_determinism, _set_determinism),
+    "the flushing of subnormals": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    "cuDNN's benchmark mode": (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
     "CPU autocast": _autocast("cpu"),
     "CUDA autocast": _autocast("cuda"),
     "CUDA matmul precision": _flag(torch.backends.cuda.matmul, "fp32_precision"),

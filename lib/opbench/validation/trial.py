@@ -1,6 +1,7 @@
 """A trial: one backend under one probe on one case. Probes are written in terms of its methods."""
 
 import contextlib
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -33,6 +34,15 @@ def unchanged(value: T) -> T:
     return value
 
 
+def each_then_all(
+    names: Sequence[str], *, each: bool = True, together: bool = True
+) -> Iterator[Sequence[str]]:
+    if each or len(names) == 1:
+        yield from ([name] for name in names)
+    if together and len(names) > 1:
+        yield names
+
+
 class Trial:
     def __init__(
         self,
@@ -54,6 +64,7 @@ class Trial:
         self.oracles: dict[str, None] = {}
         self.left_out: dict[str, None] = {}
         self.remark = ""
+        self.backend_seconds = 0.0
         self._drawn: dict[int, Arguments] = {}
 
     def draw(self, number: int = 0) -> Arguments:
@@ -135,14 +146,17 @@ class Trial:
         for poison in [False, True] if self.poison and self.case.device != "cpu" else [self.poison]:
             self.poison = poison
             self.forward(judge, oracle.arguments.copy(), bias=bias)
-            if oracle.no_gradients:
-                continue
-            with self.attempt():
-                run = self.forward(judge, oracle.arguments.copy(), gradients=True, bias=bias)
-                if (
-                    oracle.upstream.keys() <= run.differentiable().keys()
-                ):  # else the gradient probes say so, once
-                    self.backward(judge, run, bias=bias)
+            self.train(judge, oracle.arguments.copy(), bias=bias)
+
+    def train(self, judge: Judge, given: Arguments, *, bias: bool = False) -> None:
+        """Forward and backward, where the reference has a gradient."""
+        if judge.oracle.no_gradients:
+            return
+        with self.attempt():
+            run = self.forward(judge, given, gradients=True, bias=bias)
+            # A missing gradient is left to the gradient probes, so that it is not reported on every row.
+            if judge.oracle.upstream.keys() <= run.differentiable().keys():
+                self.backward(judge, run, bias=bias)
 
     def forward(self, judge: Judge, given: Arguments, *, gradients: bool = False, bias: bool = False) -> Pass:
         """Call the backend on `given`, a copy of the judge's arguments, and judge all that it did."""
@@ -205,6 +219,7 @@ class Trial:
     @contextlib.contextmanager
     def _calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:
         mark(IN_BACKEND)
+        wall, cpu = time.perf_counter(), time.process_time()
         try:
             with state.poisoned_memory() if self.poison else contextlib.nullcontext(), state.Guard() as guard:
                 yield guard
@@ -216,6 +231,8 @@ class Trial:
             if when == _IN_BACKWARD and isinstance(error, NotImplementedError):
                 raise Declined(f"it refuses a backward: {describe_error(error)}") from error
             raise Fault("error", f"it raises {when}{': ' if when else ''}{describe_error(error)}") from error
+        # A busy machine inflates the first, and many threads the second.
+        self.backend_seconds += min(time.perf_counter() - wall, time.process_time() - cpu)
         if changed := [name for name in guard.changed if name not in oracle.changes_state]:
             raise Fault("global state", f"it changes {' and '.join(changed)}, and does not put it back")
 

@@ -73,6 +73,13 @@ def masked(tensor: Tensor) -> Tensor:
     return rows.view(tensor.shape)
 
 
+def masked_row(tensor: Tensor) -> Tensor:
+    """-inf over the whole first row. Outside the domain, unless the reference provides for it."""
+    rows = _rows(tensor)
+    rows[0] = -math.inf
+    return rows.view(tensor.shape)
+
+
 def nan_at(share: float) -> Change:
     """One NaN, this far through the elements."""
 
@@ -91,6 +98,6 @@ VALUES: dict[str, dict[str, Change]] = {
     "large_mean": {"given a large mean": shifted(1), "given a large negative mean": shifted(-1)},
     "zeros": {"with zero rows": zero_rows, "all zero": torch.zeros_like},
     "ties": {"rounded to halves": coarse, "with repeated extremes": repeated_extremes},
-    "masked": {"masked with -inf": masked},
+    "masked": {"masked with -inf": masked, "with a whole row of -inf": masked_row},
     "nan": {"with a NaN first": nan_at(0), "with a NaN inside": nan_at(0.42), "with a NaN last": nan_at(1)},
 }

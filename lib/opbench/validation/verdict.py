@@ -56,7 +56,10 @@ class Verdict:
         if (spurious := usual_finite & (magnitude < 0.9 * largest) & ~finite).any():
             what = "NaN" if actual[spurious].isnan().any() else "infinity"
             raise self._fault(actual, "non-finite", f"has {what} where the reference is finite", spurious)
-        if (lost := ~usual_finite & ~(magnitude / 1.1 <= largest) & finite).any():
+        lost = ~usual_finite & ~(magnitude / 1.1 <= largest) & finite
+        if lost.any() and (idle := self.oracle.ignores_nan(self.name)) is not None and idle.ndim == lost.ndim:
+            lost &= ~idle
+        if lost.any():
             what = "NaN" if self.usual[lost].isnan().any() else "infinity"
             raise self._fault(actual, "lost NaN", f"is finite where the reference gives {what}", lost)
         return finite & usual_finite & (magnitude <= largest)

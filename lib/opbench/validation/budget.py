@@ -1,0 +1,58 @@
+"""Which shapes would take too much memory or time to be worth running."""
+
+from collections.abc import Callable
+
+import torch
+
+from opbench.dispatch import OpsProxy
+from opbench.harness import machine
+from opbench.harness.cases import Case, label
+from opbench.harness.workers import mark
+from opbench.validation.footprint import Footprint
+from opbench.validation.pace import Pace
+from opbench.validation.plan import CheckOptions, PlannedCheck
+from opbench.validation.trial import IN_REFERENCE
+
+MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
+MAX_OPERATIONS = 20_000
+TIME_SHARE = 1 / 30  # of the timeout, for a backend's calls on one derived shape
+_BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
+
+
+class Budget:
+    """For one backend. `measure(case)` runs it, and gives its seconds."""
+
+    def __init__(self, proxy: OpsProxy, options: CheckOptions, measure: Callable[[Case], float]) -> None:
+        self.proxy, self.options, self.defaults = proxy, options, proxy.spec.dimensions
+        self.pace = Pace(measure)
+        self._footprints: dict[str, Footprint] = {}
+
+    def refusal(self, planned: PlannedCheck, case: Case) -> str:
+        """Why this case is not run, or "". A shape that the user gave need only fit in memory."""
+        if all(size <= self.defaults[name] for name, size in case.shape.items()):
+            return ""
+        footprint = self._footprint(case)
+        given = planned.probe == "shape.given" or (self.options.only is not None and self.options.shapes)
+        limit = machine.free_memory(case.device) // _BYTES_PER_ELEMENT
+        if not given:
+            usual = footprint.largest_tensor(self.defaults)
+            limit = min(limit, int(max(MAX_ELEMENTS[torch.device(case.device).type], 2 * usual)))
+        if (elements := footprint.largest_tensor(case.shape)) > limit:
+            return (
+                f"over the memory budget: a tensor of about {elements:,.0f} elements; the limit is {limit:,}"
+            )
+        if given:
+            return ""
+        if footprint.operations(case.shape) > MAX_OPERATIONS:
+            return f"over the budget: the reference would loop over more than {MAX_OPERATIONS:,} operations"
+        if self.pace.exceeds(case, seconds := self.options.timeout * TIME_SHARE):
+            return (
+                f"over the time budget: it would take more than {seconds:.3g} s; a longer timeout raises that"
+            )
+        return ""
+
+    def _footprint(self, case: Case) -> Footprint:
+        if (variant := label(case.variant)) not in self._footprints:
+            mark(IN_REFERENCE)
+            self._footprints[variant] = Footprint(self.proxy, case)
+        return self._footprints[variant]

@@ -1,0 +1,107 @@
+"""Probes of what shows only over several calls, or under other global settings."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from opbench.validation import contract, state
+from opbench.validation.arguments import Arguments, copy_tensors, same_bits
+from opbench.validation.passes import Pass, detached
+from opbench.validation.rule import Fault
+from opbench.validation.trial import Trial
+
+
+def repeat(trial: Trial) -> None:
+    trial.poison = False  # deterministic mode would hide a race in a library kernel
+    judge = trial.expect()
+    calls = 16 if trial.full else 3
+    for call in range(calls):
+        try:
+            trial.run(judge)
+        except Fault as fault:
+            if call:
+                fault.kind, fault.cause = (
+                    "flaky",
+                    f"right at first, but on repeat {call} of the same call: {fault.cause}",
+                )
+            raise
+
+
+def stale(trial: Trial) -> None:
+    """New values at the old addresses, an argument at a time. Earlier results must outlive later calls."""
+    current = trial.draw()
+    live = current.copy()
+    earlier = _call_on_live(trial, current, live)
+    as_returned = copy_tensors(earlier)
+    steps = [(1, [name]) for name in current.reals(trial.proxy.spec.pinned)] + [(2, list(current.tensors))]
+    for number, names in steps:
+        with trial.attempt(f"after {' and '.join(names)} changed in place"):
+            current = current.copy()
+            if _overwrite(current, trial.draw(number), names) and _overwrite(
+                live, current, list(live.tensors)
+            ):
+                _call_on_live(trial, current, live)
+    try:
+        contract.require_untouched(earlier, as_returned, "a later call")
+    except Fault as fault:
+        raise Fault(
+            "aliasing", f"it reuses the memory of its results: {fault.cause}", excess=fault.excess
+        ) from None
+
+
+def _call_on_live(trial: Trial, values: Arguments, live: Arguments) -> dict[str, Tensor]:
+    """Call the backend on `live` itself, which holds `values`. Gives the results that own their memory."""
+    judge = trial.expect(lambda _: values)
+    results = detached(trial.forward(judge, live).outputs)
+    if judge.oracle.mutated or trial.proxy.spec.mutates:
+        return {}
+    trial.train(judge, live.map(Tensor.detach))
+    inputs = {contract.address(tensor) for tensor in live.tensors.values()}
+    return {n: t for n, t in results.items() if isinstance(t, Tensor) and contract.address(t) not in inputs}
+
+
+def _overwrite(target: Arguments, source: Arguments, names: Sequence[str]) -> bool:
+    """False where the factory's tensors cannot be written: sparse, expanded, or of a size that varies."""
+    for name in names:
+        old, new = target.tensors[name], source.tensors.get(name)
+        if new is None or old.shape != new.shape or old.layout != torch.strided:
+            return False
+        if same_bits(old, new):
+            continue
+        if any(stride == 0 and size > 1 for size, stride in zip(old.shape, old.stride(), strict=True)):
+            return False
+        old.copy_(new)
+    return True
+
+
+def other_settings(trial: Trial) -> None:
+    """Every call is watched for changes of global state. These show a setting put back to a fixed value."""
+    judge = trial.expect(wanted=[])
+    arguments, kernel = judge.oracle.arguments, trial.kernel
+
+    def with_grad_mode(*args: object) -> object:
+        with torch.enable_grad():
+            result = kernel(*args)
+            still_on = torch.is_grad_enabled()
+        torch.set_grad_enabled(not still_on)  # hand the change on to the guard, which expects it off
+        return result
+
+    trial.forward(judge, arguments.copy())
+    trial.kernel = with_grad_mode
+    trial.forward(judge, arguments.copy())
+    if _resets_default_dtype(kernel, arguments) and not _resets_default_dtype(
+        judge.oracle.reference, arguments
+    ):
+        raise Fault("global state", "it sets the default dtype to a fixed one, not back to the caller's")
+
+
+def _resets_default_dtype(function: Callable[..., object], arguments: Arguments) -> bool:
+    other = torch.float32 if torch.get_default_dtype() == torch.float64 else torch.float64
+    with state.Guard():
+        torch.set_default_dtype(other)
+        try:
+            Pass(function, arguments.copy())
+        except Exception:  # it need not work under this default
+            return False
+        return torch.get_default_dtype() != other
