@@ -7,7 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opbench.dispatch import Declined, FallbackWarning, OpsProxy, is_strict_mode, op, set_strict_mode
+    from opbench.dispatch import (
+        Declined,
+        FallbackWarning,
+        OpsProxy,
+        TuningWarning,
+        is_strict_mode,
+        load_tuning,
+        op,
+        replacing,
+        set_strict_mode,
+    )
     from opbench.harness.availability import status
     from opbench.store import load_run
     from opbench.timing import bench, compare
@@ -20,12 +30,15 @@ __all__ = [
     "FallbackWarning",
     "OpsProxy",
     "Rule",
+    "TuningWarning",
     "bench",
     "check",
     "compare",
     "is_strict_mode",
     "load_run",
+    "load_tuning",
     "op",
+    "replacing",
     "set_strict_mode",
     "status",
 ]
@@ -38,7 +51,7 @@ _HOMES = {
     "load_run": "store",
     "status": "harness.availability",
 }
-_PUBLIC_MODULES = ("jit", "ops", "testing")
+_PUBLIC_MODULES = ("executors", "jit", "ops", "testing")
 
 
 def __getattr__(name: str) -> Any:

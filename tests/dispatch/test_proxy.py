@@ -64,7 +64,7 @@ def run_python(code, path, **environment):
 def test_the_first_willing_backend_in_default_order_serves(names, declining):
     proxy = named_op()
     for name in names:
-        add(proxy, name, devices="cpu", checker=lambda x, name=name: name not in declining)
+        add(proxy, name, devices="cpu", checker=lambda *_, own=name: own not in declining)
     winner = next(n for n in ["cuda_inline", "triton", "cpp", "mine", "pytorch"] if n not in declining)
     assert proxy(X) == winner
     assert [name for name, answer in proxy.explain(X).items() if answer == "chosen"] == [winner]
@@ -127,7 +127,7 @@ def test_strict_mode_raises_every_time(monkeypatch):
 def test_declining_or_another_devices_backend_is_no_fallback():
     opbench.set_strict_mode(True)
     proxy = named_op()
-    add(proxy, "cpp", checker=lambda x: False)
+    add(proxy, "cpp", checker=lambda *_: False)
     proxy.register_lazy("triton", broken(ImportError("gone")))
     assert proxy(X) == "pytorch"
     assert ops.rmsnorm(X.double(), X.double()).dtype == torch.float64
@@ -135,7 +135,7 @@ def test_declining_or_another_devices_backend_is_no_fallback():
 
 def test_a_kernels_error_propagates_and_leaves_it_available():
     proxy = named_op()
-    proxy.register("mine")(lambda x: 1 / 0)
+    proxy.register("mine")(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         proxy(X)
     assert proxy.available_backends() == ["mine", "pytorch"]
@@ -147,7 +147,7 @@ def test_loading_is_lazy_and_happens_once_under_threads():
     def loader(name):
         loads.append(name)
         time.sleep(0.05)
-        return lambda x: name
+        return lambda *_: name
 
     def call(_):
         start.wait()

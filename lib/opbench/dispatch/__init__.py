@@ -1,11 +1,13 @@
 """The proxy that picks a backend for each call. Needs torch alone."""
 
-from opbench.dispatch.backend import Backend, Declined
+from opbench.dispatch.backend import REFERENCE, Backend, Declined
 from opbench.dispatch.decorator import op
 from opbench.dispatch.devices import default_device
 from opbench.dispatch.fallback import FallbackWarning, is_strict_mode, set_strict_mode
-from opbench.dispatch.proxy import REFERENCE, OpsProxy
+from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch.replacing import replacing
 from opbench.dispatch.spec import OpSpec
+from opbench.dispatch.tuning import TuningWarning, load_tuning
 
 __all__ = [
     "REFERENCE",
@@ -14,8 +16,11 @@ __all__ = [
     "FallbackWarning",
     "OpSpec",
     "OpsProxy",
+    "TuningWarning",
     "default_device",
     "is_strict_mode",
+    "load_tuning",
     "op",
+    "replacing",
     "set_strict_mode",
 ]

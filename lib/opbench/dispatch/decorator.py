@@ -8,6 +8,7 @@ import torch
 
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch.replacing import replacements
 from opbench.dispatch.spec import FLOAT_DTYPES, OpSpec
 
 
@@ -29,6 +30,7 @@ def op(
     pinned: str | Sequence[str] = (),
     constants: str | Sequence[str] = (),
     mutates: str | Sequence[str] = (),
+    replaces: Any = None,
     rule: Any = None,
     flops: Callable[..., float] | None = None,
     bytes_moved: Callable[..., float] | None = None,
@@ -44,6 +46,8 @@ def op(
         pinned: arguments with a narrow domain, whose values probes leave as the factory made them.
         constants: floating-point arguments that take no gradient.
         mutates: arguments that the op changes in place.
+        replaces: torch functions that the op serves inside `opbench.replacing`: one, a list, or a mapping
+            of each to a function that turns its arguments into the op's, or gives None to leave a call alone.
         rule: an `opbench.Rule` that replaces the default verdict.
         flops: forward FLOPs, as a function of the op's arguments.
         bytes_moved: forward bytes, likewise. Default: inputs plus outputs.
@@ -56,6 +60,7 @@ def op(
         pinned=_names(pinned),
         constants=_names(constants),
         mutates=_names(mutates),
+        replaces=replacements(replaces),
         rule=rule,
         flops=flops,
         bytes_moved=bytes_moved,

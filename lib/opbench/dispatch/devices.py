@@ -1,6 +1,10 @@
 """Which devices this machine has, and which one a call is for."""
 
+import contextlib
+import functools
+import platform
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +15,25 @@ MIXED = "mixed"
 
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def device_name(device: str) -> str:
+    """The product name of "cpu" or of a CUDA device."""
+    return torch.cuda.get_device_name(device) if device.startswith("cuda") else _cpu_name()
+
+
+@functools.cache
+def _cpu_name() -> str:
+    return proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def proc_field(path: str, name: str) -> str | None:
+    with contextlib.suppress(OSError), Path(path).open() as file:
+        for line in file:
+            key, _, value = line.partition(":")
+            if key.strip() == name:
+                return value.strip()
+    return None
 
 
 def missing_device(devices: tuple[str, ...] | None) -> str | None:

@@ -2,9 +2,11 @@
 
 import importlib
 from dataclasses import dataclass
+from typing import Any
 
-from opbench.dispatch.backend import Backend, Kernel, NotInstalled
+from opbench.dispatch.backend import Backend
 from opbench.dispatch.devices import default_device
+from opbench.dispatch.runners import Descriptor, Kernel, NotInstalled
 
 PACKAGE = "external_accel"
 
@@ -29,9 +31,9 @@ class ExternalBackend(Backend):
     """Serves the package's `DEVICES`. Without that, the default device: a GPU kernel gets no CPU tensor."""
 
     def __init__(self, attribute: str) -> None:
-        super().__init__(PACKAGE, _Attribute(attribute))
+        super().__init__(Descriptor(PACKAGE), _Attribute(attribute))
 
-    def _load(self) -> None:
+    def _load(self, /, **config: Any) -> Kernel:
         try:
             devices = importlib.import_module(PACKAGE).DEVICES
         except KeyboardInterrupt:
@@ -39,7 +41,7 @@ class ExternalBackend(Backend):
         except BaseException:  # the loader meets the same fault next, and keeps its reason
             devices = default_device()
         self.devices = (devices,) if isinstance(devices, str) else tuple(devices)
-        super()._load()
+        return super()._load()
 
     def wrong_device(self, device: str) -> str | None:
         self.resolve()

@@ -1,8 +1,14 @@
 """What happens when a call lands on the reference because a faster backend is unavailable."""
 
 import os
+import threading
+import warnings
+from typing import Any
+
+from opbench.dispatch.call_sites import stack_level
 
 _strict: bool | None = None
+_lock = threading.Lock()
 
 
 class FallbackWarning(RuntimeWarning):
@@ -19,3 +25,14 @@ def is_strict_mode() -> bool:
     if _strict is not None:
         return _strict
     return os.environ.get("OPBENCH_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def report_fallback(proxy: Any, device: str, message: str) -> None:
+    """Raise in strict mode, and otherwise warn, once for an op and a device."""
+    if is_strict_mode():
+        raise RuntimeError(f"strict mode: {message}")
+    if device not in proxy._warned:
+        with _lock:
+            first, proxy._warned = device not in proxy._warned, proxy._warned | {device}
+        if first:
+            warnings.warn(message, FallbackWarning, stacklevel=stack_level())

@@ -1,28 +1,26 @@
 """The proxy: one callable in front of an op's backends."""
 
 import sys
-import threading
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack
 
+from torch import fx, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack as dispatch_modes
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from opbench.dispatch.backend import Backend, Checker, Declined, Kernel, Ready
+from opbench.dispatch import choice, order, registry, routes, substitutions
+from opbench.dispatch.backend import REFERENCE, Backend, Declined
 from opbench.dispatch.devices import default_device, device_of
 from opbench.dispatch.external import ExternalBackend
-from opbench.dispatch.fallback import FallbackWarning, is_strict_mode
+from opbench.dispatch.registration import Options, make_backends, require_name
+from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Ready
 from opbench.dispatch.spec import OpSpec
 from opbench.dispatch.transforms import Transforms, is_transformed
 
-REFERENCE = "pytorch"
-DEFAULT_ORDER = ("external_accel", "cuda_inline", "triton", "cpp")
-DEVICES_BY_NAME: dict[str, tuple[str, ...]] = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
-ON_REQUEST_ONLY = ("torch_compile", "liger")
-
 F = TypeVar("F", bound=Kernel)
 
-_lock = threading.RLock()
+_pinned = order.pinned.get
 
 
 class OpsProxy(Transforms):
@@ -34,8 +32,9 @@ class OpsProxy(Transforms):
 
     spec = OpSpec()
     _external_accel_name: Any = None
-    # Made on first use, so that a subclass need not call `__init__`. Replaced, never changed in place.
-    _backends: dict[str, Backend] | None = None
+    # Made on first use, so that a subclass need not call `__init__`.
+    _backends: dict[str, Backend] | None = None  # replaced, never changed in place
+    _routes: routes.Routes = {}  # noqa: RUF012 - this shared one stays empty
     _warned: frozenset[str] = frozenset()
 
     def _pytorch_fallback(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,34 +45,68 @@ class OpsProxy(Transforms):
         return None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Every eager call pays for this method, so it calls no other until it has to choose.
         if is_dynamo_compiling():
             return self._call_traced(*args, **kwargs)
+        key: Any = (len(args), _pinned(), is_grad_enabled(), dispatch_modes(), forward_ad._current_level)
+        values = args
+        if kwargs:
+            key, values = (*key, *kwargs), (*args, *kwargs.values())
+        for pick_tensors, tensors_match, constants, kernel in self._routes.get(key, ()):
+            if tensors_match(*pick_tensors(values)):
+                for position, kind, constant in constants:
+                    value = values[position]
+                    if value is not constant and (type(value) is not kind or value != constant):
+                        break
+                else:
+                    return kernel(*args, **kwargs) if kwargs else kernel(*args)
+        for value in values:
+            if isinstance(value, fx.Proxy) and hasattr(self, "__name__"):  # one node of a symbolic trace
+                return value.tracer.create_proxy("call_function", self, args, kwargs)
         if is_transformed(args, kwargs):
             return self._call_transformed(*args, **kwargs)
-        return self._dispatch(*args, **kwargs)
-
-    def _choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Backend:
-        device = device_of((*args, *kwargs.values()) if kwargs else args) or default_device()
-        for backend in (self._backends or self.backends).values():
-            if not backend.automatic or backend.wrong_device(device) or backend.declines(args, kwargs):
-                continue
-            if backend.resolve() is not None:
-                return backend
-        raise AssertionError("the reference accepts every call")
+        return self._serve(args, kwargs, None if dispatch_modes() else key)
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
-        backend = self._choose(args, kwargs)
-        if backend.name == REFERENCE:
-            self._report_fallback(device_of((*args, *kwargs.values())) or default_device(), args, kwargs)
-        assert backend.kernel is not None
-        return backend.kernel(*args, **kwargs)
+        """The plain choice of backend, for a call that the transforms are done with."""
+        return self._serve(args, kwargs, None)
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], route_key: Any) -> Any:
+        self.backends  # noqa: B018 - gives this proxy routes of its own
+        known_routes = self._routes  # taken first: whatever changes the choice from here on discards them
+        tank = substitutions.tank
+        if tank is not None and tank.is_counting and self._stands_in_for_reference(args, kwargs):
+            return tank.run(
+                self, args, kwargs, lambda: self._pytorch_fallback(*args, **kwargs), "its reference"
+            )
+        chosen = choice.choose(self, args, kwargs, spend=True)
+        if route_key and tank is None and (kernel := chosen.route()):
+            routes.remember(known_routes, route_key, args, kwargs, kernel)
+        return chosen.kernel(*args, **kwargs)
+
+    def _stands_in_for_reference(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        return self._choose(args, kwargs).name != REFERENCE
+
+    def _choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Backend:
+        return choice.choose(self, args, kwargs).backend
+
+    def _in_turn(self) -> list[Backend]:
+        return order.in_turn(self.backends)
 
     def call_with_backend(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Run that backend or raise. Never falls back and never emulates."""
-        backend = (self._backends or self.backends).get(name)
-        if backend is None:
-            raise ValueError(f"{self.name} has no backend {name!r}; it has: {', '.join(self.backends)}")
-        kernel = backend.kernel or backend.resolve()
+        """Run that backend or raise. Never falls back, never emulates."""
+        if is_dynamo_compiling():
+            if name == REFERENCE:
+                return self._pytorch_fallback(*args, **kwargs)
+            return self._call_traced_with(name, args, kwargs)
+        backend = (self._backends or {}).get(name) or self._named(name)
+        if name != REFERENCE and is_transformed(args, kwargs):
+            return self._call_transformed_with(name, args, kwargs)
+        return self._run(backend, args, kwargs)
+
+    def _run(self, backend: Backend, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        name = backend.name
+        kernel = backend.runner.try_get()
         if kernel is None:
             raise RuntimeError(
                 f"backend {name!r} of {self.name} is unavailable: {backend.failure}. "
@@ -85,6 +118,15 @@ class OpsProxy(Transforms):
             raise Declined(f"backend {name!r} of {self.name} declined: {reason}")
         return kernel(*args, **kwargs)
 
+    def runner(self, descriptor: Descriptor | str) -> LazyRunner:
+        """The lazy runner of a backend, or of one of its launch configurations. Builds nothing."""
+        return self._named(str(descriptor)).runner
+
+    def _named(self, name: str) -> Backend:
+        if name not in self.backends:
+            raise ValueError(f"{self.name} has no backend {name!r}; it has: {', '.join(self.backends)}")
+        return self.backends[name]
+
     @property
     def name(self) -> str:
         return self.__dict__.get("name") or type(self).__name__
@@ -95,143 +137,98 @@ class OpsProxy(Transforms):
 
     @property
     def backends(self) -> Mapping[str, Backend]:
-        """Every backend, available or not, in dispatch order."""
-        with _lock:
-            if self._backends is None:
-                self._backends = _in_order(self._declared_backends())
-            return self._backends
+        """Every backend, available or not, in the default order."""
+        registry.load_plugins()
+        return self._table()
 
     @property
     def backend(self) -> str:
         """The first available backend for the default device."""
         device = default_device()
-        serving = (b for b in self.backends.values() if b.automatic and not b.wrong_device(device))
-        return next(backend.name for backend in serving if backend.resolve() is not None)
+        for backend in self._in_turn():
+            if not backend.wrong_device(device) and backend.resolve() is not None:
+                return backend.name
+        raise RuntimeError(f"no listed executor has {self.name} for {device}")
 
     def available_backends(self) -> list[str]:
         return [name for name, backend in self.backends.items() if backend.resolve() is not None]
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
+    def explain(self, /, *args: Any, **kwargs: Any) -> choice.Explanation:
         """For each backend, "chosen" or why it would not serve this call. Runs no kernel."""
-        device = device_of((*args, *kwargs.values())) or default_device()
-        answers, chosen = Explanation(), None
-        for name, backend in self.backends.items():
-            if reason := backend.wrong_device(device):
-                answers[name] = reason
-            elif not backend.automatic:
-                answers[name] = "serves calls only when asked for by name"
-            elif reason := backend.declines(args, kwargs):
-                answers[name] = f"declined: {reason}"
-            elif backend.resolve() is None:
-                answers[name] = f"unavailable: {backend.failure}"
-            elif chosen:
-                answers[name] = f"comes after {chosen}"
-            else:
-                answers[name], chosen = "chosen", name
-        return answers
+        if is_transformed(args, kwargs):
+            return self._explain_transformed(args, kwargs)
+        return choice.explain(self, args, kwargs)
 
-    def register(
-        self,
-        name: str,
-        *,
-        checker: Checker | None = None,
-        devices: str | Sequence[str] | None = None,
-        automatic: bool | None = None,
-        backward: bool = True,
-        deviations: Mapping[str, str] | None = None,
-    ) -> Callable[[F], F]:
+    def register(self, name: str, **options: Unpack[Options]) -> Callable[[F], F]:
         """Decorator that adds a backend, or replaces the one of that name.
 
         Args:
             checker: takes the op's arguments; True accepts, and False or a reason declines.
+            static_checker: the checker reads only types, dtypes, devices, shapes, strides and scalars,
+                so dispatch may remember its answer.
+            transform: takes the op's arguments and returns the kernel's, as a tuple.
+            gradient: `gradient(upstream, *args)` returns a gradient or None for each argument.
+            backward: False for an inference-only kernel; it then declines inputs that need a gradient.
             devices: device types served. Default: cuda for `triton` and `cuda_inline`, cpu for `cpp`,
                 else any.
-            automatic: False keeps dispatch from picking it; it is still checked and timed.
-            backward: False for an inference-only kernel; it then declines inputs that need a gradient.
+            automatic: False keeps it from serving calls unless pinned or tuned.
             deviations: known failures, as probe name or glob pattern -> reason.
+            sources: further files or folders whose change retires its entries in a tuning table.
         """
-        _require_name(name)
+        require_name(name)
 
         def add(kernel: F) -> F:
-            if not callable(kernel):
-                raise TypeError(f"backend {name!r} must be callable, not {type(kernel).__name__}")
-            self.register_lazy(
-                name,
-                Ready(kernel),
-                checker=checker,
-                devices=devices,
-                automatic=automatic,
-                backward=backward,
-                deviations=deviations,
-            )
+            self.register_lazy(name, Ready(kernel), **options)
             return kernel
 
         return add
 
-    def register_lazy(
-        self,
-        name: str,
-        loader: Callable[[], Kernel],
-        *,
-        checker: Checker | None = None,
-        devices: str | Sequence[str] | None = None,
-        automatic: bool | None = None,
-        backward: bool = True,
-        deviations: Mapping[str, str] | None = None,
-        compiles_per_shape: bool = False,
-    ) -> None:
+    def register_lazy(self, name: str, loader: Callable[..., Kernel], **options: Unpack[Options]) -> None:
         """Like `register`, for a kernel that `loader()` imports or builds on first need.
 
-        If the loader raises, the backend is unavailable and the reason is kept.
-        `compiles_per_shape` tells checks and timings to give it a budget of shapes.
+        If the loader raises, the backend is unavailable and the reason is kept. Further options:
+            configs: launch configurations to check, time and tune among, each built by `loader(**config)`.
+            compiles_per_shape: checks and timings give it a budget of shapes.
         """
-        _require_name(name)
-        for probe, reason in (deviations or {}).items():
-            if not isinstance(reason, str) or not reason.strip():
-                raise ValueError(f"the deviation of {name!r} on {probe!r} needs a reason")
-        if devices is None:
-            served = DEVICES_BY_NAME.get(name)
-        else:
-            served = (devices,) if isinstance(devices, str) else tuple(devices)
-        if automatic is None:
-            automatic = name not in ON_REQUEST_ONLY
-        self._add(
-            Backend(
-                name, loader, checker, served, automatic, backward, compiles_per_shape, dict(deviations or {})
-            )
-        )
+        self._replace_backends(name, make_backends(self, name, loader, options))
 
     def _add(self, backend: Backend) -> None:
-        with _lock:
-            self._backends = _in_order([*self.backends.values(), backend])
+        with routes.lock:
+            self._adopt([*self._table().values(), backend])
+
+    def _replace_backends(self, executor: str, backends: list[Backend]) -> list[Backend]:
+        """Returns those that the executor had."""
+        for backend in backends:
+            registry.notice(backend)
+        with routes.lock:
+            before = list(self._table().values())
+            kept = [b for b in before if b.executor != executor or b.name in (n.name for n in backends)]
+            self._adopt([*kept, *backends])
+        return [backend for backend in before if backend.executor == executor]
+
+    def _table(self) -> dict[str, Backend]:
+        if self._backends is None or "_routes" not in self.__dict__:  # new, copied or unpickled
+            for backend in (self._backends or {}).values():
+                registry.notice(backend)
+            with routes.lock:
+                self._adopt(list((self._backends or {}).values()) or self._declared_backends())
+        assert self._backends is not None
+        return self._backends
+
+    def _adopt(self, backends: list[Backend]) -> None:
+        self._backends = _in_default_order(backends)
+        routes.track(self)
+        self._routes = {}
 
     def _declared_backends(self) -> list[Backend]:
-        backends = [Backend(REFERENCE, Ready(self._pytorch_fallback))]
+        backends = [Backend(Descriptor(REFERENCE), Ready(self._pytorch_fallback))]
         attribute = self._external_accel_name
         if attribute := attribute() if callable(attribute) else attribute:
             backends.append(ExternalBackend(attribute))
         if type(self)._get_cuda_kernel is not OpsProxy._get_cuda_kernel:
-            backends.append(Backend("cuda_inline", self._get_cuda_kernel, devices=("cuda",)))
+            loader = self._get_cuda_kernel
+            backends.append(Backend(Descriptor("cuda_inline"), loader, devices=("cuda",), origins=(loader,)))
         return backends
-
-    def _report_fallback(self, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        strict = is_strict_mode()
-        if device in self._warned and not strict:
-            return
-        serving = [b for b in self.backends.values() if b.automatic and not b.wrong_device(device)]
-        willing = [b for b in serving if not b.declines(args, kwargs)]
-        # Where an installed backend turned the call down, an absent optional package is not the cause.
-        lost = [b for b in willing if b.failure and not (b.not_installed and len(willing) < len(serving))]
-        if not lost:
-            return
-        reasons = "; ".join(f"{backend.name}: {backend.failure}" for backend in lost)
-        message = f"{self.name} falls back to {REFERENCE} on {device} ({reasons})"
-        if strict:
-            raise RuntimeError(f"strict mode: {message}")
-        with _lock:
-            first, self._warned = device not in self._warned, self._warned | {device}
-        if first:
-            warnings.warn(message, FallbackWarning, stacklevel=4)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Like a function, a module-level op travels by name.
@@ -241,34 +238,20 @@ class OpsProxy(Transforms):
         return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key != "_warned"}
+        transient = ("_warned", "_routes", *getattr(self, "_TRANSIENT", ()))
+        return {key: value for key, value in self.__dict__.items() if key not in transient}
 
     def __repr__(self) -> str:
         return f"<op {self.name}: {', '.join(self.backends)}>"
 
 
-class Explanation(dict[str, str]):
-    """Backend name -> "chosen" or why not. Prints as a table."""
+def _in_default_order(backends: list[Backend]) -> dict[str, Backend]:
+    """The built-in executors, then others as they were registered, then the reference."""
 
-    def __repr__(self) -> str:
-        width = max(map(len, self), default=0)
-        return "\n".join(f"{name:<{width}}  {answer}" for name, answer in self.items())
-
-
-def _require_name(name: object) -> None:
-    if not isinstance(name, str) or not name.strip():
-        raise TypeError(f'a backend needs a name, as in @op.register("mine"); got {name!r}')
-    if name == REFERENCE:
-        raise ValueError(f"{REFERENCE!r} is the op's reference and cannot be replaced")
-
-
-def _in_order(backends: list[Backend]) -> dict[str, Backend]:
-    """The default order, then other names as they were registered, then the reference."""
-
-    def rank(name: str) -> int:
-        if name in DEFAULT_ORDER:
-            return DEFAULT_ORDER.index(name)
-        return len(DEFAULT_ORDER) + (name == REFERENCE)
+    def rank(backend: Backend) -> int:
+        if backend.executor in registry.DEFAULT_ORDER:
+            return registry.DEFAULT_ORDER.index(backend.executor)
+        return len(registry.DEFAULT_ORDER) + (backend.name == REFERENCE)
 
     by_name = {backend.name: backend for backend in backends}
-    return {name: by_name[name] for name in sorted(by_name, key=rank)}
+    return {backend.name: backend for backend in sorted(by_name.values(), key=rank)}

@@ -20,6 +20,7 @@ class OpSpec:
     pinned: tuple[str, ...] = ()
     constants: tuple[str, ...] = ()
     mutates: tuple[str, ...] = ()
+    replaces: Mapping[Callable[..., Any], Callable[..., Any] | None] = field(default_factory=dict)
     rule: Any = None
     flops: Callable[..., float] | None = None
     bytes_moved: Callable[..., float] | None = None

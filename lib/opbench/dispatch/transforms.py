@@ -27,3 +27,13 @@ class Transforms:
 
     def _call_transformed(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatch(*args, **kwargs)
+
+    def _call_traced_with(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        return self._run(self._named(name), args, kwargs)  # type: ignore[attr-defined]
+
+    _call_transformed_with = _call_traced_with
+
+    def _explain_transformed(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        from opbench.dispatch import choice
+
+        return choice.explain(self, args, kwargs)  # type: ignore[arg-type]

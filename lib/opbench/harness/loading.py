@@ -13,6 +13,8 @@ from typing import Any
 
 from opbench.dispatch import REFERENCE, OpsProxy, op
 from opbench.dispatch.decorator import FunctionOp
+from opbench.dispatch.registration import make_backends
+from opbench.dispatch.runners import Ready
 from opbench.harness.errors import UsageError, describe_error, find_name
 
 CANDIDATE = "candidate"
@@ -27,9 +29,12 @@ def builtin_ops() -> dict[str, OpsProxy]:
 
 
 def pair_op(reference: Callable[..., Any], candidate: Callable[..., Any], **options: Any) -> OpsProxy:
-    for_candidate = {name: options.pop(name) for name in _CANDIDATE_OPTIONS if name in options}
+    for_candidate: Any = {name: options.pop(name) for name in _CANDIDATE_OPTIONS if name in options}
     proxy = op(**options)(reference)
-    proxy.register(CANDIDATE, **for_candidate)(candidate)
+    # It only ever gets what the factory makes, so it need not take the reference's other arguments.
+    proxy._replace_backends(
+        CANDIDATE, make_backends(proxy, CANDIDATE, Ready(candidate), for_candidate, checked=False)
+    )
     vars(proxy)["explain"] = _no_dispatch
     return proxy
 

@@ -68,7 +68,7 @@ def _reduce_proxy(proxy: OpsProxy) -> Any:
 
 
 def _package_of(backend: Backend) -> str:
-    code = getattr(backend.loader, "kernel", backend.loader)
+    code = backend.origins[0] if backend.origins else backend.loader
     code = getattr(code, "func", code)
     return str(getattr(code, "__module__", "")).partition(".")[0]
 

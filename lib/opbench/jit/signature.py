@@ -67,6 +67,8 @@ class Signature:
                     values[index] = 0
                 elif (tensor.is_cpu if on_cpu else tensor.is_cuda) and (not dtype or tensor.dtype is dtype):
                     values[index] = tensor.data_ptr()
+                    if not values[index] and tensor.numel():
+                        raise TypeError
                 else:
                     raise TypeError
             return self._pack(*values)
@@ -98,6 +100,8 @@ class Signature:
                 return f"{self._label(index)} must be on {device}, not {arg.device}"
             elif dtypes[index] not in (None, arg.dtype):
                 return f"{self._label(index)} must be {dtypes[index]}, not {arg.dtype}"
+            elif not arg.data_ptr() and arg.numel():
+                return f"{self._label(index)} has no memory behind it: its storage was freed"
         return "the arguments do not match the signature"
 
 

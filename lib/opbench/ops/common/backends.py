@@ -3,11 +3,14 @@
 import functools
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from opbench.dispatch import OpsProxy
 from opbench.jit import register_torch_compile
+from opbench.jit.source import INCLUDE
 
+_PACKAGES = Path(__file__).parents[3]
 _MODULE_SUFFIXES = {"cuda_inline": "cuda", "triton": "triton", "cpp": "cpp"}
 
 
@@ -19,7 +22,14 @@ def register_backends(
     A module is imported on first need, and its `build()` called. The op is then `run(module, *args)`.
     """
     for backend, suffix in _MODULE_SUFFIXES.items():
-        proxy.register_lazy(backend, functools.partial(_load, f"{kernels}_{suffix}", run), checker=checker)
+        module = f"{kernels}_{suffix}"
+        proxy.register_lazy(
+            backend,
+            functools.partial(_load, module, run),
+            checker=checker,
+            static_checker=True,
+            sources=[_PACKAGES / f"{module.replace('.', '/')}.py", Path(__file__).parent, INCLUDE],
+        )
     register_torch_compile(proxy)
 
 

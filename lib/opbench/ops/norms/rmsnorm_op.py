@@ -1,5 +1,7 @@
 """RMSNorm: the op, its inputs and its backends."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -27,11 +29,26 @@ def bytes_moved(x: Tensor, weight: Tensor, eps: float = 1e-6) -> int:
     return 2 * x.nbytes + weight.nbytes
 
 
+def from_torch(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> tuple[Tensor, Tensor, float] | None:
+    if weight is None or weight.dtype != input.dtype or not input.is_floating_point() or weight.ndim != 1:
+        return None
+    if not tuple(normalized_shape) == tuple(weight.shape) == tuple(input.shape[-1:]):
+        return None
+    return (
+        input,
+        weight,
+        torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps,
+    )
+
+
 @op(
     inputs=inputs,
     variants={"float32_weight": [False, True]},
     flops=flops,
     bytes_moved=bytes_moved,
+    replaces={torch.nn.functional.rms_norm: from_torch, torch.rms_norm: from_torch},
     external_accel="rmsnorm",
 )
 def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:

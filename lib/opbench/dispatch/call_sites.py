@@ -1,0 +1,52 @@
+"""Where in the user's code a call was made."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_LIBRARIES = (
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(torch.__file__).parent}{os.sep}",
+    contextlib.__file__,
+    "<eval_with_key>",  # an FX graph's generated code
+)
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
+
+
+def stack_level() -> int:
+    """For the caller's `warnings.warn`."""
+    return next((n for n, frame in enumerate(_frames(2), 1) if is_users(frame.f_code.co_filename)), 1)
+
+
+def call_site() -> str:
+    """As "file.py:12", followed by the running submodule's name within the outermost module."""
+    frames = list(_frames(1))
+    frame = next((frame for frame in frames if is_users(frame.f_code.co_filename)), frames[-1])
+    selves = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")
+    modules = [module for module in selves if isinstance(module, torch.nn.Module)]
+    names = {id(module): name for name, module in modules[-1].named_modules()} if modules else {}
+    module = next((names[id(module)] for module in modules if names.get(id(module))), "")
+    return in_words(frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def in_words(filename: str, line: int | str, module: str) -> str:
+    return f"{filename}:{line}" + (f", in {module.replace('_orig_mod.', '')}" if module else "")
+
+
+def _frames(skipped: int) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(skipped)
+
+    def upwards(frame: FrameType | None) -> Iterator[FrameType]:
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+    return upwards(frame)

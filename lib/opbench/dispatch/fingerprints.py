@@ -1,0 +1,85 @@
+"""A digest of a backend's source and version, made without importing or compiling it."""
+
+import functools
+import hashlib
+import inspect
+import linecache
+import os
+import re
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opbench.dispatch import registry
+from opbench.dispatch.backend import Backend
+
+if TYPE_CHECKING:
+    from opbench.dispatch.proxy import OpsProxy
+
+SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".so", ".ptx")
+
+_IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t][^\n(]*(?:\([^)]*)?", re.MULTILINE)
+_digests: weakref.WeakKeyDictionary[Backend, str] = weakref.WeakKeyDictionary()
+
+
+def fingerprint(proxy: "OpsProxy", backend: Backend) -> str:
+    """Covers the files of the kernel and the reference, what they name beside them, and the version."""
+    if backend not in _digests:
+        files = [_file_of(function) for function in (proxy._pytorch_fallback, *backend.origins)]
+        files += [file for path in backend.sources for file in (sources_under(path) or [path])]
+        texts = sorted(map(read, _with_neighbours(file for file in files if file)))
+        _digests[backend] = "".join(hashlib.sha256(text).hexdigest() for text in texts)
+    executor = registry.known.get(backend.executor)
+    whole = f"{backend.name} {executor.version if executor else ''} {_digests[backend]}"
+    return hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:16]
+
+
+def sources_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix in SOURCE_SUFFIXES)
+
+
+def read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return "".join(linecache.getlines(str(path))).encode(errors="replace")  # a notebook's cell
+
+
+def named_files(text: bytes, folder: Path) -> list[Path]:
+    """Source files whose names stand in quotes, as in Python strings and #include lines."""
+    names = {os.fsdecode(name) for name in re.findall(rb"""["']([\w./ -]{3,200})["']""", text)}
+    sources = [name for name in names if name.endswith(SOURCE_SUFFIXES)]
+    # `HERE / "csrc" / "kernel.cu"` names a file one folder down.
+    return [
+        path
+        for name in sources
+        for path in (folder / name, *folder.glob(f"*/{Path(name).name}"))
+        if path.is_file()
+    ]
+
+
+def _file_of(function: Any) -> Path | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if function is None:
+        return None
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return Path(code.co_filename) if code else None
+
+
+def _with_neighbours(roots: Iterable[Path]) -> set[Path]:
+    found: set[Path] = set()
+    waiting = list(roots)
+    while waiting:
+        path = waiting.pop()
+        path = path.resolve() if path.exists() else path
+        if path in found:
+            continue
+        found.add(path)
+        text = read(path) if path.suffix != ".so" else b""
+        words = {word.decode() for line in _IMPORT.findall(text) for word in re.findall(rb"\w{1,200}", line)}
+        modules = (path.parent / f"{word}.py" for word in words)
+        waiting += [*named_files(text, path.parent), *filter(Path.is_file, modules)]
+    return found

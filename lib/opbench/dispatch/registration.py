@@ -1,0 +1,126 @@
+"""From what a user registers to an op's backends."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from inspect import Signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from opbench.dispatch.adapters import Differentiable, GradientRule, Transformed
+from opbench.dispatch.backend import REFERENCE, Backend, Checker
+from opbench.dispatch.runners import Descriptor, Kernel, Ready
+from opbench.dispatch.signatures import conform, signature_of
+
+if TYPE_CHECKING:
+    from opbench.dispatch.proxy import OpsProxy
+
+_DEVICES_BY_NAME = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
+_ON_REQUEST_ONLY = ("torch_compile", "liger")
+
+
+class Options(TypedDict, total=False):
+    """What `register`, `register_lazy` and `Executor.implement` take. docs/dispatch.md explains them."""
+
+    checker: Checker | None
+    static_checker: bool
+    transform: Callable[..., tuple[Any, ...]] | None
+    gradient: Callable[..., Any] | None
+    backward: bool
+    devices: str | Sequence[str] | None
+    automatic: bool | None
+    deviations: Mapping[str, str] | None
+    configs: Sequence[Mapping[str, Any]]
+    compiles_per_shape: bool
+    sources: Sequence[str | os.PathLike[str]]
+
+
+def require_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise TypeError(f'a backend needs a name, as in @op.register("mine"); got {name!r}')
+    if name == REFERENCE:
+        raise ValueError(f"{REFERENCE!r} is the op's reference and cannot be replaced")
+
+
+def make_backends(
+    proxy: "OpsProxy", name: str, loader: Callable[..., Kernel], options: Options, *, checked: bool = True
+) -> list[Backend]:
+    """The backend, then one for each of its launch configurations. `checked`: against the op's signature."""
+    require_name(name)
+    what = f"backend {name!r} of {proxy.name}"
+    _require_valid(options, what, proxy, loader)
+    reference = signature_of(proxy._pytorch_fallback) if checked else None
+    checker, transform, gradient = options.get("checker"), options.get("transform"), options.get("gradient")
+    adapted = _Loader(
+        loader,
+        what,
+        reference,
+        transform and conform(transform, reference, f"the transform of {what}"),
+        gradient and GradientRule(gradient, reference, f"the gradient rule of {what}"),
+    )
+    if isinstance(loader, Ready):
+        adapted()  # a kernel that is at hand is checked now
+    devices, automatic = options.get("devices"), options.get("automatic")
+    plain = Backend(
+        Descriptor(name),
+        adapted,
+        checker=checker and conform(checker, reference, f"the checker of {what}"),
+        devices=_DEVICES_BY_NAME.get(name) if devices is None else _as_tuple(devices),
+        automatic=name not in _ON_REQUEST_ONLY if automatic is None else automatic,
+        backward=options.get("backward", True),
+        compiles_per_shape=options.get("compiles_per_shape", False),
+        deviations=dict(options.get("deviations") or {}),
+        static_checker=options.get("static_checker", False),
+        origins=(loader.kernel if isinstance(loader, Ready) else loader, transform, gradient),
+        sources=tuple(Path(path).resolve() for path in _as_tuple(options.get("sources", ()))),
+    )
+    return [plain, *(_configured(plain, adapted, config) for config in options.get("configs", ()))]
+
+
+def _configured(plain: Backend, loader: "_Loader", config: Mapping[str, Any]) -> Backend:
+    descriptor = Descriptor(plain.name, config)
+    if not config:
+        raise ValueError(f"{loader.what} has an empty configuration; its defaults need no entry")
+    if own := signature_of(loader.load):
+        try:
+            own.bind(**config)
+        except TypeError as error:
+            raise TypeError(f"the loader of {loader.what} cannot take {dict(config)}: {error}") from None
+    configured = replace(loader, config=descriptor.config)
+    return replace(plain, descriptor=descriptor, loader=configured, automatic=False)
+
+
+def _require_valid(options: Options, what: str, proxy: "OpsProxy", loader: Callable[..., Kernel]) -> None:
+    if unknown := set(options) - set(Options.__annotations__):
+        raise TypeError(
+            f"{what}: no option {min(unknown)!r}; there are: {', '.join(Options.__annotations__)}"
+        )
+    if not callable(loader):
+        raise TypeError(f"the loader of {what} must be callable, not {type(loader).__name__}")
+    for probe, reason in (options.get("deviations") or {}).items():
+        if not isinstance(reason, str) or not reason.strip():
+            raise ValueError(f"the deviation of {what} on {probe!r} needs a reason")
+    if options.get("configs") and isinstance(loader, Ready):
+        raise TypeError(f"{what}: configs go with a loader that takes them; use register_lazy")
+    if options.get("gradient") and (proxy.spec.mutates or not options.get("backward", True)):
+        raise ValueError(f"{what}: a gradient rule goes with neither backward=False nor an in-place op")
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, (str, os.PathLike)) else tuple(value)
+
+
+@dataclass(frozen=True)
+class _Loader:
+    load: Callable[..., Kernel]
+    what: str
+    reference: Signature | None
+    transform: Callable[..., tuple[Any, ...]] | None
+    gradient: GradientRule | None
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> Kernel:
+        kernel = conform(self.load(**self.config), None if self.transform else self.reference, self.what)
+        if self.transform:
+            kernel = Transformed(kernel, self.transform)
+        return Differentiable(kernel, self.gradient) if self.gradient else kernel

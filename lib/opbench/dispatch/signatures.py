@@ -1,0 +1,92 @@
+"""Check that a backend's functions can take every call that the reference takes."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Any
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def signature_of(function: Callable[..., Any]) -> Signature | None:
+    """Without annotations, which need not pickle. None for a builtin that does not tell."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return Signature([parameter.replace(annotation=Parameter.empty) for parameter in parameters])
+
+
+def conform(function: Callable[..., Any], reference: Signature | None, what: str) -> Callable[..., Any]:
+    """`function`, callable in every way that the reference is. TypeError when it cannot be made so.
+
+    It may rename parameters and leave out defaults. It may not lack, reorder or require more of them,
+    or give one another default.
+    """
+    if not callable(function):
+        raise TypeError(f"{what} must be callable, not {type(function).__name__}")
+    own = signature_of(function)
+    if own is None or reference is None or own == reference or _passes_anything(own):
+        return function
+    wanted = list(reference.parameters.values())
+    if any(parameter.kind in _VARIADIC for parameter in wanted):
+        return function
+    slots = [parameter for parameter in own.parameters.values() if parameter.kind in _POSITIONAL]
+    by_position = sum(parameter.kind in _POSITIONAL for parameter in wanted)
+    if not any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in own.parameters.values()):
+        by_position = min(by_position, len(slots))
+    if problem := _mismatch(own, wanted, slots, by_position):
+        raise TypeError(f"{what} takes {own}, but the op takes {reference}: {problem}")
+    if list(own.parameters.values())[: len(wanted)] == wanted:
+        return function
+    return _Rebound(function, reference, by_position)
+
+
+def _passes_anything(signature: Signature) -> bool:
+    return [parameter.kind for parameter in signature.parameters.values()] == list(_VARIADIC)
+
+
+def _mismatch(own: Signature, wanted: list[Parameter], slots: list[Parameter], by_position: int) -> str:
+    names = [parameter.name for parameter in wanted]
+    for slot, name in zip(slots, names[:by_position], strict=False):
+        if slot.name != name and slot.name in names:
+            return f"{slot.name!r} stands where the op has {name!r}"
+    try:
+        own.bind(*names[:by_position], **dict.fromkeys(names[by_position:]))
+    except TypeError as error:
+        lacking = [name for name in names[by_position:] if name not in own.parameters]
+        return f"it lacks {lacking[0]!r}" if "unexpected" in str(error) and lacking else str(error)
+    for index, theirs in enumerate(wanted):
+        ours = slots[index] if index < min(by_position, len(slots)) else own.parameters.get(theirs.name)
+        if ours is not None and _defaults_differ(ours.default, theirs.default):
+            return f"the default of {theirs.name!r} is {ours.default!r}, not {theirs.default!r}"
+    return ""
+
+
+def _defaults_differ(ours: Any, theirs: Any) -> bool:
+    if ours is Parameter.empty or theirs is Parameter.empty or ours is theirs:
+        return False
+    return (ours == theirs) is not True
+
+
+def bind(signature: Signature, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The call with its defaults filled in, and by position wherever it can be."""
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args, bound.kwargs
+
+
+class _Rebound:
+    """Hands a call over with the reference's defaults: the first arguments by position, the rest by name."""
+
+    def __init__(self, function: Callable[..., Any], reference: Signature, by_position: int) -> None:
+        self.function, self.reference, self.by_position = function, reference, by_position
+        self.whole = by_position if by_position == len(reference.parameters) else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == self.whole and not kwargs:
+            return self.function(*args)
+        args, kwargs = bind(self.reference, args, kwargs)
+        named = dict(list(zip(self.reference.parameters, args, strict=False))[self.by_position :])
+        return self.function(*args[: self.by_position], **named, **kwargs)

@@ -1,0 +1,85 @@
+"""A tuning table's entries, the buckets that calls fall into, and the table's file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from opbench.dispatch.runners import Descriptor
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: str
+    device: str  # cpu or cuda
+    hardware: str
+    direction: str
+    bucket: str
+    descriptor: Descriptor
+    default: str  # the backend that it beat
+    speedup: float
+    fingerprints: Mapping[str, str]  # of both backends
+
+
+def bucket(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    """Each tensor's dtype, rows and last dimension, both rounded up to a power of two; and the flags.
+
+    Leading dimensions fold into rows, so a model's (batch, seq, hidden) finds what (rows, cols) measured.
+    """
+    words = []
+    for value in pytree.tree_leaves((args, dict(kwargs))):
+        if isinstance(value, Tensor):
+            cols = value.shape[-1] if value.ndim else 1
+            dtype = str(value.dtype).removeprefix("torch.")
+            words.append(f"{dtype}[{_round_up(value.numel() // max(cols, 1))}x{_round_up(cols)}]")
+        elif value is None or isinstance(value, (bool, int, str)):
+            words.append(str(value))
+    return " ".join(words)
+
+
+def _round_up(size: int) -> int:
+    return size and 1 << (size - 1).bit_length()
+
+
+def as_text(entries: list[Entry], run: str) -> str:
+    table = {"format_version": FORMAT_VERSION, "run": run, "entries": list(map(asdict, entries))}
+    return json.dumps(table, indent=2) + "\n"
+
+
+def read_entries(path: Path) -> list[Entry]:
+    """ValueError names what is wrong with the file."""
+    try:
+        table = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"cannot read the tuning table {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a tuning table: {error}") from None
+    version = table.get("format_version") if isinstance(table, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this opbench reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    if version != FORMAT_VERSION or not isinstance(table.get("entries"), list):
+        raise ValueError(f"{path} is not a tuning table: it needs format_version and entries")
+    entries = []
+    for number, item in enumerate(table["entries"], 1):
+        try:
+            entries.append(_entry(item))
+        except TypeError as error:
+            raise ValueError(f"{path}, entry {number}: {error}") from None
+    return entries
+
+
+def _entry(item: Any) -> Entry:
+    kinds: dict[str, Any] = {field.name: str for field in fields(Entry)}
+    kinds |= {"descriptor": dict, "fingerprints": dict, "speedup": (int, float)}
+    for name, kind in kinds.items():
+        if not isinstance(item, dict) or not isinstance(item.get(name), kind):
+            raise TypeError(f"{name} is missing or of the wrong type")
+    return Entry(**{name: item[name] for name in kinds} | {"descriptor": Descriptor(**item["descriptor"])})
