@@ -1,39 +1,169 @@
-"""Calls made under torch.compile, a tracer or a torch.func transform."""
+"""Calls made under torch.compile, a tracer or a torch.func transform, or on tensors that hold no data."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
+from torch import Tensor
+
+from opbench.dispatch import batching, torch_state
+from opbench.dispatch.backend import Declined
+from opbench.dispatch.operators import note_target, operators_of, proxy_of
+from opbench.dispatch.rehearsal import HiddenInput
+from opbench.dispatch.schema import UnsupportedSchema
 
 if TYPE_CHECKING:
-    from opbench.dispatch.backend import Backend
+    from opbench.dispatch.choice import Explanation
+    from opbench.dispatch.proxy import OpsProxy
+    from opbench.dispatch.spec import OpSpec
+
+__all__ = ["Transforms", "is_transformed", "proxy_of"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GRAPH_TYPES = (Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 def is_transformed(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    return torch._C._are_functorch_transforms_active()
+    return (
+        torch_state.transform_is_active()
+        or torch_state.holds_no_data(args)
+        or (bool(kwargs) and torch_state.holds_no_data(kwargs.values()))
+    )
 
 
 class Transforms:
     """The part of a proxy that meets PyTorch's transforms."""
 
-    if TYPE_CHECKING:
+    spec: "OpSpec"
 
-        def _choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Backend": ...
+    @property
+    def _proxy(self) -> "OpsProxy":
+        return cast("OpsProxy", self)
 
-        def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    @property
+    def operator(self) -> torch._ops.OpOverload:
+        """The op under `torch.ops`, for `torch.library.opcheck` and the like."""
+        proxy = self._proxy
+        try:
+            declared = operators_of(proxy).declared()
+        except UnsupportedSchema as error:
+            raise UnsupportedSchema(f"{proxy.name} cannot be an operator: {error}") from None
+        if declared is None:
+            raise UnsupportedSchema(f"{proxy.name} has no schema: annotate its reference, or give it inputs=")
+        return declared.overload
 
-    def _call_traced(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatch(*args, **kwargs)
+    def register_batch_rule(self, rule: F) -> F:
+        """Decorator that tells `torch.vmap` how to serve a whole batch with one call.
+
+        `rule(info, in_dims, *args)` gets the op's arguments, defaults included, with their batch dimensions
+        in view. It returns `(result, out_dims)`. This is the convention of `torch.library.register_vmap`.
+        """
+        proxy = self._proxy
+        if not callable(rule):
+            raise TypeError(f"a batch rule must be callable, not {type(rule).__name__}")
+        try:
+            if declared := operators_of(proxy).declared():
+                batching.require_batchable(declared.schema)
+                batching.require_signature(rule, declared.schema, proxy.name)
+        except UnsupportedSchema as error:
+            raise UnsupportedSchema(f"{proxy.name} cannot have a batch rule: {error}") from None
+        self.spec = replace(self.spec, batch_rule=rule)
+        return rule
+
+    def explain_transforms(self, /, *args: Any, **kwargs: Any) -> "Explanation":
+        """For each of PyTorch's transforms, what would serve this call under it. Runs the reference."""
+        from opbench.dispatch.transform_answers import for_each_transform
+
+        return for_each_transform(self._proxy, args, kwargs)
+
+    def _explain_transformed(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Explanation":
+        from opbench.dispatch.transform_answers import for_each_backend
+
+        return for_each_backend(self._proxy, args, kwargs)
 
     def _call_transformed(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatch(*args, **kwargs)
+        proxy, backend = batching.addressee(self._proxy)
+        return proxy._call_transformed_with(backend, args, kwargs)
 
-    def _call_traced_with(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        return self._run(self._named(name), args, kwargs)  # type: ignore[attr-defined]
+    def _call_transformed_with(
+        self, backend: str | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        operators = operators_of(self._proxy)
+        call = replace(operators.bind(args, kwargs), backend=backend)
+        try:
+            operator, shapes = operators.carrier(call)
+        except UnsupportedSchema as error:
+            reason = error
+        else:
+            return operator(call, shapes)
+        if isinstance(reason, HiddenInput) and torch.compiler.is_compiling():
+            raise NotImplementedError(f"{self._proxy.name} cannot be part of a graph: {reason}")
+        return self._call_reference(backend, str(reason), args, kwargs)
 
-    _call_transformed_with = _call_traced_with
+    def _call_reference(
+        self, backend: str | None, reason: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if backend is not None:
+            raise Declined(f"backend {backend!r} of {self._proxy.name} declined: {reason}")
+        return self._proxy._pytorch_fallback(*args, **kwargs)
 
-    def _explain_transformed(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        from opbench.dispatch import choice
+    # Dynamo reads the next two methods rather than running them.
 
-        return choice.explain(self, args, kwargs)  # type: ignore[arg-type]
+    def _call_traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call_traced_with(None, args, kwargs)
+
+    def _call_traced_with(self, backend: str | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not _fit_a_graph((*args, *kwargs.values())):
+            return self._call_reference(backend, "an argument cannot be part of a graph", args, kwargs)
+        # Taking an id makes Dynamo compile again for another proxy, or for a new batch rule.
+        return self._graph_function(backend, id(self), id(self.spec))(*args, **kwargs)
+
+    def _graph_function(self, backend: str | None, *guarded: int) -> Callable[..., Any]:
+        functions = operators_of(self._proxy).graph_functions
+        if backend not in functions:
+            functions.setdefault(backend, _graph_function(self._proxy, backend))
+        return functions[backend]
+
+    # Dynamo runs it while tracing. `torch.compiler.assume_constant_result` does this, but imports Dynamo.
+    _graph_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _fit_a_graph(values: Any) -> bool:
+    for value in values:
+        if not (
+            _fit_a_graph(value) if type(value) in (list, tuple, torch.Size) else type(value) in _GRAPH_TYPES
+        ):
+            return False
+    return True
+
+
+def _graph_function(proxy: "OpsProxy", backend: str | None) -> Callable[..., Any]:
+    """The op as one node of Dynamo's graph, which the next stage traces down to an operator.
+
+    With the operator itself there, AOTAutograd would cache on disk what it traced under the operator's name,
+    and serve that after the reference or the batch rule has changed.
+    """
+
+    @torch.compiler.disable  # after a graph break, Dynamo would go on into the backend
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return (
+                proxy(*args, **kwargs)
+                if backend is None
+                else proxy.call_with_backend(backend, *args, **kwargs)
+            )
+        except Exception as error:
+            if not torch_state.fake_mode_of([]) or type(error).__module__.startswith("torch._dynamo"):
+                raise
+            # Dynamo breaks the graph on this, and the real call then works or raises its own error.
+            raise NotImplementedError(str(error)) from error
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return call(args, kwargs)
+
+    function.__name__ = function.__qualname__ = proxy.name if proxy.name.isidentifier() else "op"
+    if backend is None:
+        note_target(function, proxy)
+    return torch.compiler.allow_in_graph(function)

@@ -16,7 +16,7 @@ _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 def register_torch_compile(proxy: OpsProxy) -> None:
     """Add the backend `torch_compile`. It is checked and timed, and dispatch never picks it."""
-    loader = functools.partial(_load, proxy.backends[REFERENCE].loader)
+    loader = functools.partial(_load, proxy._table()[REFERENCE].loader)
     proxy.register_lazy("torch_compile", loader, automatic=False, compiles_per_shape=True)
 
 

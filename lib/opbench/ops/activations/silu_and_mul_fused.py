@@ -43,6 +43,12 @@ def run(kernels: Kernels, gate: Tensor, up: Tensor | None = None) -> Tensor:
     return _forward(kernels, gate, up)
 
 
+def gradients(
+    kernels: Kernels, grad_out: Tensor, gate: Tensor, up: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    return _backward(kernels, gate, up, grad_out)
+
+
 class SiluAndMul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, kernels: Kernels) -> Tensor:

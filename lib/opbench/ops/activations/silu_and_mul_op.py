@@ -1,12 +1,15 @@
 """SwiGLU's activation: the op, its inputs and its backends."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from opbench.dispatch import op
 from opbench.ops.activations import silu_and_mul_fused
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
 from opbench.ops.common.backends import register_backends
+from opbench.ops.common.batching import batch_first, fold_rows
 
 
 def inputs(
@@ -40,19 +43,35 @@ def bytes_moved(gate: Tensor, up: Tensor | None = None) -> int:
 )
 def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. With one argument, its last dimension holds the gate and then `up`."""
+    _require_matching(gate.shape, None if up is None else up.shape)
     if up is None:
-        if gate.ndim == 0 or gate.shape[-1] % 2:
-            raise ValueError(
-                f"a packed input needs an even last dimension, not the shape {tuple(gate.shape)}"
-            )
         half = gate.shape[-1] // 2
         gate, up = gate.split((half, half), dim=-1)
-    if gate.shape != up.shape:
-        raise ValueError(f"gate {tuple(gate.shape)} and up {tuple(up.shape)} must have the same shape")
     result = torch.nn.functional.silu(widened(gate)) * widened(up)
     return result.to(torch.promote_types(gate.dtype, up.dtype))
 
 
+def _require_matching(gate: Size, up: Size | None) -> None:
+    if up is None:
+        if len(gate) == 0 or gate[-1] % 2:
+            raise ValueError(f"a packed input needs an even last dimension, not the shape {tuple(gate)}")
+    elif gate != up:
+        raise ValueError(f"gate {tuple(gate)} and up {tuple(up)} must have the same shape")
+
+
+@silu_and_mul.register_batch_rule
+def _batched(info: Any, in_dims: Any, gate: Tensor, up: Tensor | None) -> tuple[Tensor, int]:
+    gate = batch_first(gate, in_dims[0], info.batch_size)
+    up = None if up is None else batch_first(up, in_dims[1], info.batch_size)
+    _require_matching(gate.shape[1:], None if up is None else up.shape[1:])
+    result = silu_and_mul(fold_rows(gate), None if up is None else fold_rows(up))
+    return result.reshape(*gate.shape[:-1], result.shape[-1]), 0
+
+
 register_backends(
-    silu_and_mul, "opbench.ops.activations.silu_and_mul", silu_and_mul_fused.run, silu_and_mul_fused.accepts
+    silu_and_mul,
+    "opbench.ops.activations.silu_and_mul",
+    silu_and_mul_fused.run,
+    silu_and_mul_fused.accepts,
+    silu_and_mul_fused.gradients,
 )

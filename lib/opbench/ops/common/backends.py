@@ -15,17 +15,22 @@ _MODULE_SUFFIXES = {"cuda_inline": "cuda", "triton": "triton", "cpp": "cpp"}
 
 
 def register_backends(
-    proxy: OpsProxy, kernels: str, run: Callable[..., Any], checker: Callable[..., bool | str]
+    proxy: OpsProxy,
+    kernels: str,
+    run: Callable[..., Any],
+    checker: Callable[..., bool | str],
+    gradients: Callable[..., Any] | None = None,
 ) -> None:
     """Register `torch_compile`, and a backend for each of the modules `<kernels>_cuda`, `_triton`, `_cpp`.
 
     A module is imported on first need, and its `build()` called. The op is then `run(module, *args)`.
+    `gradients(module, upstream, *args)` spares a compiled backward pass from repeating the forward one.
     """
     for backend, suffix in _MODULE_SUFFIXES.items():
         module = f"{kernels}_{suffix}"
         proxy.register_lazy(
             backend,
-            functools.partial(_load, module, run),
+            functools.partial(_load, module, run, gradients),
             checker=checker,
             static_checker=True,
             sources=[_PACKAGES / f"{module.replace('.', '/')}.py", Path(__file__).parent, INCLUDE],
@@ -33,7 +38,11 @@ def register_backends(
     register_torch_compile(proxy)
 
 
-def _load(module_name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+def _load(
+    module_name: str, run: Callable[..., Any], gradients: Callable[..., Any] | None
+) -> Callable[..., Any]:
     module = importlib.import_module(module_name)
     module.build()
-    return functools.partial(run, module)
+    kernel: Any = functools.partial(run, module)
+    kernel.gradient_rule = gradients and functools.partial(gradients, module)
+    return kernel

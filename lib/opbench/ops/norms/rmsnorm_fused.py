@@ -56,6 +56,12 @@ def run(kernels: Kernels, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tenso
     return _forward(kernels, x, weight, float(eps))
 
 
+def gradients(
+    kernels: Kernels, grad_out: Tensor, x: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor | None]:
+    return _backward(kernels, x, weight, grad_out, float(eps), weight.requires_grad)
+
+
 class RmsNorm(torch.autograd.Function):
     """Saves only the inputs: backward reads `x` anyway, and recomputes its scale on the way."""
 

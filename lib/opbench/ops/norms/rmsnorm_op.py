@@ -1,13 +1,15 @@
 """RMSNorm: the op, its inputs and its backends."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
 from opbench.ops.common.backends import register_backends
+from opbench.ops.common.batching import batch_first, fold_rows, sample_shape
 from opbench.ops.norms import rmsnorm_fused
 
 
@@ -56,11 +58,43 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
     The result has the dtype of `x`.
     """
-    if x.ndim == 0 or weight.shape != x.shape[-1:]:
-        raise ValueError(f"weight {tuple(weight.shape)} must match the last dimension of x {tuple(x.shape)}")
+    _require_matching(x.shape, weight.shape)
     wide = widened(x)
     scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     return (wide * scale * widened(weight)).to(x.dtype)
 
 
-register_backends(rmsnorm, "opbench.ops.norms.rmsnorm", rmsnorm_fused.run, rmsnorm_fused.accepts)
+def _require_matching(x: Size, weight: Size) -> None:
+    if len(x) == 0 or weight != x[-1:]:
+        raise ValueError(f"weight {tuple(weight)} must match the last dimension of x {tuple(x)}")
+
+
+@rmsnorm.register_batch_rule
+def _batched(info: Any, in_dims: Any, x: Tensor, weight: Tensor, eps: Any) -> tuple[Tensor, int]:
+    x_dim, weight_dim, eps_dim = in_dims
+    shape, size = sample_shape(x, x_dim), info.batch_size
+    _require_matching(shape, sample_shape(weight, weight_dim))
+    if isinstance(eps, Tensor):  # no kernel takes it, and it broadcasts against unfolded rows
+        rows, eps = batch_first(x, x_dim, size), _aligned(eps, eps_dim, shape)
+    else:
+        rows = x if x_dim is None else fold_rows(x.movedim(x_dim, 0))
+    if weight_dim is None:
+        return rmsnorm(rows, weight, eps).reshape(size, *shape), 0
+    # The kernels take one weight. So normalise in float32, and scale before the one rounding.
+    wide = widened(rows)
+    normed = rmsnorm(wide, wide.new_ones(shape[-1]), eps)
+    normed = normed if x_dim is None else normed.reshape(size, *shape)
+    return (normed * widened(_aligned(weight, weight_dim, shape))).to(x.dtype), 0
+
+
+def _aligned(tensor: Tensor, dim: int | None, shape: Size) -> Tensor:
+    """So that it broadcasts against a batch of samples of this shape."""
+    if dim is None:
+        return tensor
+    tensor = tensor.movedim(dim, 0)
+    return tensor.reshape(tensor.shape[0], *[1] * (len(shape) + 1 - tensor.ndim), *tensor.shape[1:])
+
+
+register_backends(
+    rmsnorm, "opbench.ops.norms.rmsnorm", rmsnorm_fused.run, rmsnorm_fused.accepts, rmsnorm_fused.gradients
+)

@@ -85,6 +85,18 @@ def run(
     return _rotate(kernels, q, k, cos, sin, bool(interleave), 1.0)
 
 
+def gradients(
+    kernels: Kernels,
+    upstream: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleave: bool,
+) -> tuple[Tensor, Tensor]:
+    return _rotate(kernels, *upstream, cos, sin, bool(interleave), -1.0)
+
+
 class Rope(torch.autograd.Function):
     """The gradient of a rotation is the opposite rotation, so backward runs the forward kernel."""
 

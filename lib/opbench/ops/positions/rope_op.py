@@ -1,11 +1,14 @@
 """Rotary position embedding: the op, its inputs and its backends."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
 from opbench.ops.common.backends import register_backends
+from opbench.ops.common.batching import batch_first
 from opbench.ops.positions import rope_fused
 
 
@@ -55,10 +58,14 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = Fals
     `cos` and `sin` are (..., seq, rotary_dim / 2) and broadcast over the leading dimensions. Feature i
     pairs with i + rotary_dim / 2, or 2i with 2i + 1 if `interleave`. Features past rotary_dim pass through.
     """
-    for x in (q, k):
-        if reason := rope_fused.shape_mismatch(x.shape, cos.shape, sin.shape):
-            raise ValueError(reason)
+    _require_matching(q.shape, k.shape, cos.shape, sin.shape)
     return _rotate(q, cos, sin, interleave), _rotate(k, cos, sin, interleave)
+
+
+def _require_matching(q: Size, k: Size, cos: Size, sin: Size) -> None:
+    for x in (q, k):
+        if reason := rope_fused.shape_mismatch(x, cos, sin):
+            raise ValueError(reason)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleave: bool) -> Tensor:
@@ -76,4 +83,35 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleave: bool) -> Tensor:
     return rotated if whole else torch.cat((rotated, x[..., 2 * pairs :]), dim=-1)
 
 
-register_backends(rope, "opbench.ops.positions.rope", rope_fused.run, rope_fused.accepts)
+@rope.register_batch_rule
+def _batched(
+    info: Any, in_dims: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool
+) -> tuple[tuple[Tensor, Tensor], int]:
+    given = zip((q, k, cos, sin), in_dims, strict=False)
+    q, k, *angles = (batch_first(tensor, dim, info.batch_size) for tensor, dim in given)
+    _require_matching(*(tensor.shape[1:] for tensor in (q, k, *angles)))
+    if in_dims[2] is None and in_dims[3] is None and cos.ndim == 2:
+        angles = [cos, sin]  # they broadcast over any batch as they are
+    if q.shape[:-2] == k.shape[:-2]:
+        return _rotate_batch(q, k, angles, interleave), 0
+    # Their tokens differ, so they cannot share a launch, here or in a plain call.
+    return (_rotate_batch(q, q, angles, interleave)[0], _rotate_batch(k, k, angles, interleave)[0]), 0
+
+
+def _rotate_batch(q: Tensor, k: Tensor, angles: list[Tensor], interleave: bool) -> tuple[Tensor, Tensor]:
+    """Folds every dimension before seq into one. `angles` have the batch first, or only two dimensions."""
+    leading = q.shape[:-3]
+
+    def folded(angle: Tensor) -> Tensor:
+        if angle.ndim == 2:
+            return angle
+        angle = angle.reshape(angle.shape[0], *[1] * (q.ndim - 1 - angle.ndim), *angle.shape[1:])
+        return angle.expand(*leading, -1, -1).flatten(0, -3)
+
+    rotated = rope(q.flatten(0, -4), k.flatten(0, -4), *map(folded, angles), interleave)
+    return rotated[0].reshape(q.shape), rotated[1].reshape(k.shape)
+
+
+register_backends(
+    rope, "opbench.ops.positions.rope", rope_fused.run, rope_fused.accepts, rope_fused.gradients
+)

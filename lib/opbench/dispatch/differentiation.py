@@ -1,0 +1,183 @@
+"""An operator's gradient where a tracer or `torch.func` cannot see into the backend's own autograd.
+
+The backward pass is a second operator, which picks a backend when it runs. Derivatives that no backend
+offers (batched, forward-mode and second ones) come from the reference.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree as pytree
+
+from opbench.dispatch import torch_state
+from opbench.dispatch.calls import SLOT, Call, tensors_of
+from opbench.dispatch.schema import unpack
+
+if TYPE_CHECKING:
+    from opbench.dispatch.library import Operator
+
+Upstream = Sequence[Tensor | None]
+
+
+def record(operator: "Operator", call: Call, redispatch: Callable[[], Any]) -> tuple[Tensor, ...]:
+    """The results of `redispatch`, attached to autograd's graph."""
+    with enable_single_level_autograd_function():
+        return Operation.apply(operator, call, redispatch, *call.tensors)  # type: ignore[attr-defined]
+
+
+class Operation(_SingleLevelFunction):
+    """Records one level of autograd, as the kernel of an aten operator does.
+
+    The dispatcher comes back here for each further level of `torch.func.grad`. What
+    `torch.library.register_autograd` generates works under none of them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, operator: "Operator", call: Call, redispatch: Callable[[], Any], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.operator, ctx.call = operator, call.with_tensors(itertools.repeat(SLOT))
+        ctx.save_for_backward(*tensors)
+        with torch.enable_grad():  # for the levels below
+            return tuple(unpack(redispatch()))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, list(ctx.needs_input_grad[3:])
+        upstream = tuple(g if g is not None and _is_continuous(g) else None for g in upstream)
+        if _is_batched_or_dual(upstream):
+            found = by_reference(ctx.operator, ctx.call.with_tensors(tensors), upstream, needed)
+        else:
+            found = Gradient.apply(ctx.operator, ctx.call, needed, *tensors, *upstream)
+        return None, None, None, *_scatter(found, needed)
+
+
+class Gradient(torch.autograd.Function):
+    """The backward operator, made differentiable in its turn."""
+
+    @staticmethod
+    def forward(operator: "Operator", call: Call, needed: list[bool], *tensors: Any) -> tuple[Tensor, ...]:
+        call, upstream = call.with_tensors(tensors), list(tensors[len(needed) :])
+        return tuple(operator.backward(upstream, needed, *call.args, **call.operator_keywords()))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.operator, ctx.call, ctx.needed, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        def first_gradients(tensors: list[Any]) -> Sequence[Tensor]:
+            call = ctx.call.with_tensors(tensors)
+            return by_reference(ctx.operator, call, tensors[len(ctx.needed) :], ctx.needed)
+
+        needed = ctx.needs_input_grad[3:]
+        return (
+            None,
+            None,
+            None,
+            *_scatter(_pull_back(first_gradients, ctx.saved_tensors, needed, upstream), needed),
+        )
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_batched_or_dual(upstream: Upstream) -> bool:
+    return (
+        torch_state.in_forward_mode()
+        or "Vmap" in torch_state.func_transforms()
+        or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors_of(upstream)))  # is_grads_batched
+    )
+
+
+def _scatter(found: Sequence[Tensor], needed: Sequence[bool], rest: Any = None) -> list[Any]:
+    """`found` where `needed`; elsewhere `rest`, or None."""
+    remaining = iter(found)
+    return [next(remaining) if need else rest and rest[index] for index, need in enumerate(needed)]
+
+
+def by_reference(
+    operator: "Operator", call: Call, upstream: Upstream, needed: Sequence[bool]
+) -> Sequence[Tensor]:
+    return _pull_back(
+        lambda now: operator.by_reference(call.with_tensors(now)), call.tensors, needed, upstream
+    )
+
+
+def _pull_back(
+    function: Callable[[list[Any]], Sequence[Tensor]],
+    tensors: Sequence[Any],
+    needed: Sequence[bool],
+    upstream: Upstream,
+) -> Sequence[Tensor]:
+    def differentiated(*inputs: Tensor) -> list[Tensor]:
+        results = function(_scatter(inputs, needed, tensors))
+        return [result for result, gradient in zip(results, upstream, strict=True) if gradient is not None]
+
+    _, pull = torch.func.vjp(differentiated, *itertools.compress(tensors, needed))[:2]
+    return pull(tensors_of(upstream))
+
+
+def by_backend(operator: "Operator", call: Call, upstream: Upstream, needed: Sequence[bool]) -> list[Tensor]:
+    """The backward operator's kernel: the gradient of each tensor that is `needed`."""
+    with torch.inference_mode(False), torch_state.dispatch_afresh():
+        tensors = [t.detach().requires_grad_(need) for t, need in zip(call.tensors, needed, strict=True)]
+        call, inputs = call.with_tensors(tensors), list(itertools.compress(tensors, needed))
+        if rule := _gradient_rule(operator, call):
+            found = list(itertools.compress(_by_rule(operator, rule, call, upstream), needed))
+        else:
+            found = _by_running_again(operator, call, upstream, inputs)
+    with torch.no_grad():
+        return [
+            torch.zeros_like(tensor) if gradient is None else gradient.to_dense().to(tensor.dtype)
+            for tensor, gradient in zip(inputs, found, strict=True)
+        ]
+
+
+def _gradient_rule(operator: "Operator", call: Call) -> Callable[..., Any] | None:
+    proxy = operator.proxy
+    if operator.schema.results.nesting is not None:
+        return None
+    if call.backend is None:
+        backend = call.run(lambda *args, **kwargs: proxy._choose(args, kwargs))
+    elif (backend := proxy.backends[call.backend]).declines(call.args, call.kwargs):
+        return None  # running it raises the proxy's own error
+    return getattr(backend.kernel, "gradient_rule", None)
+
+
+def _by_rule(operator: "Operator", rule: Callable[..., Any], call: Call, upstream: Upstream) -> list[Any]:
+    """A gradient or None for each tensor of the call."""
+    with torch.no_grad():
+        found = rule(operator.schema.results.pack(upstream), *call.args, **call.kwargs)  # type: ignore[arg-type]
+    gradients = []
+    for value, gradient in itertools.zip_longest(
+        call.values, found if isinstance(found, tuple) else (found,)
+    ):
+        leaves = pytree.tree_leaves(value)
+        given = [None] * len(leaves) if gradient is None else pytree.tree_leaves(gradient)
+        gradients += [g for leaf, g in zip(leaves, given, strict=True) if isinstance(leaf, Tensor)]
+    return gradients
+
+
+def _by_running_again(
+    operator: "Operator", call: Call, upstream: Upstream, inputs: list[Tensor]
+) -> Sequence[Any]:
+    """What a backend's autograd saved cannot pass through a graph, so its forward pass is repeated."""
+    results = operator.by_backend(call)
+    pairs = [(r, g) for r, g in zip(results, upstream, strict=True) if g is not None and r.requires_grad]
+    if pairs:
+        outputs, gradients = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, inputs, gradients, allow_unused=True)
+    if any(result.requires_grad for result in operator.by_reference(call)):
+        raise RuntimeError(
+            f"the backend that serves {operator.proxy.name} gives no gradient. "
+            "If it is meant for inference only, register it with backward=False"
+        )
+    return [None] * len(inputs)

@@ -1,0 +1,17 @@
+"""For batch rules. They fold the batch into a leading dimension, so backends meet no unusual ranks."""
+
+from torch import Size, Tensor
+
+
+def batch_first(tensor: Tensor, dim: int | None, batch_size: int) -> Tensor:
+    """With the batch as its first dimension. A tensor that has none is repeated, as a view."""
+    return tensor.expand(batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def sample_shape(tensor: Tensor, dim: int | None) -> Size:
+    return tensor.shape if dim is None else tensor.shape[:dim] + tensor.shape[dim + 1 :]
+
+
+def fold_rows(batch: Tensor) -> Tensor:
+    """Merges the batch with the dimension after it, unless that is the last."""
+    return batch.flatten(0, 1) if batch.ndim > 2 else batch
