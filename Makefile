@@ -3,6 +3,7 @@
 
 RESULTS ?= results
 OUT ?= gpu-report
+BASE ?= main
 ARGS ?=
 
 HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "pydantic"))))
@@ -13,7 +14,7 @@ PY := "$(or $(GIVEN_PYTHON),.venv/bin/python)"
 ENVIRONMENT := $(if $(GIVEN_PYTHON),,.venv/installed)
 export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup run nightly lab test test-slow lint gpu-report slurm-start slurm-stop test-slurm
+.PHONY: help setup run nightly pr lab test test-slow lint gpu-report slurm-start slurm-stop test-slurm
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
@@ -32,6 +33,9 @@ run: $(ENVIRONMENT) ## Validate and time the built-in ops: params/quick.yaml
 
 nightly: $(ENVIRONMENT) ## The long run: params/nightly.yaml
 	$(PY) -m opbench run params/nightly.yaml --results "$(RESULTS)" $(ARGS)
+
+pr: $(ENVIRONMENT) ## Compare the working tree with BASE (default: main): params/pr.yaml
+	$(PY) -B -m opbench pr params/pr.yaml --base "$(BASE)" --results "$(RESULTS)" $(ARGS)
 
 lab: $(ENVIRONMENT) ## Open JupyterLab on the notebooks
 	$(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)

@@ -3,11 +3,9 @@
 import contextlib
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any, Protocol
 
 import yaml
@@ -21,6 +19,7 @@ from opbench.suite import bundled, params, provenance, resuming
 from opbench.suite.local import LocalEngine
 from opbench.suite.plan import Plan, Suite, make_plan
 from opbench.suite.progress import Progress
+from opbench.suite.signals import Interrupted, signals_raise
 
 # Each phase ends before the next begins: a timing has its device to itself, and knows who passed.
 PHASES = (("checks", "availability"), ("timings",), (None,))
@@ -40,15 +39,10 @@ class Ending:
     signal: int = 0  # the one that stopped it
 
 
-class _Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
     file = params.locate(given).resolve()
     suite = params.load(given)
-    with _signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
+    with signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
         plan = engine.plan(suite)
         is_bundled = file.parent == bundled.folder("params")
         meta = {"params_file": file.stem if is_bundled else str(file), "params": suite.params}
@@ -66,7 +60,7 @@ def start(given: str | Path, results: Path, engine_name: str = "local") -> Endin
 
 def resume(path: Path, given: str | None = None, engine_name: str | None = None) -> Ending:
     run = load_run(resuming.find_run(path))
-    with _signals_raise(), _owning(run.path):
+    with signals_raise(), _owning(run.path):
         run = load_run(run.path)
         suite = resuming.unchanged_suite(run, given)
         if run.complete:
@@ -115,7 +109,7 @@ def _carry_out(run: Run, engine: Engine) -> Ending:
             for tables in PHASES:
                 if jobs := [job for table in tables for job in todo if job["table"] == table]:
                     engine.run(run.path, run.meta, jobs, progress)
-        except _Interrupted as interruption:
+        except Interrupted as interruption:
             stopped_by = interruption.number
             notes.append(f"Stopped by {signal.Signals(stopped_by).name}.")
         except (OSError, UsageError) as error:
@@ -151,7 +145,7 @@ class UnfinishedFolder(Exception):
 
 
 def _report_by_notebook(run: Run, progress: Progress) -> bool:
-    with contextlib.suppress(_Interrupted):
+    with contextlib.suppress(Interrupted):
         LocalEngine().run(
             run.path, run.meta | {"device": "cpu"}, [{"name": "report", "table": None}], progress
         )
@@ -169,26 +163,3 @@ def _owning(folder: Path) -> Iterator[None]:
         if not is_ours:
             raise UsageError(f"{folder} is still running in another process")
         yield
-
-
-@contextlib.contextmanager
-def _signals_raise() -> Iterator[None]:
-    """The first signal stops the run in order. Later ones are ignored, so that the folder gets sealed."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
-        numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    received: list[int] = []
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        received.append(number)
-        if len(received) == 1:
-            raise _Interrupted(number)
-
-    previous = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -72,14 +72,18 @@ def slots(meta: dict[str, Any], *, alone: bool) -> list[str | None]:
     return [gpus[int(index)]] if index else gpus[:count][:limit]
 
 
+def timing_lock(gpu: str | None) -> Path:
+    """The file whose lock a run holds while it times on this slot."""
+    return Path(tempfile.gettempdir()) / f"opbench-timing-{slug('cpu' if gpu is None else f'gpu{gpu}')}.lock"
+
+
 def _start(
     folder: Path, job: dict[str, Any], gpu: str | None, timing: bool, progress: Progress
 ) -> "_Process | None":
     """None while another run is timing on that device."""
     with contextlib.ExitStack() as cleanup:
         device = "cpu" if gpu is None else f"gpu{gpu}"
-        lock = Path(tempfile.gettempdir()) / f"opbench-timing-{slug(device)}.lock"
-        if timing and not cleanup.enter_context(locked(lock, wait=False)):
+        if timing and not cleanup.enter_context(locked(timing_lock(gpu), wait=False)):
             progress.say_once(f"Waiting for another run's timing on {device}.")
             return None
         environment = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}

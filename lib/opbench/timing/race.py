@@ -203,7 +203,7 @@ class _Race:
             self._drop(entrant, error)
 
     def _drop(self, entrant: Entrant, error: BaseException) -> None:
-        row, lanes = _failure(error), self.heat.lanes_of(entrant.name)
+        row, lanes = failure_of(error), self.heat.lanes_of(entrant.name)
         try:
             self.rig.synchronize()
         except RuntimeError:
@@ -241,7 +241,7 @@ class _Race:
         return row | rows.remarks(notes) | context
 
 
-def _failure(error: BaseException) -> Row:
+def failure_of(error: BaseException) -> Row:
     if isinstance(error, NotTimed):
         return rows.failure(error.status, error.reason)
     if isinstance(error, Declined):

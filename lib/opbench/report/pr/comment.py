@@ -1,0 +1,215 @@
+"""The comment on a pull request, which is also summary.md."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from opbench.plots.units import format_us
+from opbench.report.markdown import text
+from opbench.report.pr.outcome import (
+    ADDED,
+    NEW_FAILURE,
+    OLD_FAILURE,
+    PASSED,
+    UNMEASURED,
+    VANISHED,
+    Change,
+    Finding,
+    Outcome,
+)
+
+# GitHub takes 65,536 characters. Counting bytes is on the safe side, and the marker needs some room.
+COMMENT_BYTES = 65_000
+SHOWN = 10
+_LONGEST_LISTS = (300, 100, 30, SHOWN, 3, 1)
+_COLUMNS = ("op / backend", "case", "before", "after", "change", "interval", "")
+
+
+def render(
+    outcome: Outcome, plots: Mapping[str, str], remark: str = "", limit: int | None = COMMENT_BYTES
+) -> str:
+    """`plots` has an address for each op that has one. Lists are cut until the whole fits in `limit` bytes."""
+    for most in _LONGEST_LISTS if limit else (len(outcome.changes) + len(outcome.findings) + SHOWN,):
+        body = "\n\n".join(filter(None, _Comment(outcome, most).blocks(plots, remark))) + "\n"
+        if limit is None or len(body.encode()) <= limit:
+            break
+    return body
+
+
+def verdict(outcome: Outcome) -> str:
+    slower = sum(change.verdict == "slower" for change in outcome.changed) - len(outcome.regressions)
+    threshold = f"{100 * outcome.threshold:g}%"
+    counted = (
+        (len(outcome.of_kind(NEW_FAILURE)), "new failure", "new failures"),
+        (len(outcome.regressions), f"regression past {threshold}", f"regressions past {threshold}"),
+        (len(outcome.of_kind(VANISHED)), "op or backend vanished", "ops or backends vanished"),
+        (slower, f"row slower within {threshold}", f"rows slower within {threshold}"),
+        (sum(change.verdict == "faster" for change in outcome.changes), "row faster", "rows faster"),
+        (len(_inconclusive(outcome)), "row inconclusive", "rows inconclusive"),
+    )
+    parts = ["nothing could be checked"] if outcome.unchecked else []
+    parts += [f"{count:,} {one if count == 1 else many}" for count, one, many in counted if count]
+    if not outcome.complete:
+        return f"Incomplete: {', '.join(parts) or 'nothing found so far'}"
+    if not outcome.changes:
+        parts.append("no timings could be compared")
+    elif not outcome.changed:
+        parts.append(f"no change confirmed in {_rows(len(outcome.changes))}")
+    return f"{'Passed' if outcome.passed else 'Failed'}: {', '.join(parts)}"
+
+
+def _where(outcome: Outcome) -> str:
+    named = "" if outcome.base_commit.startswith(outcome.base_name) else f" ({_cut(outcome.base_name)})"
+    head = outcome.head_commit[:10] + (" with uncommitted changes" if outcome.dirty else "")
+    return f"Base {outcome.base_commit[:10]}{named}, head {head}, on {_cut(outcome.hardware)}"
+
+
+def in_words(outcome: Outcome) -> list[str]:
+    """The same, briefly and as plain text."""
+    found = [f"{f.subject}: {_about(f)}" for kind in (NEW_FAILURE, VANISHED) for f in outcome.of_kind(kind)]
+    changed = [f"{change.op} / {change.backend}: {describe(change)}" for change in outcome.changed]
+    lines = [*found[:SHOWN], *changed[:SHOWN]]
+    rest = len(found) + len(changed) - len(lines)
+    lines += [f"and {rest:,} more"] if rest else []
+    notes = [_cut(note, 400) for note in outcome.notes]
+    return [f"{verdict(outcome)}. {_where(outcome)}.", *(f"  {_cut(line, 400)}" for line in lines), *notes]
+
+
+def describe(change: Change) -> str:
+    times = f"{format_us(change.base_us)} to {format_us(change.head_us)}"
+    return f"{change.case}: {times}, {percent(change.ratio)} ({_interval(change)})"
+
+
+def percent(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if ratio < 10 else f"{ratio:.3g}x"
+
+
+class _Comment:
+    def __init__(self, outcome: Outcome, most: int) -> None:
+        self.outcome, self.most = outcome, most
+
+    def blocks(self, plots: Mapping[str, str], remark: str) -> list[str]:
+        outcome = self.outcome
+        sign = "✅" if outcome.passed else "❌" if outcome.complete else "⚠️"
+        return [
+            f"{sign} **{verdict(outcome)}.** {text(_where(outcome))}.",
+            self._findings("New failures", NEW_FAILURE),
+            self._findings("Vanished", VANISHED),
+            *(f"> {text(_cut(note, 400))}" for note in outcome.notes[: min(self.most, SHOWN)]),
+            self._changed(),
+            *(f"![{text(_cut(op))}: what changed]({address})" for op, address in plots.items()),
+            remark and f"*{text(_cut(remark, 400))}*",
+            self._folded_rows("Inconclusive", _inconclusive(outcome)),
+            self._folded_rows(
+                "Unchanged", [change for change in outcome.changes if change.verdict == "same"]
+            ),
+            self._findings("Failing at the base too", OLD_FAILURE),
+            self._findings("New, so checked and timed alone", ADDED),
+            self._head_only(),
+            self._unmeasured(),
+            self._method(),
+        ]
+
+    def _findings(self, title: str, kind: str) -> str:
+        if not (findings := self.outcome.of_kind(kind)):
+            return ""
+        shown = min(self.most, SHOWN)
+        rest = _folded(f"{len(findings) - shown:,} more", self._items(findings[shown:]))
+        return f"#### {title}\n\n{self._items(findings[:shown])}" + (f"\n\n{rest}" if rest else "")
+
+    def _items(self, findings: Sequence[Finding]) -> str:
+        lines = []
+        for finding in findings[: self.most]:
+            lines.append(f"- **{text(_cut(finding.subject))}**: {text(_about(finding))}")
+            if finding.command and finding.kind == NEW_FAILURE:
+                lines.append(_fenced(finding.command, indent="  "))
+        return "\n".join(lines) + self._left_out(len(findings))
+
+    def _left_out(self, count: int) -> str:
+        return f"\n\n{count - self.most:,} more are in the run's report.html." if count > self.most else ""
+
+    def _changed(self) -> str:
+        if not (changed := self.outcome.changed):
+            return ""
+        shown = min(self.most, SHOWN)
+        rest = self._folded_rows("More changed rows", changed[shown:])
+        return f"#### Changed timings\n\n{self._table(changed[:shown])}" + (f"\n\n{rest}" if rest else "")
+
+    def _folded_rows(self, title: str, changes: Sequence[Change]) -> str:
+        return _folded(f"{title}: {len(changes):,}", self._table(changes)) if changes else ""
+
+    def _table(self, changes: Sequence[Change]) -> str:
+        lines = [_COLUMNS, ("---", "---", "--:", "--:", "--:", "---", "---")]
+        for change in changes[: self.most]:
+            word = "**regression**" if self.outcome.is_regression(change) else text(_cut(change.verdict))
+            times = (format_us(change.base_us), format_us(change.head_us), percent(change.ratio))
+            cells = (f"{change.op} / {change.backend}", change.case, *times, _interval(change))
+            flags = f" ({text(_cut(change.flags))})" if change.flags else ""
+            lines.append((*(text(_cut(cell, 160)) for cell in cells), word + flags))
+        return _pipes(lines) + self._left_out(len(changes))
+
+    def _head_only(self) -> str:
+        if not (rows := self.outcome.head_only):
+            return ""
+        cells = [(f"{row.op} / {row.backend}", row.case, format_us(row.head_us)) for row in rows[: self.most]]
+        lines = [(*_COLUMNS[:2], "time"), ("---", "---", "--:")]
+        table = _pipes([*lines, *([text(_cut(cell, 160)) for cell in line] for line in cells)])
+        return _folded(
+            f"Timed with no base to compare with: {len(rows):,}", table + self._left_out(len(rows))
+        )
+
+    def _unmeasured(self) -> str:
+        findings = self.outcome.of_kind(UNMEASURED)
+        return _folded(f"Not measured: {_rows(sum(f.rows for f in findings))}", self._items(findings))
+
+    def _method(self) -> str:
+        passed = sum(finding.rows for finding in self.outcome.of_kind(PASSED))
+        compared = len(self.outcome.changes)
+        method = (
+            f"Checks passed: {passed:,}. Timings compared: {compared:,}, with both sides' samples interleaved. "
+            "A changed row was confirmed in fresh workers, and its interval allows for the number of rows; "
+            "other intervals are 95%. To reproduce:"
+        )
+        return f"{method}\n\n{_fenced(self.outcome.command)}"
+
+
+def _about(finding: Finding) -> str:
+    reason = _cut(finding.reason.partition("\n")[0].removesuffix(" The log ends:"), 300)
+    if not finding.rows:
+        return reason
+    if finding.kind in (NEW_FAILURE, OLD_FAILURE):
+        return (
+            f"{_cut(finding.status)} in {_rows(finding.rows)}, first at {_cut(finding.case, 160)}: {reason}"
+        )
+    return f"{_rows(finding.rows)}, {reason}"
+
+
+def _inconclusive(outcome: Outcome) -> list[Change]:
+    rows = [change for change in outcome.changes if change.verdict == "inconclusive"]
+    return sorted(rows, key=lambda change: -change.ratio)
+
+
+def _interval(change: Change) -> str:
+    return f"{percent(change.low)} to {percent(change.high)}"
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+def _cut(line: str, limit: int = 100) -> str:
+    line = "".join(c if c.isprintable() else " " for c in line[: limit + 1])
+    return line if len(line) <= limit else f"{line[: limit - 1]}…"
+
+
+def _pipes(lines: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _folded(title: str, body: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>" if body else ""
+
+
+def _fenced(command: str, indent: str = "") -> str:
+    line = _cut(command, 1000)
+    fence = "`" * max([2, *map(len, re.findall("`+", line))]) + "`"
+    return "\n".join(indent + part for part in (f"{fence}sh", line, fence))

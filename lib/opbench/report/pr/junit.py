@@ -1,0 +1,57 @@
+"""junit.xml: a test for each backend's correctness, and one for each timing that was compared."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from opbench.report.pr import comment
+from opbench.report.pr.outcome import NEW_FAILURE, OLD_FAILURE, PASSED, VANISHED, Finding, Outcome
+
+_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render(outcome: Outcome) -> bytes:
+    """It holds a failure or an error exactly when the run did not pass."""
+    root = Element("testsuites", name="opbench pr")
+    checks, timings = (SubElement(root, "testsuite", name=name) for name in ("correctness", "timings"))
+    backends: dict[tuple[str, str], list[Finding]] = {}
+    for finding in outcome.findings:
+        backends.setdefault((finding.op, finding.backend), []).append(finding)
+    for (op, backend), findings in backends.items():
+        _judge(_case(checks, op, backend or "all backends"), findings)
+    if outcome.unchecked or not outcome.complete:
+        _remark(_case(checks, "opbench", "the run"), "error", comment.verdict(outcome), *outcome.notes)
+    for change in outcome.changes:
+        case = _case(timings, f"{change.op}.{change.backend}", change.case)
+        if outcome.is_regression(change):
+            _remark(case, "failure", comment.describe(change))
+        elif change.verdict == "inconclusive":
+            _remark(case, "skipped", f"inconclusive: {comment.describe(change)}")
+    for element in (root, checks, timings):
+        element.set("tests", str(len(element.findall(".//testcase"))))
+        for attribute, tag in _COUNTED.items():
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    indent(root)
+    return tostring(root, encoding="utf-8", xml_declaration=True)
+
+
+def _judge(case: Element, findings: list[Finding]) -> None:
+    by_kind = {finding.kind: finding for finding in reversed(findings)}
+    if failure := by_kind.get(NEW_FAILURE):
+        _remark(case, "failure", f"{failure.status}: {failure.reason}", failure.case, failure.command)
+    elif old := by_kind.get(OLD_FAILURE):
+        _remark(case, "skipped", f"it fails at the base too: {old.reason}")
+    elif VANISHED in by_kind or PASSED not in by_kind:
+        _remark(case, "skipped", by_kind.get(VANISHED, findings[-1]).reason)
+
+
+def _case(suite: Element, group: str, name: str) -> Element:
+    return SubElement(suite, "testcase", classname=_legal(group), name=_legal(name), time="0")
+
+
+def _remark(case: Element, tag: str, message: str, *details: str) -> None:
+    remark = SubElement(case, tag, message=_legal(message.partition("\n")[0]))
+    remark.text = _legal("\n".join(filter(None, (message, *details))))
+
+
+def _legal(text: str) -> str:
+    """XML cannot hold most control characters, even escaped."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

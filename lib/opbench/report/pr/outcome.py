@@ -1,0 +1,132 @@
+"""comparison.json: all that a pull request's report is made from."""
+
+import json
+import math
+import typing
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from opbench.harness.errors import UsageError, describe_error
+from opbench.store.files import slug, write_json
+
+DEFAULT_THRESHOLD = 0.05
+MOST_PLOTS = 4
+NEW_FAILURE, OLD_FAILURE, VANISHED, ADDED = "new_failure", "old_failure", "vanished", "added"
+UNMEASURED, PASSED = "unmeasured", "passed"
+
+_FILE = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    op: str
+    backend: str  # empty: the whole op
+    reason: str
+    status: str = ""
+    rows: int = 0
+    case: str = ""  # the first of those rows
+    command: str = ""  # runs that row again
+
+    @property
+    def subject(self) -> str:
+        return f"{self.op} / {self.backend}" if self.backend else self.op
+
+
+@dataclass(frozen=True)
+class Timed:
+    op: str
+    backend: str
+    dtype: str
+    device: str
+    shape: str
+    variant: str
+    direction: str
+    clock: str
+    head_us: float
+
+    @property
+    def case(self) -> str:
+        parts = (self.dtype, self.shape, self.variant, self.direction)
+        clock = () if self.device == "cpu" else (f"{self.clock} clock",)
+        return ", ".join(part for part in (*parts, *clock) if part not in ("default", "forward"))
+
+
+@dataclass(frozen=True)
+class Change(Timed):
+    base_us: float
+    verdict: str  # same, slower, faster or inconclusive
+    ratio: float  # the working tree's time over the base's
+    low: float
+    high: float
+    pair_ratios: list[float]  # one for each pair of workers
+    flags: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    base_name: str
+    base_commit: str
+    head_commit: str
+    dirty: bool
+    hardware: str
+    threshold: float
+    command: str
+    complete: bool
+    unchecked: bool  # nothing at all could be checked
+    notes: list[str]
+    findings: list[Finding]
+    changes: list[Change]  # every row that both sides were timed on
+    head_only: list[Timed]
+
+    def of_kind(self, kind: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind == kind]
+
+    def is_regression(self, change: Change) -> bool:
+        return change.verdict == "slower" and change.ratio > 1 + self.threshold
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.changed if self.is_regression(change)]
+
+    @property
+    def changed(self) -> list[Change]:
+        """Confirmed changes: regressions first, then by size."""
+        confirmed = [change for change in self.changes if change.verdict in ("slower", "faster")]
+        return sorted(confirmed, key=lambda c: (not self.is_regression(c), -abs(math.log(c.ratio))))
+
+    @property
+    def passed(self) -> bool:
+        return self.complete and not (self.unchecked or self.of_kind(NEW_FAILURE) or self.regressions)
+
+    def plot_files(self, folder: Path) -> dict[str, Path]:
+        """Where each of the most changed ops has its plot."""
+        ops = list(dict.fromkeys(change.op for change in self.changed))[:MOST_PLOTS]
+        return {op: folder / "plots" / f"{slug(op)}-changes.png" for op in ops}
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / _FILE, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Outcome":
+        """Strict about types, since a fork's code may have written the file."""
+        try:
+            return _typed(cls, json.loads((folder / _FILE).read_bytes()))
+        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            raise UsageError(f"{folder / _FILE} is damaged or missing: {describe_error(error)}") from None
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    if isinstance(kind, type) and is_dataclass(kind):
+        made = kind(**{field.name: _typed(field.type, value[field.name]) for field in fields(kind)})
+        if isinstance(made, Change) and not made.ratio > 0:
+            raise ValueError(f"a ratio of {made.ratio}")
+        return made
+    if typing.get_origin(kind) is list and isinstance(value, list):
+        return [_typed(typing.get_args(kind)[0], item) for item in value]
+    if kind is float and type(value) in (int, float):
+        return float(value)
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
+    return value

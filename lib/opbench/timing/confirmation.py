@@ -1,0 +1,59 @@
+"""Whether a time has changed, judged from ratios that separate pairs of workers measured.
+
+A process has luck of its own (addresses, pages, a tuner's choice), which no number of samples inside it
+averages out. So a pair of workers counts as one observation. The first pair only picks the suspects: the
+evidence against them is the later pairs', whose luck played no part in that choice.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opbench.timing.statistics import Estimate
+
+LOOKS = (5, 10, 15)  # numbers of fresh pairs at which a change may be confirmed
+FALSE_ALARMS = 0.05  # at most this share of runs of an unchanged tree report any change
+
+
+class Judgement(NamedTuple):
+    verdict: str  # same, slower, faster or inconclusive
+    ratio: Estimate
+    is_final: bool  # otherwise another pair is wanted
+
+
+def judge(ratios: Sequence[Estimate], rows: int, threshold: float) -> Judgement:
+    """`ratios` has one entry for each pair so far. `rows` is how many are compared in the whole run."""
+    least = math.log1p(min(max(threshold / 2, 0.005), 0.025))  # a smaller change is not worth reporting
+    band = max(math.log1p(threshold), 2 * least)
+    overall = ratios[0] if len(ratios) == 1 else across_pairs(ratios, 0.05)
+    is_small = abs(math.log(overall.value)) < least
+    is_bounded = math.exp(-band) <= overall.low and overall.high <= math.exp(band)
+    if is_small and is_bounded:
+        return Judgement("same", overall, True)
+    fresh = ratios[1:]
+    if len(fresh) not in LOOKS:
+        return Judgement("inconclusive", overall, False)
+    is_last = len(fresh) == LOOKS[-1]
+    strict = across_pairs(fresh, FALSE_ALARMS / max(rows, 1) / len(LOOKS))
+    is_worth_it = abs(math.log(strict.value)) >= least
+    if is_worth_it and strict.high < 1:
+        return Judgement("faster", strict, True)
+    if (
+        is_worth_it and strict.low > 1
+    ):  # the exit code hangs on the threshold, so go on while that is in doubt
+        return Judgement("slower", strict, is_last or not strict.low <= 1 + threshold <= strict.high)
+    return Judgement("same" if is_bounded else "inconclusive", overall, is_last or is_small)
+
+
+def across_pairs(ratios: Sequence[Estimate], risk: float) -> Estimate:
+    """The trimmed geometric mean, with Tukey and McLaughlin's interval: one freak pair hides nothing."""
+    from scipy.special import stdtrit
+
+    logs = np.sort(np.log([ratio.value for ratio in ratios]))
+    trim = len(logs) // 7
+    kept = logs[trim : len(logs) - trim]
+    error = np.clip(logs, kept[0], kept[-1]).std(ddof=1) * math.sqrt(len(logs)) / len(kept)
+    centre, reach = kept.mean(), min(stdtrit(len(kept) - 1, 1 - risk / 2) * error, 50)
+    return Estimate(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
