@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 import opbench
 from opbench.harness.targets import resolve_targets
-from opbench.report import figures, findings, markdown, page, write_report
+from opbench.report import figures, findings, markdown, news, page, write_report
 from opbench.store import ranking, writing
 from opbench.store.journal import Journal
 from opbench.suite import measuring, plan
@@ -99,13 +99,13 @@ def test_a_backend_that_did_not_pass_never_wins(make_run, change, why):
     assert winner(run) == HOSTILE
     overview = findings.overview(run.checks, run.timings, run.missing).set_index("backend")
     assert overview.loc["quick", "speed-up"] == "not ranked"
-    assert f"quick is left out: {why}" in page.render(run, [])
+    assert f"quick is left out: {why}" in page.render(run, [], news.of_run(run))
 
 
 def test_flagged_timings_are_pointed_out(make_run):
     run = make_run()
     run.timings["flags"] = ["shared_gpu", "shared_gpu", ""]
-    assert "Timings with flags: shared_gpu (2)" in page.render(run, [])
+    assert "Timings with flags: shared_gpu (2)" in page.render(run, [], news.of_run(run))
 
 
 def test_nothing_checked_is_not_a_pass(make_run):
@@ -130,7 +130,8 @@ def test_the_report_is_self_contained_failures_first_and_keeps_text_as_text(make
     assert (elements.tags.count("script"), elements.tags.count("img")) == (1, 6)
     assert all(source.startswith(("data:", "#")) for source in elements.sources)
     assert f"</pre>{HOSTILE}" in elements.text
-    assert re.findall(r"<h2>(\w+)", html)[:2] == ["Failures", "Backends"]
+    assert re.findall(r"<h1>([^&]+)", html) == ["Failed: quick of "]
+    assert re.findall(r"<h2>(\w+)", html)[4:6] == ["Failures", "Backends"]
 
     summary = Elements(MarkdownIt().enable("table").render((run.path / "summary.md").read_text()))
     assert not {"script", "a", "em", "pre"} & set(summary.tags)

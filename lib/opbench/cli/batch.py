@@ -1,4 +1,4 @@
-"""`run` and `report`: commands that make and read run folders."""
+"""`run`, `report` and `diff`: commands that make and read run folders."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -64,16 +64,44 @@ def report(given: Namespace) -> int:
     return 0 if loaded.ok else 1
 
 
+def diff_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("base", metavar="BASE", help="a run folder")
+    add("head", metavar="HEAD", help="the run folder to judge, such as results/latest")
+    add("--threshold", default="5%", metavar="SHARE", help="the least slowdown that counts; default: 5%%")
+
+
+def diff(given: Namespace) -> int:
+    """Compare two stored runs: what broke or vanished, and what is slower beyond the noise between runs."""
+    from opbench.cli.terminal import print_table
+    from opbench.report import diff as words
+    from opbench.store import load_run
+    from opbench.store.diff import diff_runs
+    from opbench.store.noise import read_threshold
+
+    threshold = read_threshold("--threshold", given.threshold)
+    found = diff_runs(load_run(given.base), load_run(given.head), threshold)
+    for name, why in found.history.skipped.items():
+        print(words.skipped_run(name, why), file=sys.stderr)
+    print(*words.opening(found), sep="\n")
+    if len(changed := words.changed_timings(found)):
+        print()
+        print_table(changed)
+    print("", *words.closing(found), sep="\n")
+    return 0 if found.ok else 1
+
+
 def _print_ending(run: "Run") -> None:
     from opbench.cli.terminal import print_table
-    from opbench.report import findings
+    from opbench.report import findings, news
 
+    found = news.of_run(run)
     print()
     print_table(findings.overview(run.checks, run.timings, run.missing))
     print()
-    print(*findings.in_words(run), sep="\n")
+    print(*findings.in_words(run, found.verdict), *found.in_words(), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
 
 
-COMMANDS = {"run": (run, run_options), "report": (report, report_options)}
+COMMANDS = {"run": (run, run_options), "report": (report, report_options), "diff": (diff, diff_options)}

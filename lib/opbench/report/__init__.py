@@ -9,9 +9,10 @@ if TYPE_CHECKING:
 
 
 def write_report(run: "Run") -> None:
-    """Write plots/*.png, report.html and summary.md into the run's folder."""
-    from opbench.report import figures, markdown, page
+    """Write plots/*.png, report.html and summary.md into the run's folder. It reads the runs beside it too."""
+    from opbench.report import figures, news, page, summary
 
-    drawn = figures.of_run(run)
-    write_atomically(run.path / "summary.md", markdown.render(run, drawn))
-    write_atomically(run.path / "report.html", page.render(run, drawn))
+    found = news.of_run(run)
+    drawn = figures.of_run(run, found.past)
+    write_atomically(run.path / "summary.md", summary.render(run, drawn, found))
+    write_atomically(run.path / "report.html", page.render(run, drawn, found))

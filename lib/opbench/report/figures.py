@@ -4,6 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from opbench.store.files import slug, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from opbench.report.past import Past
 
 Draw = Callable[[pd.DataFrame], "Figure"]
 
@@ -31,7 +34,7 @@ class Plot:
     problem: str = ""  # why there is no file
 
 
-def of_run(run: Run) -> list[Plot]:
+def of_run(run: Run, past: "Past | None" = None) -> list[Plot]:
     """Timing plots hold only the backends that passed."""
     if run.checks.empty and run.timings.empty:
         return []
@@ -43,34 +46,62 @@ def of_run(run: Run) -> list[Plot]:
         ("timings", ranked, (timings.speedup, timings.latency, timings.roofline, timings.distribution)),
     ]
     plots = [
-        _plot(run.path, table, draw, rows)
+        _plot(op, table, draw.__name__, partial(saved, run.path, draw, rows))
         for table, frame, draws in wanted
-        for _, rows in frame.groupby("op", sort=False)
+        for op, rows in frame.groupby("op", sort=False)
         for draw in draws
     ]
+    plots += _over_the_nights(run, past) if past else []
     for stale in set((run.path / "plots").glob("*.png")) - {plot.file for plot in plots}:
         if _MARK.encode() in stale.read_bytes():  # ours, of rows that no longer rank; not a user's own plot
             stale.unlink()
     return plots
 
 
-def _plot(folder: Path, table: str, draw: Draw, rows: pd.DataFrame) -> Plot:
-    op = rows["op"].iloc[0]
+def _over_the_nights(run: Run, past: "Past") -> list[Plot]:
+    def save(op: str, name: str, draw: Callable[[str], "Figure"]) -> Path:
+        return _write(_file(run.path, op, name), draw(op), _MARK)
+
+    wanted = (
+        ("nights", past.times_figure, past.history.times),
+        ("errors", past.errors_figure, past.history.errors),
+    )
+    return [
+        _plot(op, "history", name, partial(save, op, name, draw))
+        for name, draw, series in wanted
+        for op in series.keys["op"][series.is_current & (series.lengths > 1)].unique()
+    ]
+
+
+def _plot(op: str, table: str, name: str, save: Callable[[], Path]) -> Plot:
     try:
-        return Plot(op, table, draw.__name__, saved(folder, draw, rows))
+        return Plot(op, table, name, save())
     except OSError:
         raise
     except Exception as error:  # a plot that cannot be drawn must not cost the report
-        return Plot(op, table, draw.__name__, None, describe_error(error))
+        return Plot(op, table, name, None, describe_error(error))
 
 
 def saved(folder: Path, draw: Draw, rows: pd.DataFrame) -> Path:
     """The file of `draw(rows)`, for one op. A notebook and the report share one drawing of the same rows."""
-    file = folder / "plots" / f"{slug(rows['op'].iloc[0])}-{slug(draw.__name__)}.png"
+    file = _file(folder, rows["op"].iloc[0], draw.__name__)
     content = rows.drop(columns="samples_us", errors="ignore").to_csv(index=False)
     stamp = f"{_MARK} {opbench.__version__} {hashlib.sha256(content.encode()).hexdigest()[:16]}"
-    if not (file.exists() and stamp.encode() in file.read_bytes()):
-        buffer = io.BytesIO()
-        draw(rows).savefig(buffer, format="png", metadata={"Software": stamp})
-        write_atomically(file, buffer.getvalue())
+    return file if file.exists() and stamp.encode() in file.read_bytes() else _write(file, draw(rows), stamp)
+
+
+def _file(folder: Path, op: str, name: str) -> Path:
+    return folder / "plots" / f"{slug(op)}-{slug(name)}.png"
+
+
+def _write(file: Path, figure: "Figure", stamp: str) -> Path:
+    """With a palette, which takes a third of the bytes: each plot is kept three times in each run."""
+    from PIL import Image, PngImagePlugin
+
+    drawn, small, about = io.BytesIO(), io.BytesIO(), PngImagePlugin.PngInfo()
+    figure.savefig(drawn, format="png", pil_kwargs={"compress_level": 0})
+    about.add_text("Software", stamp)
+    image = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    image.save(small, format="png", pnginfo=about)
+    write_atomically(file, small.getvalue())
     return file

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,12 +47,16 @@ def case_in_words(row: dict[str, Any]) -> str:
     return ", ".join(row[name] for name in _CASE_COLUMNS if row.get(name) not in (None, "", "default"))
 
 
+def first_of(pairs: Iterable[tuple[str, str]]) -> str:
+    """Ops and backends, as "cpp of rope and 2 other backends"."""
+    (op, backend), *others = dict.fromkeys(pairs)
+    return f"{backend} of {op}" + (f" and {plural(len(others), 'other backend')}" if others else "")
+
+
 def verdict(run: Run) -> str:
-    failed = list(dict.fromkeys((failure.op, failure.backend) for failure in failures(run)))
     parts = []
-    if failed:
-        more = f" and {plural(len(failed) - 1, 'other backend')}" if len(failed) > 1 else ""
-        parts.append(f"Failed: {failed[0][1]} of {failed[0][0]}{more}.")
+    if failed := failures(run):
+        parts.append(f"Failed: {first_of((failure.op, failure.backend) for failure in failed)}.")
     if not run.complete:
         planned = sum(job["planned"] for job in run.meta["jobs"])
         lacking = f"{len(run.missing):,} of {plural(planned, 'row')} missing"
@@ -187,29 +192,33 @@ def resume_command(run: Run) -> str:
     return f"opbench run --resume {shlex.quote(str(run.path))}"
 
 
-def in_words(run: Run) -> list[str]:
+def in_words(run: Run, headline: str = "") -> list[str]:
     """The end of a run, for a terminal."""
     failed = [f"{failure.title}: {first_line(failure.examples[0]['reason'])}" for failure in failures(run)]
     unfinished = [f"{job}: {first_line(problem)}" for job, problem in run.unfinished.items()]
     lines = [
-        verdict(run),
-        *(f"  {line}" for line in (*_some(failed), *_some(unfinished))),
+        headline or verdict(run),
+        *(f"  {line}" for line in (*some(failed), *some(unfinished))),
         *warnings(run),
     ]
+    lines = [printable(line) for line in lines]
     if not run.complete and "code" in run.meta:
         lines.append(f"To finish it: {resume_command(run)}")
     return lines
 
 
-def _some(lines: list[str]) -> list[str]:
+def some(lines: list[str]) -> list[str]:
     rest = len(lines) - _LINES_OF_A_KIND
     return lines if rest <= 0 else [*lines[:_LINES_OF_A_KIND], f"and {rest} more"]
 
 
+def printable(text: str) -> str:
+    """A terminal obeys the control characters in a user's text."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
 def first_line(text: str, limit: int = 200) -> str:
-    line = "".join(c if c.isprintable() else " " for c in text.partition("\n")[0]).removesuffix(
-        " The log ends:"
-    )
+    line = printable(text.partition("\n")[0]).removesuffix(" The log ends:")
     return line if len(line) <= limit else f"{line[:limit]}..."
 
 
@@ -224,7 +233,13 @@ def machine_in_words(meta: dict[str, Any]) -> str:
     return ", ".join(dict.fromkeys(hardware["gpus"]))
 
 
+def devices(run: Run) -> list[str]:
+    rows = pd.concat([table[["device_name", "device_id"]] for table in (run.checks, run.timings)])
+    named = rows[rows["device_name"] != ""].drop_duplicates()
+    return [f"{name} ({identifier})" for name, identifier in named.itertuples(index=False)]
+
+
 def commit_in_words(meta: dict[str, Any]) -> str:
     if not meta.get("commit"):
         return "no git commit"
-    return f"commit {meta['commit'][:10]}" + (" with uncommitted changes" if meta["dirty"] else "")
+    return f"commit {meta['commit'][:10]}" + (" with uncommitted changes" if meta.get("dirty") else "")

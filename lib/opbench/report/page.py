@@ -11,28 +11,33 @@ import pandas as pd
 
 from opbench.report import findings
 from opbench.report.figures import Plot
+from opbench.report.news import News
+from opbench.report.past import Past
+from opbench.report.slowdowns import TREND_RUNS
+from opbench.report.sparkline import sparkline
 from opbench.store import Run, ranking
 
-MOST_ROWS = 400  # of a table; the CSV files hold them all
+MOST_ROWS = 3000  # of a table; the CSV files hold them all
 
 
-def render(run: Run, plots: list[Plot]) -> str:
+def render(run: Run, plots: list[Plot], news: News) -> str:
     ops = dict.fromkeys(job["op"] for job in run.meta["jobs"] if job["op"])
     return _template().render(
         run=run,
         meta=run.meta,
-        verdict=findings.verdict(run),
+        news=news,
+        anchors={op: f"op-{number}" for number, op in enumerate(ops, 1)},
         machine=findings.machine_in_words(run.meta),
         commit=findings.commit_in_words(run.meta),
-        warnings=findings.warnings(run),
+        warnings=[*findings.warnings(run), *news.warnings],
         counts=findings.counts(run),
         failures=findings.failures(run),
         unfinished=_unfinished(run),
         resume=findings.resume_command(run) if "code" in run.meta else "",
         overview=findings.overview(run.checks, run.timings, run.missing),
-        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op]) for op in ops],
+        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op], news.past) for op in ops],
         unavailable=run.availability[~run.availability["available"].astype(bool)].drop(columns="available"),
-        devices=_devices(run),
+        devices=findings.devices(run),
         params=json.dumps(run.meta["params"], indent=2, ensure_ascii=False),
         notebooks=_notebooks(run, None),
         most_rows=MOST_ROWS,
@@ -49,6 +54,8 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters["embedded"] = _embedded
+    environment.filters["sparkline"] = sparkline
+    environment.filters["plural"] = findings.plural
     return environment.get_template("report.html")
 
 
@@ -63,7 +70,7 @@ def _unfinished(run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def _op_section(run: Run, op: str, plots: list[Plot]) -> dict[str, Any]:
+def _op_section(run: Run, op: str, plots: list[Plot], past: Past | None) -> dict[str, Any]:
     checks, timings = (rows[rows["op"] == op] for rows in (run.checks, run.timings))
     ranked = ranking.ranked(checks, timings, run.missing)
     timed = set(timings.loc[timings["status"] == "ok", "backend"])
@@ -81,11 +88,22 @@ def _op_section(run: Run, op: str, plots: list[Plot]) -> dict[str, Any]:
             backend: why for (name, backend), why in barred.items() if name == op and backend in timed
         },
         "fastest": _trimmed(findings.fastest(ranked)),
-        "timings": _trimmed(findings.timings_for_reading(shown)),
+        "timings": _trimmed(_with_trends(shown, past)),
+        "steps": _trimmed(past.steps(op)) if past else [],
+        "drift": _trimmed(past.drift(op)) if past else [],
         "checks": _trimmed(_closest_checks(checks)),
         "skipped": skipped[["stage", "backend", "rows", "reason"]],
         "notebooks": _notebooks(run, op),
     }
+
+
+def _with_trends(timings: pd.DataFrame, past: Past | None) -> pd.DataFrame:
+    shown = findings.timings_for_reading(timings)
+    if past:
+        values = past.history.times.values_for(timings)[-TREND_RUNS:]
+        drawn = pd.Series([sparkline(column) for column in values.T], shown.index, dtype=object)
+        shown.insert(shown.columns.get_loc("speed-up"), "trend", drawn)
+    return shown
 
 
 def _closest_checks(checks: pd.DataFrame) -> pd.DataFrame:
@@ -105,12 +123,6 @@ def _trimmed(frame: pd.DataFrame) -> pd.DataFrame:
     """Without the op's name, and without columns that say nothing."""
     empty = [name for name in frame if frame[name].isin(["", "default"]).all()]
     return frame.drop(columns=["op", *empty], errors="ignore")
-
-
-def _devices(run: Run) -> list[str]:
-    rows = pd.concat([table[["device_name", "device_id"]] for table in (run.checks, run.timings)])
-    named = rows[rows["device_name"] != ""].drop_duplicates()
-    return [f"{name} ({identifier})" for name, identifier in named.itertuples(index=False)]
 
 
 def _notebooks(run: Run, op: str | None) -> list[str]:

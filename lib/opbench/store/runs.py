@@ -2,18 +2,23 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbench.harness.errors import UsageError, describe_error
-from opbench.store import tables
+from opbench.store import layout, tables
 from opbench.store.journal import Journal, Row, key_of
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
+# Raise it when older readers would misread a run, and add a run of it to tests/store/formats.
 FORMAT = 1
 COMPLETE, INCOMPLETE = "complete", "incomplete"
 NOT_FINISHED = "it has not run to its end"
@@ -38,6 +43,16 @@ class Run:
     @property
     def complete(self) -> bool:
         return self.meta["state"] == COMPLETE
+
+    @property
+    def started(self) -> datetime:
+        time = datetime.fromisoformat(self.meta["started"])
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+    def require_described(self) -> None:
+        """Reports and comparisons need more of run.json than reading rows does."""
+        if fault := layout.fault_in_description(self.meta):
+            raise UsageError(f"{self.path / 'run.json'} is damaged: {fault}")
 
     @property
     def ok(self) -> bool:
@@ -78,28 +93,66 @@ class Run:
             return {}
         return {name: record.problem for name, record in self._records.items() if record.problem}
 
+    def columns(self, table: str, schema: "pa.Schema") -> "pa.Table":
+        """Some columns of a table, far faster than its frame."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        with _reading(self.path / f"{table}.parquet") as file:
+            if self._is_in_journals(table):
+                return pa.Table.from_pandas(getattr(self, table)[schema.names]).cast(schema)
+            with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
+                rows = parquet.read(schema.names, use_threads=False).select(schema.names).cast(schema)
+            rows.validate(full=True)
+            return rows
+
     def _rows(self, table: str) -> list[Row]:
         jobs = [job["name"] for job in self.meta["jobs"] if job["table"] == table]
         return [row for name in jobs for row in self._records[name].rows]
 
     @cached_property
     def _records(self) -> dict[str, JobRecord]:
-        return {job["name"]: read_job(self.path, self.meta, job) for job in self.meta["jobs"]}
+        with _reading(self.path / "jobs"):
+            return {job["name"]: read_job(self.path, self.meta, job) for job in self.meta["jobs"]}
+
+    def _is_in_journals(self, table: str) -> bool:
+        return (self.path / "jobs").is_dir() and not (
+            self.complete and (self.path / f"{table}.parquet").exists()
+        )
 
     def _table(self, name: str) -> "pd.DataFrame":
         import pandas as pd
 
-        file = self.path / f"{name}.parquet"
-        journals = (self.path / "jobs").is_dir()
-        if journals and not (self.complete and file.exists()):
-            return tables.as_frame(self._rows(name), self.meta["tables"][name]["columns"])
-        try:
-            return pd.read_parquet(file)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{file} is damaged or missing: {describe_error(error)}") from None
+        with _reading(self.path / f"{name}.parquet") as file:
+            columns = self.meta["tables"][name]["columns"]
+            if not self._is_in_journals(name):
+                frame = pd.read_parquet(file, page_checksum_verification=True)
+                if absent := [column for column in columns if column not in frame]:
+                    raise ValueError(f"it lacks {', '.join(absent)}")
+                return frame
+            jobs = [job["name"] for job in self.meta["jobs"] if job["table"] == name]
+            if self.complete and any(self._records[job].problem for job in jobs):
+                raise ValueError("the journals in jobs/ do not hold all its rows")
+            return tables.as_frame(self._rows(name), columns)
 
     def __repr__(self) -> str:
         return f"<run {self.path.name}: {self.meta['state']}>"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except UsageError:
+        raise
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        NotImplementedError,
+    ) as error:  # Arrow's are among these
+        raise UsageError(f"{path} is damaged or missing: {describe_error(error)}") from None
 
 
 def read_job(run: Path, meta: dict[str, Any], job: dict[str, Any]) -> JobRecord:
@@ -124,20 +177,20 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, such as "results/latest". An interrupted run opens with every row it finished."""
     folder = Path(path).expanduser().resolve()
     file = folder / "run.json"
-    if not file.is_file():
-        hint = f"; did you mean {Path(path) / 'latest'}?" if (folder / "latest").exists() else ""
+    if not os.path.isfile(file):  # noqa: PTH113 (pathlib raises where it may not look)
+        hint = f"; did you mean {Path(path) / 'latest'}?" if os.path.lexists(folder / "latest") else ""
         raise UsageError(f"{path} is not a run folder: there is no run.json{hint}")
     try:
         meta = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{file} is damaged: {describe_error(error)}") from None
     version = meta.get("format_version") if isinstance(meta, dict) else None
-    if not isinstance(version, int):
+    if type(version) is not int or version < 1:
         raise UsageError(f"{file} is damaged: it has no format_version")
     if version > FORMAT:
         raise UsageError(
             f"{path} has format version {version}, newer than this opbench reads ({FORMAT}); upgrade opbench"
         )
-    if absent := [name for name in ("state", "jobs", "tables") if name not in meta]:
-        raise UsageError(f"{file} is damaged: it lacks {', '.join(absent)}")
+    if fault := layout.fault_in_contents(meta):
+        raise UsageError(f"{file} is damaged: {fault}")
     return Run(folder, meta)

@@ -64,4 +64,4 @@ def _cell(value: Any) -> Any:
 
 
 def write_parquet(path: Path, frame: "pd.DataFrame") -> None:
-    write_atomically(path, frame.to_parquet(index=False, compression="zstd"))
+    write_atomically(path, frame.to_parquet(index=False, compression="zstd", write_page_checksum=True))

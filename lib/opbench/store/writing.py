@@ -17,7 +17,7 @@ from opbench.store.files import temporary_beside, write_atomically, write_json
 from opbench.store.journal import Journal, Row
 from opbench.store.runs import COMPLETE, FORMAT, INCOMPLETE, Run, load_run
 
-_RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{4}")
+RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{4}")
 
 
 def new_folder(results: Path) -> Path:
@@ -36,7 +36,7 @@ def new_folder(results: Path) -> Path:
 
 def runs_in(results: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(file.parent for file in results.glob("*/run.json") if _RUN_NAME.fullmatch(file.parent.name))
+    return sorted(file.parent for file in results.glob("*/run.json") if RUN_NAME.fullmatch(file.parent.name))
 
 
 def begin(folder: Path, meta: dict[str, Any], planned: dict[str, list[Row]]) -> None:
@@ -70,7 +70,7 @@ def point_latest(folder: Path) -> None:
     link = folder.parent / "latest"
     with locked(folder.parent / ".latest.lock", wait=True):
         current = link.readlink().name if link.is_symlink() and link.exists() else ""
-        if _RUN_NAME.fullmatch(current) and current > folder.name:
+        if RUN_NAME.fullmatch(current) and current > folder.name:
             return
         temporary = temporary_beside(link)
         try:

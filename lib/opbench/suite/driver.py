@@ -23,6 +23,7 @@ from opbench.suite.signals import Interrupted, signals_raise
 
 # Each phase ends before the next begins: a timing has its device to itself, and knows who passed.
 PHASES = (("checks", "availability"), ("timings",), (None,))
+_MIXED = "Code changed while the run went on, so rows may mix versions"
 
 
 class Engine(Protocol):
@@ -115,11 +116,17 @@ def _carry_out(run: Run, engine: Engine) -> Ending:
         except (OSError, UsageError) as error:
             notes.append(f"Stopped: {error}")
         is_calm = not notes
-        if changed := provenance.changed(run.meta["code"], provenance.digests(run.meta["params"])):
-            notes.append(
-                f"Code changed while the run went on, so rows may mix versions: {', '.join(changed)}."
-            )
+        notes += _code_changes(run)
         return Ending(_finish(run, notes, progress if is_calm else None), stopped_by)
+
+
+def _code_changes(run: Run) -> list[str]:
+    """Notes of earlier attempts stay: putting the code back does not unmix the rows."""
+    notes = [note for note in run.meta["notes"] if note.startswith(_MIXED)]
+    began_in = Path(run.meta["cwd"])  # module:attribute targets are found from there
+    with contextlib.chdir(began_in if began_in.is_dir() else Path.cwd()):
+        changed = provenance.changed(run.meta["code"], provenance.digests(run.meta["params"]))
+    return list(dict.fromkeys([*notes, f"{_MIXED}: {', '.join(changed)}."])) if changed else notes
 
 
 def _finish(run: Run, notes: list[str], progress: Progress | None) -> Run:

@@ -1,0 +1,127 @@
+"""What `opbench diff` prints."""
+
+import numpy as np
+import pandas as pd
+
+from opbench.plots.units import format_us
+from opbench.report import findings
+from opbench.report.findings import plural, printable
+from opbench.report.news import change_in_words
+from opbench.report.past import change
+from opbench.store import Run, changes
+from opbench.store.diff import Diff
+from opbench.store.noise import THRESHOLD
+from opbench.store.series import tuples
+
+MOST_TIMINGS = 30  # of the slower, and of the faster
+
+_HEADINGS = {"broke": "Newly failing", "vanished": "Vanished"}
+
+
+def verdict(diff: Diff) -> str:
+    parts = [
+        f"{_HEADINGS[kind]}: {findings.first_of(pairs)}."
+        for kind in changes.FINDINGS
+        if (pairs := [(each.op, each.backend) for each in diff.changes if each.kind == kind])
+    ]
+    if len(diff.regressions):
+        parts.append(f"Slower: {findings.first_of(tuples(diff.regressions[['op', 'backend']]))}.")
+    if diff.nothing_compared:
+        parts.append("Nothing could be compared: no row ran in both.")
+    if not diff.head.complete:
+        parts.append("HEAD is incomplete.")
+    if parts:
+        return " ".join(parts)
+    if diff.timings.rows.empty or not diff.same_hardware:
+        return "No new failure. Speed was not judged."
+    return "No new failure, and nothing is slower beyond the noise."
+
+
+def opening(diff: Diff) -> list[str]:
+    lines = [verdict(diff), _described("BASE", diff.base), _described("HEAD", diff.head)]
+    for kind, heading in (
+        ("hardware", "Hardware differs"),
+        ("versions", "Versions differ"),
+        ("params", "Params differ"),
+    ):
+        if own := [str(each).removeprefix("params: ") for each in diff.differences if each.kind == kind]:
+            lines.append(f"{heading}: {'; '.join(own)}.")
+    old, new = (set(findings.devices(run)) for run in (diff.base, diff.head))
+    if not diff.same_hardware:
+        lines.append("The times below compare two machines, so they do not count as regressions.")
+    elif old and new and old != new:
+        lines.append("The runs were measured on different devices of the same model.")
+    if diff.changes:
+        lines += ["", *findings.some([change_in_words(each) for each in diff.changes])]
+    return [printable(line) for line in lines]
+
+
+def _described(name: str, run: Run) -> str:
+    parts = [
+        f"{run.started:%Y-%m-%d %H:%M} UTC",
+        findings.commit_in_words(run.meta),
+        findings.machine_in_words(run.meta),
+    ]
+    lacking = [] if run.complete else [f"incomplete, {plural(len(run.missing), 'row')} missing"]
+    return f"{name} {run.path.name}: {', '.join([*parts, *lacking])}"
+
+
+def changed_timings(diff: Diff) -> pd.DataFrame:
+    rows = diff.timings.rows.sort_values("ratio", ascending=False)
+    slower, faster = (rows[rows["verdict"] == name] for name in ("slower", "faster"))
+    lines = [
+        (
+            *map(printable, (row["op"], row["backend"], findings.case_in_words(row))),
+            format_us(row["before_us"]),
+            format_us(row["after_us"]),
+            f"{row['ratio']:.2f} [{row['low']:.2f}, {row['high']:.2f}]",
+            row["verdict"],
+        )
+        for part in (slower.head(MOST_TIMINGS), faster.tail(MOST_TIMINGS))
+        for row in part.to_dict("records")
+    ]
+    return pd.DataFrame(lines, columns=["op", "backend", "case", "before", "after", "time ratio", "verdict"])
+
+
+def closing(diff: Diff) -> list[str]:
+    lines = _tally(diff) if len(diff.timings.rows) else ["No timing could be compared."]
+    if diff.not_compared:
+        lines.append(
+            f"Not compared: {'; '.join(f'{count:,} {why}' for why, count in diff.not_compared.items())}."
+        )
+    if len(diff.errors):
+        lines.append(
+            f"Error has at least doubled in {plural(len(diff.errors), 'check')} (a margin of 1 fails):"
+        )
+        lines += [
+            f"  {row['op']} / {row['backend']}: margin {row['before']:.2g} → {row['after']:.2g} "
+            f"at {findings.case_in_words(row)}"
+            for row in diff.errors.drop_duplicates(["op", "backend"]).to_dict("records")
+        ]
+    return [printable(line) for line in lines]
+
+
+def _tally(diff: Diff) -> list[str]:
+    judged, rows = diff.timings, diff.timings.rows
+    counts = rows["verdict"].value_counts()
+    tally = ", ".join(
+        f"{counts.get(name, 0):,} {name}" for name in ("slower", "faster", "same", "inconclusive")
+    )
+    is_cut = max(counts.get("slower", 0), counts.get("faster", 0)) > MOST_TIMINGS
+    source = "as earlier runs show" if judged.is_measured else "a guess, with so few earlier runs"
+    visible = float(np.median(np.sqrt(rows["high"] / rows["low"])))
+    lines = [
+        f"{plural(len(rows), 'timing')}: {tally}."
+        + (" The table has the largest changes." if is_cut else ""),
+        f"A timing moves by {judged.noise:.1%} between runs ({source}), so a change under about "
+        f"{change(visible)} does not show. `opbench pr` interleaves two revisions, and sees smaller ones.",
+    ]
+    moved = [f"{op} {change(shift)}" for op, shift in judged.shifts.items() if abs(np.log(shift)) > THRESHOLD]
+    if moved and diff.same_hardware:
+        cause = "put down to the machine" if judged.discounts_shifts else "counted, since the versions differ"
+        lines.append(f"The reference moved with the other backends ({', '.join(moved)}). That is {cause}.")
+    return lines
+
+
+def skipped_run(name: str, why: str) -> str:
+    return printable(f"warning: skipped the run {name}: {why}")

@@ -1,0 +1,122 @@
+"""What is slower in a history's newest run: recent steps, and jumps too new to be called steps."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opbench.plots.units import format_us
+from opbench.report import findings
+from opbench.report.past import Past, change
+from opbench.store import environment, noise, robust
+from opbench.store.diff import sound_timings
+from opbench.store.robust import Matrix
+from opbench.store.trends import EVERY_BACKEND
+
+RECENT_RUNS = 14
+TREND_RUNS = 30
+_USUAL_RUNS = 9  # their median stays at the old level until a step has the runs to be confirmed
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """The worst series of a backend."""
+
+    op: str
+    backend: str
+    ratio: float
+    detail: str
+    when: str
+    is_confirmed: bool
+    trend: Matrix
+    changed_at: int  # in `trend`
+
+    @property
+    def title(self) -> str:
+        who = (
+            f"{self.op}, the reference too"
+            if self.backend == EVERY_BACKEND
+            else f"{self.op} / {self.backend}"
+        )
+        return f"{who}: {change(self.ratio)}"
+
+
+def slowdowns(past: Past) -> list[Slowdown]:
+    """Confirmed ones first, then the worst first."""
+    steps = _recent_steps(past)
+    known = {row["column"] for row in steps}
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for row in [*steps, *(row for row in _jumps(past) if row["column"] not in known)]:
+        groups.setdefault((row["op"], row["backend"]), []).append(row)
+    found = [_worst(past, rows) for rows in groups.values()]
+    return sorted(found, key=lambda each: (not each.is_confirmed, -each.ratio))
+
+
+def _recent_steps(past: Past) -> list[dict[str, Any]]:
+    """Those that the newest run still shows."""
+    values, bound = past.timeline.series.values, 1 + past.threshold
+    return [
+        row | {"is_confirmed": True}
+        for row in past.timeline.steps.to_dict("records")
+        if min(row["ratio"], row["now"] / row["before"]) >= bound
+        and values[-1, row["column"]] >= row["before"] * math.sqrt(bound)
+        and np.isfinite(values[row["at"] :, row["column"]]).sum() <= RECENT_RUNS
+    ]
+
+
+def _jumps(past: Past) -> list[dict[str, Any]]:
+    """The newest run against the usual time of the runs before it."""
+    runs, times = past.history.runs, past.history.times
+    rows = sound_timings(runs[-1]).merge(times.keys.reset_index(names="column"))
+    earlier = times.values[:-1, rows["column"].to_numpy(int)]
+    rows = rows.assign(
+        before_us=_usual(earlier), after_us=rows["median_us"], error=rows["error"] * math.sqrt(2)
+    )
+    is_known = rows["before_us"].notna().to_numpy()
+    since = runs[max(len(runs) - 1 - _USUAL_RUNS // 2, 0)]
+    same_reference = not environment.moves_the_reference(environment.differences(since.meta, runs[-1].meta))
+    judged = noise.judge(
+        rows[is_known], earlier[:, is_known], past.threshold, same_reference=same_reference
+    ).rows
+    return [
+        row
+        | {"before": row["before_us"], "after": row["after_us"], "is_confirmed": False}
+        | _onset(times.values[:, row["column"]], math.sqrt(row["before_us"] * row["after_us"]))
+        for row in judged[judged["verdict"] == "slower"].to_dict("records")
+    ]
+
+
+def _usual(earlier: Matrix) -> Matrix:
+    return robust.median(robust.last(earlier, _USUAL_RUNS))
+
+
+def _onset(values: Matrix, halfway: float) -> dict[str, int]:
+    last_old = int(np.flatnonzero(values <= halfway)[-1])
+    at = last_old + 1 + int(np.isfinite(values[last_old + 1 :]).argmax())
+    return {"last_old": last_old, "at": at, "first_new": at}
+
+
+def _worst(past: Past, rows: list[dict[str, Any]]) -> Slowdown:
+    row = max(rows, key=lambda row: (row["is_confirmed"], row["ratio"]))
+    others = len({each["column"] for each in rows}) - 1
+    detail = f"every backend, {row['clock']} clock"
+    if row["backend"] != EVERY_BACKEND:
+        detail = f"{format_us(row['before'])} → {format_us(row['after'])} at {findings.case_in_words(row)}"
+        detail += f", and {findings.plural(others, 'other case')}" if others else ""
+    between = past.between(row["last_old"], row["first_new"])
+    when = "; ".join(
+        filter(None, (f"Between {between['between']}: {between['commits']}", between["also changed"]))
+    )
+    values = past.timeline.series.values[:, row["column"]]
+    first = max(min(len(values) - TREND_RUNS, row["last_old"]), 0)
+    return Slowdown(
+        row["op"],
+        row["backend"],
+        row["ratio"],
+        detail,
+        when,
+        row["is_confirmed"],
+        values[first:],
+        row["at"] - first,
+    )

@@ -1,0 +1,75 @@
+"""What differs between the circumstances of two runs, from their run.json."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Meta = Mapping[str, Any]
+
+_UNDER_THE_REFERENCE = ("python", "torch", "cuda", "driver")
+_HOW_IT_RUNS = ("slurm", "workers", "notebooks")  # no row depends on these
+_LONGEST_VALUE = 40
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str  # hardware, versions or params
+    name: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        name = f"params: {self.name}" if self.kind == "params" else self.name
+        before, after = _shown(self.before), _shown(self.after)
+        if self.kind == "params" and max(len(before), len(after)) > _LONGEST_VALUE:
+            return f"{name} changed"
+        return f"{name} {before} → {after}"
+
+
+def _shown(value: Any) -> str:
+    if value is None or value == []:
+        return "none"
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return ", ".join(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def machine_of(meta: Meta) -> tuple[str, ...]:
+    """Equal for runs whose timings can stand in one series: the same models, if not the same host."""
+    hardware = meta["hardware"]
+    if meta["device"] == "cpu":
+        return "cpu", str(hardware["cpu"]), str(hardware["cores"])
+    return "cuda", str(hardware["cpu"]), *sorted(set(hardware["gpus"]))
+
+
+def differences(before: Meta, after: Meta) -> list[Difference]:
+    old, new = _described(before), _described(after)
+    return [
+        Difference(kind, name, old[kind].get(name), new[kind].get(name))
+        for kind in old
+        for name in {**old[kind], **new[kind]}
+        if old[kind].get(name) != new[kind].get(name)
+    ]
+
+
+def _described(meta: Meta) -> dict[str, dict[str, Any]]:
+    return {
+        "hardware": {"device": meta["device"]} | meta["hardware"],
+        "versions": meta["versions"],
+        "params": {name: value for name, value in meta["params"].items() if name not in _HOW_IT_RUNS},
+    }
+
+
+def moves_the_reference(found: list[Difference]) -> bool:
+    """Whether a change in the reference's speed may be the software's, and so is no sign of the machine's."""
+    return any(each.kind == "versions" and each.name in _UNDER_THE_REFERENCE for each in found)
+
+
+def commit_range(before: Meta, after: Meta) -> str:
+    """As `git log` takes it, where the two are different commits."""
+    old, new = before.get("commit"), after.get("commit")
+    if not (old and new):
+        return "no git commit recorded"
+    dirty = " with uncommitted changes" if before.get("dirty") or after.get("dirty") else ""
+    return f"the same commit, {new[:10]}{dirty}" if old == new else f"{old[:10]}..{new[:10]}{dirty}"
