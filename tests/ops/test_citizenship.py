@@ -206,7 +206,11 @@ def test_inference_mode(op, launches):
         expected = reference(op)(x, *rest)
         compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
         batched = torch.vmap(lambda x: op(x, *rest))(x[None])
-        for result in (op(x, *rest), compiled(x, *rest), tree_map_only(torch.Tensor, lambda t: t[0], batched)):
+        for result in (
+            op(x, *rest),
+            compiled(x, *rest),
+            tree_map_only(torch.Tensor, lambda t: t[0], batched),
+        ):
             torch.testing.assert_close(result, expected)
     assert len(launches) == 3
 
@@ -263,7 +267,8 @@ def test_torch_func_on_the_operator_and_under_compile(name, launches):
 def test_per_sample_gradients_of_the_weight():
     x, weight = torch.randn(4, 3, 8), torch.randn(8)
     results = [
-        torch.vmap(func.grad(loss_of(f), 1), (0, None))(x, weight) for f in (ops.rmsnorm, reference(ops.rmsnorm))
+        torch.vmap(func.grad(loss_of(f), 1), (0, None))(x, weight)
+        for f in (ops.rmsnorm, reference(ops.rmsnorm))
     ]
     torch.testing.assert_close(*results, **CLOSE)
 

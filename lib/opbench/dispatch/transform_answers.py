@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from opbench.dispatch import torch_state
+from opbench.dispatch.backend import REFERENCE
 from opbench.dispatch.batching import require_batchable
 from opbench.dispatch.calls import Call, tensors_of
+from opbench.dispatch.choice import CHOSEN, Explanation
 from opbench.dispatch.operators import operators_of
 from opbench.dispatch.proxy import OpsProxy
-from opbench.dispatch.backend import REFERENCE
-from opbench.dispatch.choice import CHOSEN, Explanation
 from opbench.dispatch.rehearsal import HiddenInput, NeedsValues
 from opbench.dispatch.schema import Schema, UnsupportedSchema
 
