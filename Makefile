@@ -4,6 +4,7 @@
 RESULTS ?= results
 OUT ?= gpu-report
 BASE ?= main
+PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
 ARGS ?=
 
 HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "pydantic"))))
@@ -41,10 +42,10 @@ lab: $(ENVIRONMENT) ## Open JupyterLab on the notebooks
 	$(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
 test: $(ENVIRONMENT) ## The tests
-	$(PY) -m pytest $(ARGS)
+	$(PY) -m pytest $(PARALLEL) $(ARGS)
 
 test-slow: $(ENVIRONMENT) ## The tests that take too long for every commit
-	$(PY) -m pytest -m slow $(ARGS)
+	$(PY) -m pytest -m slow $(PARALLEL) $(ARGS)
 
 lint: $(ENVIRONMENT) ## ruff, mypy and the layers' import rule
 	$(PY) -m ruff check .

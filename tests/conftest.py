@@ -1,3 +1,8 @@
+import os
+
+# Tests share the cores, and OpenMP's idle threads would spin on them. It reads this as torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import settings

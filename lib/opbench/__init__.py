@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         set_strict_mode,
     )
     from opbench.harness.availability import status
+    from opbench.models.bisection import bisect
+    from opbench.models.fusion import FusionExecutor
     from opbench.store import load_run
     from opbench.timing import bench, compare
     from opbench.validation import Rule, check
@@ -28,10 +30,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Declined",
     "FallbackWarning",
+    "FusionExecutor",
     "OpsProxy",
     "Rule",
     "TuningWarning",
     "bench",
+    "bisect",
     "check",
     "compare",
     "is_strict_mode",
@@ -44,8 +48,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "FusionExecutor": "models.fusion",
     "Rule": "validation",
     "bench": "timing",
+    "bisect": "models.bisection",
     "check": "validation",
     "compare": "timing",
     "load_run": "store",

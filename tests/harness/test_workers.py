@@ -25,6 +25,10 @@ def acts(action):
     action()
 
 
+def deep_segfault(depth=150):
+    return deep_segfault(depth - 1) if depth else ctypes.string_at(0)
+
+
 def flood():
     for _ in range(100):
         os.write(1, b"x" * 2**20)
@@ -42,6 +46,7 @@ def hoard():
     ("action", "status", "words"),
     [
         (lambda: ctypes.string_at(0), "crashed", ["SIGSEGV", "last words"]),
+        (deep_segfault, "crashed", ["SIGSEGV", "last words", "deep_segfault"]),
         (lambda: sys.exit(0), "crashed", ["exited with code 0", "last words"]),
         (lambda: os._exit(0), "crashed", ["exited with code 0"]),
         (lambda: ctypes.PyDLL(None).sleep(600), "timeout", ["no answer within", "last words"]),

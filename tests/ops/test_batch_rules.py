@@ -7,11 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor, ones, randn
+from torch.utils._pytree import tree_leaves
 
 from opbench import ops
 from opbench.dispatch import Declined
 
 CASES = {
+    "add_rmsnorm": (ops.add_rmsnorm, {"rows": 2, "cols": 8}),
     "rmsnorm": (ops.rmsnorm, {"rows": 2, "cols": 8}),
     "rmsnorm, float32 weight": (ops.rmsnorm, {"rows": 2, "cols": 8, "float32_weight": True}),
     "silu_and_mul": (ops.silu_and_mul, {"rows": 2, "cols": 8}),
@@ -81,7 +83,7 @@ def test_nested_vmap_is_one_launch_and_so_is_its_backward(case, launches):
 
         def run(function):
             result = function(first, *batch[1:])
-            return result, torch.autograd.grad((result[0] if op is ops.rope else result).sin().sum(), first)
+            return result, torch.autograd.grad((result if torch.is_tensor(result) else result[op is ops.add_rmsnorm]).sin().sum(), first)
 
         launches.clear()
         actual = run(torch.vmap(torch.vmap(op, inner), outer))
@@ -94,6 +96,8 @@ def test_nested_vmap_is_one_launch_and_so_is_its_backward(case, launches):
 @pytest.mark.parametrize(
     ("op", "args"),
     [
+        (ops.add_rmsnorm, (randn(8), randn(8), randn(8))),
+        (ops.add_rmsnorm, (randn(2, 8), randn(2, 8), randn(8), torch.tensor(9.0))),
         (ops.rmsnorm, (randn(8), randn(8))),
         (ops.rmsnorm, (randn(2, 3, 4, 8), randn(8))),
         (ops.rmsnorm, (randn(0, 8), randn(8))),
@@ -120,10 +124,7 @@ def test_an_empty_batch(case):
     batch = [arg.new_empty(0, *arg.shape) if isinstance(arg, Tensor) else arg for arg in args]
     result = torch.vmap(op, tuple(0 if isinstance(arg, Tensor) else None for arg in args))(*batch)
     expected = op(*args)
-    assert (result[1].shape if op is ops.rope else result.shape) == (
-        0,
-        *(expected[1] if op is ops.rope else expected).shape,
-    )
+    assert tree_leaves(result)[-1].shape == (0, *tree_leaves(expected)[-1].shape)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from opbench import ops
 from opbench.jit import emulate
 from opbench.ops.activations import silu_and_mul_cuda
-from opbench.ops.norms import rmsnorm_cuda
+from opbench.ops.norms import add_rmsnorm_cuda, rmsnorm_cuda
 from opbench.ops.positions import rope_cuda
 
 triton = pytest.importorskip("triton")
@@ -21,6 +21,7 @@ from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 CUDA_KERNELS = [
+    add_rmsnorm_cuda.FORWARD,
     rmsnorm_cuda.FORWARD,
     rmsnorm_cuda.BACKWARD,
     silu_and_mul_cuda.FORWARD,
@@ -28,6 +29,8 @@ CUDA_KERNELS = [
     rope_cuda.ROPE,
 ]
 ALIGNED = [
+    (ops.add_rmsnorm, {"cols": 2048}),
+    (ops.add_rmsnorm, {"cols": 16384, "float32_weight": True}),
     (ops.rmsnorm, {"cols": 2048}),
     (ops.rmsnorm, {"cols": 8192, "float32_weight": True}),
     (ops.rmsnorm, {"cols": 16384}),
@@ -38,6 +41,7 @@ ALIGNED = [
 ]
 # Triton turns a size of 1 into a constant, and None too: each is another program.
 DEGENERATE = [
+    (ops.add_rmsnorm, {"rows": 1, "cols": 1}),
     (ops.rmsnorm, {"rows": 1, "cols": 1}),
     (ops.rmsnorm, {"rows": 1, "cols": 8193}),
     (ops.silu_and_mul, {"rows": 1, "cols": 1, "packed": True}),

@@ -71,6 +71,15 @@ def run(function, args, upstream_layout, needs_grad):
     return [*results, *grads]
 
 
+def in_float64(op, dtype):
+    def rounding_its_sum(residual, x, *rest):
+        total = residual + x
+        total = total + (total.to(dtype) - total).nan_to_num().detach()
+        return total, ops.rmsnorm.call_with_backend("pytorch", total, *rest)
+
+    return rounding_its_sum if op is ops.add_rmsnorm else op.backends["pytorch"].loader()
+
+
 def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], needs_grad=(0, 1)):
     backend, device = target
     args = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
@@ -82,7 +91,7 @@ def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], need
     if backend in GPU_BACKENDS and device == "cpu" and args[0].numel():
         assert emulation.launches
     plain = run(op.backends["pytorch"].loader(), args, upstream_layout, needs_grad)
-    exact = run(op.backends["pytorch"].loader(), exact_args, upstream_layout, needs_grad)
+    exact = run(in_float64(op, args[0].dtype), exact_args, upstream_layout, needs_grad)
     for ours, theirs, truth in zip(actual, plain, exact, strict=True):
         assert (ours.dtype, ours.shape, ours.requires_grad) == (
             theirs.dtype,
@@ -95,6 +104,8 @@ def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], need
         scale = truth[finite].abs().max().item() if finite.any() else 0
         noise = 4e-6 * max(scale, 1 if ours.shape[-1] > 2 else 1000)
         rounding = torch.finfo(ours.dtype).eps / 2
+        if op is ops.add_rmsnorm and not ours.requires_grad:  # a gradient is rounded, and then added to
+            noise += 2 * rounding * scale
         torch.testing.assert_close(ours.double()[finite], truth[finite], rtol=rounding, atol=noise)
 
 
@@ -132,6 +143,8 @@ def test_any_shape_layout_and_choice_of_gradients(op, target, data):
 @pytest.mark.parametrize(
     ("op", "options"),
     [
+        (ops.add_rmsnorm, {"rows": 5, "cols": 20_001}),
+        (ops.add_rmsnorm, {"rows": 1100, "cols": 48}),
         (ops.rmsnorm, {"rows": 5, "cols": 8192}),
         (ops.rmsnorm, {"rows": 5, "cols": 20_001}),
         (ops.rmsnorm, {"rows": 1100, "cols": 48}),
@@ -211,6 +224,7 @@ def test_older_cpus(flags):
 @pytest.mark.parametrize(
     ("op", "options"),
     [
+        (ops.add_rmsnorm, {"rows": 1025, "cols": 2050}),
         (ops.rmsnorm, {"rows": 1025, "cols": 2048}),
         (ops.rmsnorm, {"rows": 1025, "cols": 2050}),
         (ops.silu_and_mul, {"rows": 615, "cols": 3421}),

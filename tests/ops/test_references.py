@@ -14,6 +14,14 @@ def test_rmsnorm_is_torchs():
     torch.testing.assert_close(ops.rmsnorm(x, weight), expected, rtol=1e-14, atol=0)
 
 
+def test_add_rmsnorm_normalises_the_rounded_sum():
+    residual, x, weight, _ = ops.add_rmsnorm.spec.inputs(torch.bfloat16, "cpu")
+    for backend in ("pytorch", "cpp"):
+        total, normed = ops.add_rmsnorm.call_with_backend(backend, residual, x, weight)
+        assert torch.equal(total, residual + x)
+        assert torch.equal(normed, ops.rmsnorm.call_with_backend(backend, residual + x, weight))
+
+
 def test_silu_and_mul_takes_the_gate_from_the_first_half():
     gate, up = ops.silu_and_mul.spec.inputs(F64, "cpu")
     expected = gate * gate.sigmoid() * up

@@ -149,5 +149,5 @@ def test_two_runs_share_a_results_folder_and_run_the_users_notebook(project):
     assert len(project.runs()) == 2
     assert latest.resolve() == project.runs()[-1]
     for folder in project.runs():
-        (executed,) = folder.glob("notebooks/user1-mine*.ipynb")
+        (executed,) = folder.glob("notebooks/extra1-mine*.ipynb")
         assert nbformat.read(executed, 4).cells[-1].outputs[0].text == 'a "{b}" 2 timings\n'

@@ -1,4 +1,4 @@
-"""`run`, `report` and `diff`: commands that make and read run folders."""
+"""`run`, `report`, `diff` and `tune`: commands that make and read run folders."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -52,11 +52,15 @@ def report_options(parser: ArgumentParser) -> None:
 
 def report(given: Namespace) -> int:
     """Write a run's report again, from the rows that it holds now."""
-    from opbench.report import write_report
+    from opbench.report import pr, write_report
     from opbench.store import load_run
 
     loaded = load_run(given.run)
     try:
+        if loaded.meta.get("kind") == "pr":
+            pr.write(loaded)
+            print(*pr.in_words(loaded), sep="\n")
+            return 0 if loaded.ok else 1
         write_report(loaded)
     except OSError as error:
         raise UsageError(f"cannot write the report in {loaded.path}: {error.strerror}") from None
@@ -91,6 +95,36 @@ def diff(given: Namespace) -> int:
     return 0 if found.ok else 1
 
 
+def tune_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="*", metavar="RUN", help="one for each kind of hardware; default: results/latest")
+    add("-o", "--output", type=Path, default=Path("tuning.json"), metavar="FILE", help="default: %(default)s")
+    add("--threshold", default="5%", metavar="SHARE", help="the least sure gain that counts; default: 5%%")
+    add("--clock", default="wall", help="on a GPU: wall (the default), device or graph")
+
+
+def tune(given: Namespace) -> int:
+    """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
+    from opbench.cli.terminal import print_table
+    from opbench.report.findings import plural, printable
+    from opbench.store import load_run
+    from opbench.store.noise import read_threshold
+    from opbench.suite import tune as tuner
+
+    threshold = read_threshold("--threshold", given.threshold)
+    found = tuner.from_runs([load_run(path) for path in given.runs or ["results/latest"]], given.clock, threshold)
+    if found.entries:
+        print_table(found.frame().map(lambda cell: printable(str(cell))))
+    for note in found.notes:
+        print(printable(note))
+    if not found.judged:
+        print("Nothing could be tuned, so no table was written.")
+        return 1
+    found.write(given.output)
+    print(f"{given.output}: a backend beats the default in {len(found.entries):,} of {plural(found.judged, 'bucket')}.")
+    return 0
+
+
 def _print_ending(run: "Run") -> None:
     from opbench.cli.terminal import print_table
     from opbench.report import findings, news
@@ -104,4 +138,9 @@ def _print_ending(run: "Run") -> None:
         print(f"Report: {run.path / 'report.html'}")
 
 
-COMMANDS = {"run": (run, run_options), "report": (report, report_options), "diff": (diff, diff_options)}
+COMMANDS = {
+    "run": (run, run_options),
+    "report": (report, report_options),
+    "diff": (diff, diff_options),
+    "tune": (tune, tune_options),
+}

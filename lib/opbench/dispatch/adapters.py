@@ -71,6 +71,11 @@ class Differentiable:
     kernel: Kernel
     gradient: GradientRule
 
+    @property
+    def gradient_rule(self) -> Callable[..., Any] | None:
+        """What a compiled backward pass calls, so as not to repeat the forward one."""
+        return None if self.gradient.wants_result else self.gradient.rule
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not needs_gradient((args, kwargs)):
             return self.kernel(*args, **kwargs)

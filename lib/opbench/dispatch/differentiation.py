@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch.utils import enable_single_level_autograd_function, unwrap_dead_wrappers
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _pytree as pytree
 
@@ -44,12 +44,19 @@ class Operation(_SingleLevelFunction):
         ctx.operator, ctx.call = operator, call.with_tensors(itertools.repeat(SLOT))
         ctx.save_for_backward(*tensors)
         with torch.enable_grad():  # for the levels below
-            return tuple(unpack(redispatch()))
+            results = tuple(unpack(redispatch()))
+        ctx.set_materialize_grads(False)  # autograd's zeros would be real among fake tensors
+        ctx.layouts = [(r.shape, r.dtype, r.device) if _is_continuous(r) else None for r in results]
+        return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, needed = ctx.saved_tensors, list(ctx.needs_input_grad[3:])
-        upstream = tuple(g if g is not None and _is_continuous(g) else None for g in upstream)
+        # A pullback may outlive the `torch.func.vjp` that wrapped its tensors.
+        tensors, needed = unwrap_dead_wrappers(ctx.saved_tensors), list(ctx.needs_input_grad[3:])
+        upstream = tuple(
+            layout and (tensors[0].new_zeros(layout[0], dtype=layout[1], device=layout[2]) if g is None else g)
+            for g, layout in zip(upstream, ctx.layouts, strict=True)
+        )
         if _is_batched_or_dual(upstream):
             found = by_reference(ctx.operator, ctx.call.with_tensors(tensors), upstream, needed)
         else:

@@ -33,7 +33,7 @@ class Executor:
 
     def implement(self, op: "OpsProxy", **options: Unpack[Options]) -> Callable[[F], F]:
         """Decorator for this executor's kernel for `op`. It takes the options of `op.register`."""
-        _require_op(op)
+        require_op(op)
 
         def add(kernel: F) -> F:
             self.implement_lazy(op, Ready(kernel), **options)
@@ -45,7 +45,7 @@ class Executor:
         self, op: "OpsProxy", loader: Callable[..., Kernel], **options: Unpack[Options]
     ) -> None:
         """Like `op.register_lazy`."""
-        _require_op(op)
+        require_op(op)
         options.setdefault("devices", self.devices)
         backends = make_backends(op, self.name, loader, options)
         for backend in backends:
@@ -76,7 +76,7 @@ class Executor:
         if (meta is None) == (like is None):
             raise TypeError("describe the operator by exactly one of meta= and like=")
         if like is not None:
-            _require_op(like)
+            require_op(like)
 
         def add(kernel: Kernel) -> "OpsProxy":
             proxy = OwnOperator(self.name, kernel, name, meta, like, replaces)
@@ -89,6 +89,9 @@ class Executor:
     @property
     def ops(self) -> list["OpsProxy"]:
         """The ops that it implements."""
+        return self._implemented()
+
+    def _implemented(self) -> list["OpsProxy"]:
         if not self._attached:
             return [op for op, _ in self._waiting.values()]
         return [op for op in routes.live_proxies() if self.name in op._table()]
@@ -124,7 +127,7 @@ class Executor:
 
     def _detach(self) -> None:
         with routes.lock:
-            self._waiting = {id(op): (op, op._replace_backends(self.name, [])) for op in self.ops}
+            self._waiting = {id(op): (op, op._replace_backends(self.name, [])) for op in self._implemented()}
             self._attached = False
 
     def __repr__(self) -> str:
@@ -132,6 +135,6 @@ class Executor:
         return f"<executor {f'{self.name} {self.version}'.strip()}: {names}>"
 
 
-def _require_op(op: object) -> None:
+def require_op(op: object) -> None:
     if not hasattr(op, "_replace_backends"):
         raise TypeError(f"{op!r} is not an op; make one of a function with opbench.op")

@@ -47,7 +47,6 @@ class Operators:
 
     def __init__(self, proxy: "OpsProxy") -> None:
         self.proxy, self.reference = proxy, proxy._pytorch_fallback
-        self.graph_functions: dict[str | None, Callable[..., Any]] = {}
         self._operators: list[Operator] = []
         self._by_kind: dict[Hashable, Operator | str] = {}
         try:

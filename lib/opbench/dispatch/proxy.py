@@ -16,7 +16,7 @@ from opbench.dispatch.external import ExternalBackend
 from opbench.dispatch.registration import Options, make_backends, require_name
 from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Ready
 from opbench.dispatch.spec import OpSpec
-from opbench.dispatch.transforms import Transforms, is_transformed
+from opbench.dispatch.transforms import GRAPH_ATTRIBUTE, Transforms, is_transformed
 
 F = TypeVar("F", bound=Kernel)
 
@@ -238,8 +238,8 @@ class OpsProxy(Transforms):
         return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_warned", "_routes", *getattr(self, "_TRANSIENT", ()))
-        return {key: value for key, value in self.__dict__.items() if key not in transient}
+        transient = ("_warned", "_routes", GRAPH_ATTRIBUTE)
+        return {key: value for key, value in self.__dict__.items() if not key.startswith(transient)}
 
     def __repr__(self) -> str:
         return f"<op {self.name}: {', '.join(self.backends)}>"

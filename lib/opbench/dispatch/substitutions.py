@@ -41,6 +41,10 @@ class Tank:
         """False within a substitution: whatever its kernel calls is part of it."""
         return not getattr(self._thread, "inside", False)
 
+    @property
+    def is_empty(self) -> bool:
+        return self.fuel is not None and len(self.made) >= self.fuel
+
     def run(
         self,
         proxy: "OpsProxy",
@@ -52,7 +56,7 @@ class Tank:
     ) -> Any:
         """The op while there is fuel, and after that what it stands in for."""
         with self._lock:
-            allowed = self.fuel is None or len(self.made) < self.fuel
+            allowed = not self.is_empty
             if allowed:
                 tensors = [v for v in pytree.tree_leaves((args, dict(kwargs))) if isinstance(v, Tensor)]
                 shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
@@ -86,6 +90,10 @@ def limited(fuel: int | None) -> Iterator[Tank]:
     finally:
         tank = None
         _filling.release()
+
+
+def is_out_of_fuel() -> bool:
+    return not torch.compiler.is_compiling() and (current := tank) is not None and current.is_empty
 
 
 def substitute(

@@ -22,6 +22,7 @@ __all__ = ["Transforms", "is_transformed", "proxy_of"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+GRAPH_ATTRIBUTE = "_graph_function_"  # followed by a backend's name
 _GRAPH_TYPES = (Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
@@ -70,6 +71,8 @@ class Transforms:
         except UnsupportedSchema as error:
             raise UnsupportedSchema(f"{proxy.name} cannot have a batch rule: {error}") from None
         self.spec = replace(self.spec, batch_rule=rule)
+        for name in [name for name in vars(self) if name.startswith(GRAPH_ATTRIBUTE)]:
+            del vars(self)[name]
         return rule
 
     def explain_transforms(self, /, *args: Any, **kwargs: Any) -> "Explanation":
@@ -115,19 +118,21 @@ class Transforms:
         return self._call_traced_with(None, args, kwargs)
 
     def _call_traced_with(self, backend: str | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if torch_state.in_forward_mode():  # a graph enters a dual level without telling Python
+            return self._call_reference(backend, "forward-mode autograd cannot see into it", args, kwargs)
         if not _fit_a_graph((*args, *kwargs.values())):
             return self._call_reference(backend, "an argument cannot be part of a graph", args, kwargs)
-        # Taking an id makes Dynamo compile again for another proxy, or for a new batch rule.
-        return self._graph_function(backend, id(self), id(self.spec))(*args, **kwargs)
+        # Read as an attribute, so that Dynamo compiles again for another proxy or a new batch rule.
+        return getattr(self, self._prepare_graph(backend))(*args, **kwargs)
 
-    def _graph_function(self, backend: str | None, *guarded: int) -> Callable[..., Any]:
-        functions = operators_of(self._proxy).graph_functions
-        if backend not in functions:
-            functions.setdefault(backend, _graph_function(self._proxy, backend))
-        return functions[backend]
+    def _prepare_graph(self, backend: str | None) -> str:
+        name = GRAPH_ATTRIBUTE + (backend or "").encode(errors="backslashreplace").hex()
+        if name not in vars(self):
+            vars(self).setdefault(name, _graph_function(self._proxy, backend))
+        return name
 
     # Dynamo runs it while tracing. `torch.compiler.assume_constant_result` does this, but imports Dynamo.
-    _graph_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    _prepare_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _fit_a_graph(values: Any) -> bool:

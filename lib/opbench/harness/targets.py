@@ -32,6 +32,7 @@ class Target:
     variants: Mapping[str, tuple[str, ...]]  # labels of the values
     dtypes: tuple[str, ...]
     backends: Mapping[str, BackendInfo]
+    has_batch_rule: bool = False
     proxy: OpsProxy | None = field(default=None, compare=False, repr=False)
 
     def load(self) -> OpsProxy:
@@ -129,9 +130,8 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
         name: BackendInfo(name, b.devices, b.automatic, b.compiles_per_shape, b.deviations)
         for name, b in proxy.backends.items()
     }
-    return Target(
-        proxy.name, source, spec.dimensions, variants, tuple(map(dtype_name, spec.dtypes)), backends, proxy
-    )
+    dtypes, has_batch_rule = tuple(map(dtype_name, spec.dtypes)), spec.batch_rule is not None
+    return Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
 
 
 def _without_repeats(targets: Iterable[Target]) -> list[Target]:

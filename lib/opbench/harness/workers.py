@@ -22,6 +22,7 @@ T = TypeVar("T")
 LOG_TAIL_BYTES = 1500
 POLL_SECONDS = 0.1
 _READ_BYTES = 1 << 20
+_LOG_KEPT_BYTES = 1 << 16  # a fault dump of 100 frames follows the kernel's last words, and is cut later
 
 
 class WorkerDied(Exception):
@@ -115,7 +116,7 @@ class _Worker:
                 key.data.extend(data)
             else:
                 self.selector.unregister(key.fd)
-        del self.log[: -4 * LOG_TAIL_BYTES]
+        del self.log[:-_LOG_KEPT_BYTES]
 
     def _unpack(self) -> Iterator[tuple[str, Any]]:
         while len(self.inbox) >= HEADER.size:

@@ -15,9 +15,16 @@ _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 
 def register_torch_compile(proxy: OpsProxy) -> None:
-    """Add the backend `torch_compile`. It is checked and timed, and dispatch never picks it."""
+    """Add the backend `torch_compile`. It is checked and timed, and serves calls only when pinned or tuned."""
     loader = functools.partial(_load, proxy._table()[REFERENCE].loader)
-    proxy.register_lazy("torch_compile", loader, automatic=False, compiles_per_shape=True)
+    proxy.register_lazy(
+        "torch_compile", loader, checker=_accepts, static_checker=True, automatic=False, compiles_per_shape=True
+    )
+
+
+def _accepts(*args: Any, **kwargs: Any) -> bool | str:
+    """So that a tuned call falls through to the next backend under a profiler's mode."""
+    return not torch._C._len_torch_dispatch_stack() or "it would have run eagerly under this dispatch mode"
 
 
 def _load(load_reference: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

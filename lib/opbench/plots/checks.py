@@ -45,7 +45,7 @@ def matrix(frame: pd.DataFrame) -> Figure:
     rank = frame.status.mask(deviates, "known deviation").map(list(_LOOKS).index)
     labels = _backend_labels(frame)
     worst = rank.groupby([labels, frame.probe], sort=False).min()
-    families = ["base", "shape", "layout", "values", "gradient", "upstream", "contract"]
+    families = ["base", "shape", "layout", "values", "gradient", "upstream", "contract", "vmap"]
     probes = sorted(frame.probe.unique(), key=lambda p: [*families, p.split(".")[0]].index(p.split(".")[0]))
     backends = list(labels.unique())
 

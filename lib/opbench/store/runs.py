@@ -59,6 +59,8 @@ class Run:
         """Complete, with no failure, and with something checked of every op."""
         from opbench.store import ranking
 
+        if self.meta.get("kind") == "pr":  # only what is new counts there, and so do regressions
+            return self.meta.get("passed") is True
         failed = len(ranking.failures(self.checks)) + len(ranking.failures(self.timings))
         return self.complete and not failed and not ranking.unchecked_ops(self.checks)
 

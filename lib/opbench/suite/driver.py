@@ -61,6 +61,8 @@ def start(given: str | Path, results: Path, engine_name: str = "local") -> Endin
 
 def resume(path: Path, given: str | None = None, engine_name: str | None = None) -> Ending:
     run = load_run(resuming.find_run(path))
+    if run.meta.get("kind") == "pr":
+        raise UsageError(f"{run.path} was made by `opbench pr`, which cannot be resumed; run it again")
     with signals_raise(), _owning(run.path):
         run = load_run(run.path)
         suite = resuming.unchanged_suite(run, given)

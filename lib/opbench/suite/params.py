@@ -48,6 +48,8 @@ def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> 
         parse = _variants if key == "variants" else _grids
         resolved[key] = _by_op(document, key, getattr(params, key), targets, spare, parse)
     for index, entry in enumerate(resolved["notebooks"]):
+        if (name := entry["path"].lower()) in bundled.OPTIONAL_NOTEBOOKS:
+            entry["path"] = str(bundled.notebook(name))
         entry["path"] = str((base / Path(entry["path"]).expanduser()).resolve())
         user_notebooks.require_usable(document, ("notebooks", index), entry)
     return Suite(resolved, targets, document.at)

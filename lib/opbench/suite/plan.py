@@ -120,7 +120,7 @@ def _jobs(suite: Suite) -> Iterator[tuple[dict[str, Any], list[Row]]]:
                 rows = suite.keys(table, target)
             yield _job(f"{notebook}-{slug(target.name)}", table, target.name, notebook, parameters), rows
     for number, entry in enumerate(suite.params.get("notebooks", []), 1):
-        name = f"user{number}-{slug(Path(entry['path']).stem)}"
+        name = f"extra{number}-{slug(Path(entry['path']).stem)}"
         yield _job(name, None, None, entry["path"], entry["parameters"]) | {"timeout": entry["timeout"]}, []
 
 

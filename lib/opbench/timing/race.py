@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from opbench.dispatch import REFERENCE, Declined, OpsProxy
+from opbench.dispatch import REFERENCE, Declined, OpsProxy, tuning
+from opbench.dispatch.choice import CHOSEN
+from opbench.dispatch.fingerprints import fingerprint
 from opbench.harness.errors import describe_error
 from opbench.harness.workers import mark
 from opbench.timing import rows, statistics
@@ -84,19 +86,26 @@ class _Race:
         if series := [results[clock][0].seconds[name] for name, clock in timed]:
             self._measure_ceilings(ceilings, traffic, series)
         measured = {lane: self._row(lane, *results[lane[1]], traffic, ceilings) for lane in timed}
-        shared = {"dispatched": self._dispatched() if self.heat.asks_dispatch else ""}
+        shared = self._about_dispatch() if self.heat.asks_dispatch else {}
         return {lane: row | shared for lane, row in (self.failures | measured).items()}
 
-    def _dispatched(self) -> str:
-        """The backend that a plain call would get. Asked last: it loads backends that are not in the heat."""
+    def _about_dispatch(self) -> Row:
+        """Asked last: it loads backends that are not in the heat."""
         mark(DISPATCH_MARK)
-        try:
-            answers = dict(self.proxy.explain(*self.inputs[0].original.args))
-        except (Exception, SystemExit):  # a checker's; its backend's own row says so
-            answers = {}
+        args = tuple(self.inputs[0].original.args)
+        found = {"dispatched": self._chosen(args), "bucket": tuning.bucket_of(self.proxy, args, {})}
+        with tuning.untuned():
+            found["default_backend"] = self._chosen(args)
         self.rig.synchronize()
         mark(HARNESS_MARK)
-        return next((name for name, answer in answers.items() if answer == "chosen"), "")
+        return found
+
+    def _chosen(self, args: tuple[object, ...]) -> str:
+        try:
+            answers = dict(self.proxy.explain(*args))
+        except (Exception, SystemExit):  # a checker's; its backend's own row says so
+            return ""
+        return next((name for name, answer in answers.items() if str(answer).startswith(CHOSEN)), "")
 
     def _measure_ceilings(self, ceilings: Ceilings, traffic: Traffic, series: list[list[float]]) -> None:
         dtype, fastest = self.heat.case.dtype, min(statistics.median(seconds).value for seconds in series)
@@ -231,6 +240,8 @@ class _Race:
         row |= rows.rates(row["median_us"] / 1e6, traffic, ceilings, dtype, watch.cache == "cold")
         context = {
             "first_call_us": 1e6 * self.first_calls[name],
+            "descriptor": self.proxy.backends[name].descriptor.to_json(),
+            "fingerprint": fingerprint(self.proxy, self.proxy.backends[name]),
             "peak_bytes": entrant.peak_bytes,
             "threads": torch.get_num_threads(),
             "cache": watch.cache,

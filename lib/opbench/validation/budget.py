@@ -45,11 +45,17 @@ class Budget:
             return ""
         if footprint.operations(case.shape) > MAX_OPERATIONS:
             return f"over the budget: the reference would loop over more than {MAX_OPERATIONS:,} operations"
-        if self.pace.exceeds(case, seconds := self.options.timeout * TIME_SHARE):
+        if self.pace.exceeds(case, seconds := self._seconds):
             return (
                 f"over the time budget: it would take more than {seconds:.3g} s; a longer timeout raises that"
             )
         return ""
+
+    @property
+    def _seconds(self) -> float:
+        """A call's fixed cost is foreseen to grow with the shape too, so a short timeout gets a larger share."""
+        timeout = self.options.timeout
+        return max(timeout * TIME_SHARE, min(timeout / 2, 2))
 
     def _footprint(self, case: Case) -> Footprint:
         if (variant := label(case.variant)) not in self._footprints:

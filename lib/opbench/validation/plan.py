@@ -42,7 +42,7 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
 }
 
 # The reference is the specification: elsewhere it would only be compared with itself.
-_FOR_REFERENCE = ("base", "gradient.all", "contract.repeat", "contract.stale")
+_FOR_REFERENCE = ("base", "gradient.all", "contract.repeat", "contract.stale", "vmap")
 # These reuse the two graphs that `base` compiles, one for inference and one for training.
 _NO_NEW_GRAPH = (
     "base",
@@ -107,7 +107,7 @@ def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
         for dtype in target.select_dtypes(options.dtypes):
             for variant in variants:
                 for probe, shape in probes:
-                    if backend == REFERENCE and options.only is None and probe not in _FOR_REFERENCE:
+                    if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
                         continue
                     over = budgeted and _over_compile_budget(
                         target, options, probe, shape, variant == variants[0]
@@ -137,6 +137,8 @@ def _validate(target: Target, options: CheckOptions) -> None:
 def _probes(target: Target, options: CheckOptions, device: str) -> Iterator[tuple[str, Mapping[str, int]]]:
     given = expand_shapes(target.dimensions, options.shapes) if options.shapes else []
     names = [name for name in PROBES if options.only is None or matches(name, options.only)]
+    if not target.has_batch_rule:  # vmap then runs the reference, whatever the backend
+        names = [name for name in names if not name.startswith("vmap.")]
     if device == "cpu":
         names = [name for name in names if not name.startswith("gpu.")]
     elif not options.huge and options.only is None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opbench.validation import contract_probes, gpu_probes, gradient_probes
+from opbench.validation import contract_probes, gpu_probes, gradient_probes, vmap_probes
 from opbench.validation.arguments import Arguments, is_real
 from opbench.validation.expected import Judge
 from opbench.validation.layouts import LAYOUTS, laid_out
@@ -85,6 +85,8 @@ PROBES: dict[str, Probe] = {
     "contract.repeat": contract_probes.repeat,
     "contract.stale": contract_probes.stale,
     "contract.state": contract_probes.other_settings,
+    "vmap.in_dims": vmap_probes.each_in_dims,
+    "vmap.nested": vmap_probes.nested,
     "gpu.stream": gpu_probes.side_stream,
     "gpu.huge": gpu_probes.huge,
 }

@@ -90,6 +90,7 @@ class Trial:
         wanted: Sequence[str] | None = None,
         upstream: UpstreamChange = unchanged,
         precise: bool = True,
+        reference: Callable[..., Any] | None = None,
     ) -> Judge:
         """Run the reference on the changed inputs. By default every differentiable input is `wanted`."""
 
@@ -104,8 +105,8 @@ class Trial:
                 )
 
             inputs = self.differentiable() if wanted is None else wanted
-            reference = self.proxy._pytorch_fallback
-            return Oracle(reference, change(self.draw(number)), inputs, make_upstream, precise=precise)
+            function = reference or self.proxy._pytorch_fallback
+            return Oracle(function, change(self.draw(number)), inputs, make_upstream, precise=precise)
 
         def redraws() -> Iterator[Oracle]:
             for number in range(100, 108):
@@ -169,13 +170,13 @@ class Trial:
                     guard.watching(self.kernel),
                     given,
                     oracle.wanted if gradients else (),
-                    self._in_place(oracle),
+                    self.in_place(oracle),
                 )
             contract.require_same_structure(run.returned, oracle.first.returned)
             for name, value in run.returned.items():
                 contract.require_same_kind(name, value, oracle.usual[name])
             self._require_inputs_untouched(oracle, run, "it")
-            contract.require_no_new_aliases(run, oracle.first, exempt=self._in_place(oracle))
+            contract.require_no_new_aliases(run, oracle.first, exempt=self.in_place(oracle))
             self.record(judge, {name: run.outputs[name] for name in oracle.outputs}, bias=bias)
         return run
 
@@ -208,12 +209,12 @@ class Trial:
         self.oracles[judge.oracle.name] = None
         self.margin = max(judge.margin(results, bias=bias), self.margin or 0.0)
 
-    def _in_place(self, oracle: Oracle) -> list[str]:
+    def in_place(self, oracle: Oracle) -> list[str]:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
 
     def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str) -> None:
         contract.require_untouched(
-            run.arguments.tensors, oracle.arguments.tensors, by, exempt=self._in_place(oracle)
+            run.arguments.tensors, oracle.arguments.tensors, by, exempt=self.in_place(oracle)
         )
 
     @contextlib.contextmanager

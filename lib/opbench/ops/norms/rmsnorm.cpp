@@ -15,19 +15,41 @@ template <class T> OPBENCH_INLINE float inverse_rms(const T* x, int64_t cols, fl
   return 1 / __builtin_sqrtf(squares / cols + eps);
 }
 
+// `next` is the distance to the row that should arrive in the cache while this one is written.
+template <class T, class W>
+OPBENCH_INLINE void forward_row(const T* x, const W* weight, T* out, int64_t cols, int64_t next, float eps,
+                                Writer writer) {
+  float scale = inverse_rms(x, cols, eps);
+  for_vectors(cols, [=](int64_t col, auto count) {
+    prefetch(x + col, next * sizeof(T));
+    writer.store(out + col, load(x + col, count) * scale * load(weight + col, count), count);
+  });
+}
+
 template <class T, class W>
 void rmsnorm_forward(const T* x, const W* weight, T* out, int64_t rows, int64_t cols, int64_t x_stride,
                      float eps, int threads) {
   Writer writer(out, rows * cols, cols, threads);
   parallel_for(rows, rows * cols, threads, [=](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin; row < end; ++row)
+      forward_row(x + row * x_stride, weight, out + row * cols, cols, x_stride, eps, writer);
+    writer.finish();
+  });
+}
+
+// The sum is normalised as it was stored, so the result is that of two separate ops.
+template <class T, class W>
+void add_rmsnorm_forward(const T* residual, const T* x, const W* weight, T* sum, T* out, int64_t rows,
+                         int64_t cols, int64_t residual_stride, int64_t x_stride, float eps, int threads) {
+  Writer writer(out, rows * cols, cols, threads);
+  parallel_for(rows, rows * cols, threads, [=](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row) {
-      const T* x_row = x + row * x_stride;
-      T* out_row = out + row * cols;
-      float scale = inverse_rms(x_row, cols, eps);
+      const T *residual_row = residual + row * residual_stride, *x_row = x + row * x_stride;
+      T* sum_row = sum + row * cols;
       for_vectors(cols, [=](int64_t col, auto count) {
-        prefetch(x_row + col, x_stride * sizeof(T));  // the next row arrives while this one is written
-        writer.store(out_row + col, load(x_row + col, count) * scale * load(weight + col, count), count);
+        store(sum_row + col, load(residual_row + col, count) + load(x_row + col, count), count);
       });
+      forward_row<T>(sum_row, weight, out + row * cols, cols, cols, eps, writer);
     }
     writer.finish();
   });

@@ -14,18 +14,38 @@ template <int N, class T> __device__ __forceinline__ float inverse_rms(const T* 
   return rsqrtf(block_sum(squares) / cols + eps);
 }
 
+template <int N, class T, class W>
+__device__ __forceinline__ void forward_row(const T* x, const W* weight, T* out, int64 cols, float eps) {
+  float scale = inverse_rms<N>(x, cols, eps);
+  for (int64 col = threadIdx.x * N; col < cols; col += blockDim.x * N) {
+    Floats<N> values = load<N>(x + col), weights = load<N>(weight + col);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = values[i] * scale * weights[i];
+    store(out + col, values);
+  }
+}
+
 template <class T, class W, int N>
 __global__ void rmsnorm_forward(const T* __restrict__ x, const W* __restrict__ weight, T* __restrict__ out,
                                 int64 rows, int64 cols, int64 x_stride, float eps) {
+  for (int64 row = blockIdx.x; row < rows; row += gridDim.x)
+    forward_row<N>(x + row * x_stride, weight, out + row * cols, cols, eps);
+}
+
+// A thread reads back only the columns of the sum that it stored itself, so no barrier is needed.
+template <class T, class W, int N>
+__global__ void add_rmsnorm_forward(const T* __restrict__ residual, const T* __restrict__ x,
+                                    const W* __restrict__ weight, T* __restrict__ sum, T* __restrict__ out,
+                                    int64 rows, int64 cols, int64 residual_stride, int64 x_stride, float eps) {
   for (int64 row = blockIdx.x; row < rows; row += gridDim.x) {
-    const T* x_row = x + row * x_stride;
-    float scale = inverse_rms<N>(x_row, cols, eps);
     for (int64 col = threadIdx.x * N; col < cols; col += blockDim.x * N) {
-      Floats<N> values = load<N>(x_row + col), weights = load<N>(weight + col);
+      Floats<N> values = load<N>(residual + row * residual_stride + col);
+      Floats<N> added = load<N>(x + row * x_stride + col);
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = values[i] * scale * weights[i];
-      store(out + row * cols + col, values);
+      for (int i = 0; i < N; ++i) values[i] += added[i];
+      store(sum + row * cols + col, values);
     }
+    forward_row<N, T>(sum + row * cols, weight, out + row * cols, cols, eps);
   }
 }
 

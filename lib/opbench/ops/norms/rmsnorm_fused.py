@@ -1,5 +1,6 @@
 """What RMSNorm's Triton, CUDA and C++ backends share: argument checks, layout and autograd."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,12 +13,8 @@ from opbench.ops.common.layout import as_rows, empty_contiguous
 DTYPE_PAIRS = [(dtype, weight) for dtype in FLOATS for weight in dict.fromkeys((dtype, torch.float32))]
 
 
-class Kernels(Protocol):
-    """A backend's module. Outputs and the weight are contiguous, and nothing is empty."""
-
-    def forward(
-        self, x: Tensor, weight: Tensor, out: Tensor, rows: int, cols: int, x_stride: int, eps: float
-    ) -> None: ...
+class BackwardKernels(Protocol):
+    """Of a backend's module. Outputs and the weight are contiguous, and nothing is empty."""
 
     def partial_sums(self, x: Tensor, rows: int, cols: int) -> int:
         """How many workers share the rows in `backward`."""
@@ -36,6 +33,12 @@ class Kernels(Protocol):
         eps: float,
     ) -> None:
         """Each worker adds its rows' share of the weight's gradient to its own zeroed float32 row."""
+
+
+class Kernels(BackwardKernels, Protocol):
+    def forward(
+        self, x: Tensor, weight: Tensor, out: Tensor, rows: int, cols: int, x_stride: int, eps: float
+    ) -> None: ...
 
 
 def accepts(x: Tensor, weight: Tensor, eps: float = 1e-6) -> bool | str:
@@ -57,7 +60,7 @@ def run(kernels: Kernels, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tenso
 
 
 def gradients(
-    kernels: Kernels, grad_out: Tensor, x: Tensor, weight: Tensor, eps: float
+    kernels: BackwardKernels, grad_out: Tensor, x: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor | None]:
     return _backward(kernels, x, weight, grad_out, float(eps), weight.requires_grad)
 
@@ -74,13 +77,18 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        if needs_reference(grad_out):
-            from opbench.ops.norms.rmsnorm_op import rmsnorm
+        return *differentiate(ctx.kernels, x, weight, grad_out, ctx.eps, ctx.needs_input_grad[:2]), None, None
 
-            return *reference_gradients(
-                rmsnorm, (x, weight, ctx.eps), ctx.needs_input_grad[:3], grad_out
-            ), None
-        return *_backward(ctx.kernels, x, weight, grad_out, ctx.eps, ctx.needs_input_grad[1]), None, None
+
+def differentiate(
+    kernels: BackwardKernels, x: Tensor, weight: Tensor, grad_out: Tensor, eps: float, needed: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    """The gradients of `x` and `weight`, within autograd's backward pass."""
+    if needs_reference(grad_out):
+        from opbench.ops.norms.rmsnorm_op import rmsnorm
+
+        return reference_gradients(rmsnorm, (x, weight, eps), (*needed, False), grad_out)[:2]
+    return _backward(kernels, x, weight, grad_out, eps, needed[1])
 
 
 def _forward(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -93,7 +101,7 @@ def _forward(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _backward(
-    kernels: Kernels, x: Tensor, weight: Tensor, grad_out: Tensor, eps: float, weight_needs_grad: bool
+    kernels: BackwardKernels, x: Tensor, weight: Tensor, grad_out: Tensor, eps: float, weight_needs_grad: bool
 ) -> tuple[Tensor, Tensor | None]:
     grad_x = empty_contiguous(x)
     if not x.numel():

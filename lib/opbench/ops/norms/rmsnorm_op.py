@@ -1,6 +1,6 @@
 """RMSNorm: the op, its inputs and its backends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,7 +50,9 @@ def from_torch(
     variants={"float32_weight": [False, True]},
     flops=flops,
     bytes_moved=bytes_moved,
-    replaces={torch.nn.functional.rms_norm: from_torch, torch.rms_norm: from_torch},
+    replaces=dict.fromkeys(
+        (torch.nn.functional.rms_norm, torch.rms_norm, torch.ops.aten.rms_norm.default), from_torch
+    ),
     external_accel="rmsnorm",
 )
 def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
@@ -71,20 +73,27 @@ def _require_matching(x: Size, weight: Size) -> None:
 
 @rmsnorm.register_batch_rule
 def _batched(info: Any, in_dims: Any, x: Tensor, weight: Tensor, eps: Any) -> tuple[Tensor, int]:
+    return norm_of_batch(rmsnorm, info.batch_size, in_dims, x, weight, eps), 0
+
+
+def norm_of_batch(
+    norm: Callable[..., Tensor], size: int, in_dims: Any, x: Tensor, weight: Tensor, eps: Any
+) -> Tensor:
+    """With one call of `norm`, and the batch first."""
     x_dim, weight_dim, eps_dim = in_dims
-    shape, size = sample_shape(x, x_dim), info.batch_size
+    shape = sample_shape(x, x_dim)
     _require_matching(shape, sample_shape(weight, weight_dim))
     if isinstance(eps, Tensor):  # no kernel takes it, and it broadcasts against unfolded rows
         rows, eps = batch_first(x, x_dim, size), _aligned(eps, eps_dim, shape)
     else:
         rows = x if x_dim is None else fold_rows(x.movedim(x_dim, 0))
     if weight_dim is None:
-        return rmsnorm(rows, weight, eps).reshape(size, *shape), 0
+        return norm(rows, weight, eps).reshape(size, *shape)
     # The kernels take one weight. So normalise in float32, and scale before the one rounding.
     wide = widened(rows)
-    normed = rmsnorm(wide, wide.new_ones(shape[-1]), eps)
+    normed = norm(wide, wide.new_ones(shape[-1]), eps)
     normed = normed if x_dim is None else normed.reshape(size, *shape)
-    return (normed * widened(_aligned(weight, weight_dim, shape))).to(x.dtype), 0
+    return (normed * widened(_aligned(weight, weight_dim, shape))).to(x.dtype)
 
 
 def _aligned(tensor: Tensor, dim: int | None, shape: Size) -> Tensor:

@@ -108,14 +108,14 @@ def rmsnorm_backward_stepped(  # type: ignore[no-untyped-def]
 
 
 def forward(x: Tensor, weight: Tensor, out: Tensor, rows: int, cols: int, x_stride: int, eps: float) -> None:
-    shape = _tile(cols)
+    shape = row_tile(cols)
     programs = gpu.ceil_div(rows, shape["BLOCK_ROWS"])
     args = (x, weight, out, rows, cols, x_stride, eps)
     launch(rmsnorm_forward, programs, *args, ONE_STEP=cols <= MAX_BLOCK_COLS, **shape)
 
 
 def partial_sums(x: Tensor, rows: int, cols: int) -> int:
-    return min(gpu.ceil_div(rows, _tile(cols)["BLOCK_ROWS"]), gpu.resident_blocks(x))
+    return min(gpu.ceil_div(rows, row_tile(cols)["BLOCK_ROWS"]), gpu.resident_blocks(x))
 
 
 def backward(
@@ -130,8 +130,8 @@ def backward(
 ) -> None:
     kernel = rmsnorm_backward if cols <= MAX_BLOCK_COLS else rmsnorm_backward_stepped
     args = (x, weight, grad_out, grad_x, parts, rows, cols, *strides_and_eps)
-    launch(kernel, partial_sums(x, rows, cols), *args, **_tile(cols))
+    launch(kernel, partial_sums(x, rows, cols), *args, **row_tile(cols))
 
 
-def _tile(cols: int) -> dict[str, int]:
+def row_tile(cols: int) -> dict[str, int]:
     return tile(cols, MAX_BLOCK_COLS if cols <= MAX_BLOCK_COLS else STEP_COLS)

@@ -1,0 +1,157 @@
+"""`opbench.bisect`: search on fuel for the first substitution that makes a model's output wrong."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from opbench.dispatch import substitutions
+from opbench.dispatch.substitutions import Substitution
+
+# Sound kernels round differently, and a deep model adds that up. By the narrowest dtype that was used.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+@dataclass(frozen=True)
+class Bisection:
+    culprit: Substitution | None  # None: the output is right with every substitution
+    index: int | None  # of the culprit in `substitutions`
+    substitutions: list[Substitution]  # in order, from the run with unlimited fuel
+    runs: int
+    reason: str  # what is wrong with the output
+
+    def __repr__(self) -> str:
+        count, culprit = len(self.substitutions), self.culprit
+        if culprit is None or self.index is None:
+            return f"The output is right with all {count} substitutions: {self.reason}."
+        tensors = ", ".join(
+            f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+            for shape, dtype in zip(culprit.shapes, culprit.dtypes, strict=True)
+        )
+        return (
+            f"Substitution {self.index + 1} of {count} is the first to make the output wrong "
+            f"({self.runs} runs).\n"
+            f"  op: {culprit.op}, on backend {culprit.backend}, in place of {culprit.in_place_of}\n"
+            f"  at: {culprit.call_site}\n"
+            f"  inputs: {tensors}\n"
+            f"  effect: {self.reason}"
+        )
+
+
+@dataclass(frozen=True)
+class _Run:
+    made: list[Substitution]
+    output: Any = None
+    error: Exception | None = None
+
+
+def bisect(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    tolerance: float | None = None,
+    is_wrong: Callable[[Any, Any], bool] | None = None,
+) -> Bisection:
+    """Find the first substitution with which `model(*args)` differs from a run that has none.
+
+    A substitution is a call that a backend serves in place of its op's reference, a torch function under
+    `opbench.replacing`, or a fusion. A run that raises is wrong. For n of them it takes 2 + log2(n) runs.
+
+    Args:
+        tolerance: of an output's error, as a share of its size. Default: by the narrowest dtype in use.
+        is_wrong: in place of that, `is_wrong(output, expected)`.
+    """
+    if not callable(model):
+        raise TypeError(f"bisect needs a model or a function to run, not {type(model).__name__}")
+    if tolerance is not None and (is_wrong is not None or not tolerance >= 0):
+        raise ValueError("give either is_wrong or a tolerance of 0 or more")
+    baseline = _run(model, args, 0)
+    if baseline.error:
+        baseline.error.add_note("This is the run with no substitution, so there is nothing to compare with.")
+        raise baseline.error
+    if is_wrong is None and not any(map(_is_numeric, pytree.tree_leaves(baseline.output))):
+        raise ValueError("the model returns no tensor or number to compare; return one, or give is_wrong")
+    full = _run(model, args, None)
+    if not full.made:
+        raise ValueError(
+            "the model made no substitution: it calls no op, or every call went to the reference"
+        ) from full.error
+    limit = _default_tolerance(baseline.output, full.made) if tolerance is None else tolerance
+
+    def judge(run: _Run) -> tuple[bool, str]:
+        if run.error:
+            return True, f"the model raises {type(run.error).__name__}: {run.error}"
+        if is_wrong is not None:
+            wrong = bool(is_wrong(run.output, baseline.output))
+            return wrong, f"is_wrong gives {wrong}"
+        return _compare(run.output, baseline.output, limit)
+
+    wrong, reason = judge(full)
+    if not wrong:
+        return Bisection(None, None, full.made, 2, reason)
+    right, made, runs, before = 0, full.made, 2, ""
+    while len(made) - right > 1:
+        fuel = (right + len(made)) // 2
+        run, runs = _run(model, args, fuel), runs + 1
+        wrong, why = judge(run)
+        if not wrong:
+            right, before = fuel, f"; before it, {why}"
+        elif len(run.made) > right:
+            made, reason = run.made, why
+        else:
+            raise RuntimeError(f"the model does not repeat itself: a run that was right is now wrong ({why})")
+    return Bisection(made[-1], len(made) - 1, full.made, runs, reason + (before if is_wrong is None else ""))
+
+
+def _run(model: Callable[..., Any], args: tuple[Any, ...], fuel: int | None) -> _Run:
+    """On copies of the arguments, and from the same random state every time."""
+    given = pytree.tree_map_only(Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), args)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with substitutions.limited(fuel) as tank, torch.random.fork_rng(list(gpus)):
+        try:
+            # A copy, since the next run may write to the same buffer or gradient.
+            output = pytree.tree_map_only(Tensor, lambda t: t.detach().clone(), model(*given))
+        except Exception as error:
+            return _Run(tank.made, error=error)
+    return _Run(tank.made, output)
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, (Tensor, int, float))
+
+
+def _default_tolerance(output: Any, made: Sequence[Substitution]) -> float:
+    dtypes = {leaf.dtype for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)}
+    dtypes |= {dtype for substitution in made for dtype in substitution.dtypes}
+    return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
+
+
+def _compare(output: Any, expected: Any, limit: float) -> tuple[bool, str]:
+    """Leaves that are neither tensors nor numbers, such as a cache object, are passed over."""
+    found, wanted = ([v for v in pytree.tree_leaves(each) if _is_numeric(v)] for each in (output, expected))
+    if len(found) != len(wanted):
+        return True, f"the model returns {len(found)} values, not {len(wanted)}"
+    error = max(map(_relative_error, found, wanted))
+    return error > limit, f"the output's relative error is {error:.2g}, against a tolerance of {limit:.2g}"
+
+
+def _relative_error(found: Any, wanted: Any) -> float:
+    """The larger of the RMS error over the RMS, and the largest error over the largest value."""
+    found, wanted = torch.as_tensor(found), torch.as_tensor(wanted)
+    if found.shape != wanted.shape or found.dtype != wanted.dtype:
+        return math.inf
+    if not (wanted.is_floating_point() or wanted.is_complex()):
+        return 0.0 if torch.equal(found, wanted) else math.inf
+    wide = torch.complex128 if wanted.is_complex() else torch.float64
+    found, wanted = found.to_dense().to(wide), wanted.to_dense().to(wide)
+    finite = wanted.isfinite()
+    if not torch.equal(found.isfinite(), finite):
+        return math.inf
+    wanted = wanted[finite]
+    if not (difference := found[finite] - wanted).any():
+        return 0.0
+    return float(max(difference.norm() / wanted.norm(), difference.abs().max() / wanted.abs().max()))

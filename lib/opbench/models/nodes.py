@@ -1,0 +1,144 @@
+"""What an FX node does, however the graph was captured and however the model spelled it."""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from opbench.dispatch import OpsProxy
+from opbench.dispatch.call_sites import in_words, is_users
+from opbench.dispatch.transforms import proxy_of
+
+_CASTS = ("to", "_to_copy", "float", "double", "half", "bfloat16", "type", "type_as")
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul"}
+_IDLE_KEYWORDS = {"alpha": 1, "inplace": False, "rounding_mode": None, "dtype": None}
+_PURE_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins")
+_WRITING_OPERATORS = {name for name in vars(operator) if name[0] == "i" and name[1:] in vars(operator)}
+_WRITING_OPERATORS |= {"iand", "ior", "setitem", "delitem", "setattr", "backward"}
+
+
+class Meaning(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+
+
+def example(value: Any) -> Any:
+    """The fake tensor or number that a node stood for when the graph was captured."""
+    return fx.node.map_arg(value, lambda node: node.meta.get("example_value", node.meta.get("val")))
+
+
+def op_of(node: fx.Node) -> OpsProxy | None:
+    if node.op != "call_function":
+        return None
+    return node.target if isinstance(node.target, OpsProxy) else proxy_of(node.target)
+
+
+def name_of(node: fx.Node) -> str:
+    """Of a method, or of one of Python's or PyTorch's own functions. Empty for any other node."""
+    target: Any = node.target
+    if node.op == "call_method":
+        return target
+    if node.op != "call_function":
+        return ""
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        namespace, name = str(target).split(".")[:2]
+        return name if namespace == "aten" else ""
+    name = getattr(target, "__name__", "")
+    is_switch = name.startswith(("set_", "_set_", "manual_seed", "use_"))
+    return name if getattr(target, "__module__", None) in _PURE_MODULES and not is_switch else ""
+
+
+def meaning_of(node: fx.Node) -> Meaning | None:
+    """Equal for spellings such as `x ** 2`, `x.square()` and `aten.mul(x, x)`."""
+    name = name_of(node)
+    name, args = _SYNONYMS.get(name, name), node.args
+    kwargs = {key: value for key, value in node.kwargs.items() if _IDLE_KEYWORDS.get(key, ...) != value}
+    if name == "mean":
+        return _mean(dict(zip(("input", "dim", "keepdim", "dtype"), args, strict=False)) | kwargs)
+    if not name or not args or kwargs:
+        return None
+    if (name == "pow" and args[1:] == (2,)) or (name == "mul" and len(args) == 2 and args[0] is args[1]):
+        return Meaning("square", args[:1])
+    return Meaning(name, args[:1] if name == "silu" and args[1:] == (False,) else args)
+
+
+def _mean(given: dict[str, Any]) -> Meaning | None:
+    if given.keys() - {"keepdims"} - {"keepdim"} != {"input", "dim"}:
+        return None
+    dims = tuple(given["dim"]) if isinstance(given["dim"], (list, tuple)) else (given["dim"],)
+    if isinstance(value := example(given["input"]), Tensor) and all(type(dim) is int for dim in dims):
+        dims = tuple(dim - value.ndim if dim >= 0 else dim for dim in dims)
+    return Meaning("mean", (given["input"], dims, given.get("keepdim", given.get("keepdims", False))))
+
+
+def cast_source(node: Any) -> fx.Node | None:
+    """The node that this one converts from one floating-point dtype to another, if that is all it does."""
+    if not isinstance(node, fx.Node) or name_of(node) not in _CASTS or not node.args:
+        return None
+    source: Any = node.args[0]
+    before, after = example(source), example(node)
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+        return None
+    is_cast = before.is_floating_point() and after.is_floating_point() and before.device == after.device
+    return source if is_cast else None
+
+
+def is_idle(node: fx.Node) -> bool:
+    """Whether it only asserts a dtype, or reads one that nothing uses."""
+    return name_of(node) == "_assert_tensor_metadata" or (name_of(node) == "getattr" and not node.users)
+
+
+def writes(node: fx.Node) -> bool:
+    """Whether it changes its first argument, or an `out=` one."""
+    name = name_of(node)
+    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and name not in ("and_", "or_", "not_", "is_"))
+    in_place |= name.startswith(("__i", "__set"))
+    if getattr(node.target, "__module__", None) == functional.__name__:
+        in_place |= any(arg is True for arg in node.args[-1:])  # `inplace`, given by position
+    return in_place or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
+
+
+def is_barrier(node: fx.Node) -> bool:
+    """Whether work may not move across it: it writes, switches a mode, or is not known."""
+    if node.op in ("placeholder", "get_attr") or is_stand_in(node):
+        return False
+    if node.op == "call_module":
+        parts = node.graph.owning_module.get_submodule(str(node.target)).modules()
+        return not all(map(_is_plain, parts))
+    if op := op_of(node):
+        return bool(op.spec.mutates)
+    return not name_of(node) or writes(node)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    return is_torchs and not (has_hooks(module) or getattr(module, "inplace", False))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def as_target(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Name a function that stands in for nodes, as the graph's code will show it."""
+    function.__name__ = function.__qualname__ = name if name.isidentifier() else "ops"
+    vars(function)["is_stand_in"] = True
+    return function
+
+
+def is_stand_in(node: fx.Node) -> bool:
+    return "is_stand_in" in getattr(node.target, "__dict__", ())
+
+
+def call_site(node: fx.Node) -> str:
+    """Where the model's code made this node."""
+    paths = [entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values()]
+    module = re.sub(r"^[LG]\['\w+'\]\.?", "", re.sub(r"\._modules\['(\w+)'\]", r".\1", paths[-1])) if paths else ""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    file, line = next((frame for frame in reversed(frames) if is_users(frame[0])), ("graph", node.name))
+    return in_words(file, line, module)
