@@ -87,7 +87,10 @@ def main() -> int:
         print(f"  custom_op / proxy:  {below[0]:.1f} whole, {below[1]:.1f} added")
         if len(rows) == 1:
             met = max(above) <= MOST_OVER_FORWARDING and min(below) >= LEAST_UNDER_CUSTOM_OP
-    print(f"Targets for one shape, at most {MOST_OVER_FORWARDING} and at least {LEAST_UNDER_CUSTOM_OP}: ", end="")
+    print(
+        f"Targets for one shape, at most {MOST_OVER_FORWARDING} and at least {LEAST_UNDER_CUSTOM_OP}: ",
+        end="",
+    )
     print("met" if met else "missed")
     return int(not met)
 

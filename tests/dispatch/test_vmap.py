@@ -18,7 +18,9 @@ def first(tensor, dim, size):
 def with_kernel(reference, **options):
     """The op, and the shape of the first argument of each call of its backend."""
     op, shapes = opbench.op(**options)(reference), []
-    op.register("kernel")(lambda *args, **kwargs: (shapes.append(args[0].shape), reference(*args, **kwargs))[1])
+    op.register("kernel")(
+        lambda *args, **kwargs: (shapes.append(args[0].shape), reference(*args, **kwargs))[1]
+    )
     return op, shapes
 
 

@@ -76,7 +76,9 @@ def test_other_kinds_of_substitution(plant, how):
     model = nn.Sequential(*(Layer(calls_the_op if how == "compiled" else calls_torch) for _ in range(9)))
     backend = opbench.FusionExecutor(ops=[ops.rmsnorm]) if how == "fused" else "eager"
     plant(model[6].weight)
-    found = opbench.bisect(replaced(model) if how == "replaced" else torch.compile(model, backend=backend), randn(WIDTH))
+    found = opbench.bisect(
+        replaced(model) if how == "replaced" else torch.compile(model, backend=backend), randn(WIDTH)
+    )
     assert (found.index, found.culprit.backend, len(found.substitutions)) == (6, "planted", 9)
     assert ("reference" if how == "compiled" else "rms_norm") in found.culprit.in_place_of
     assert how == "compiled" or found.culprit.call_site.endswith(", in 6")
@@ -118,7 +120,10 @@ def test_a_tolerance_or_a_judge_of_ones_own(plant):
     plant(model[3].weight, lambda result: result * 1.01)
     assert opbench.bisect(model, x).index == 3
     assert opbench.bisect(model, x, tolerance=0.1).culprit is None
-    assert opbench.bisect(model, x, is_wrong=lambda out, expected: out.norm() > 1.001 * expected.norm()).index == 3
+    assert (
+        opbench.bisect(model, x, is_wrong=lambda out, expected: out.norm() > 1.001 * expected.norm()).index
+        == 3
+    )
 
 
 def test_nothing_to_search_is_an_error():

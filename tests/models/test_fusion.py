@@ -59,7 +59,9 @@ def by_export(executor, model, args):
     return executor.rewrite(torch.export.export(model, args).module())
 
 
-every_capture = pytest.mark.parametrize("capture", [by_compile, by_dynamic_compile, by_symbolic_trace, by_export])
+every_capture = pytest.mark.parametrize(
+    "capture", [by_compile, by_dynamic_compile, by_symbolic_trace, by_export]
+)
 
 
 def claimed(executor):
@@ -69,7 +71,9 @@ def claimed(executor):
 @pytest.fixture
 def launches(monkeypatch):
     record, launch = [], CppKernel.__call__
-    monkeypatch.setattr(CppKernel, "__call__", lambda k, *a, **kw: (record.append(k.name), launch(k, *a, **kw)))
+    monkeypatch.setattr(
+        CppKernel, "__call__", lambda k, *a, **kw: (record.append(k.name), launch(k, *a, **kw))
+    )
     return record
 
 
@@ -94,7 +98,9 @@ def test_a_model_runs_on_the_kernels_with_the_same_results_and_gradients(capture
     assert claimed(executor) == LAYERS
     assert launches == [f"{name}_forward" for name in LAYERS]
     found, wanted = (
-        torch.cat([t.flatten() for t in (out, *torch.autograd.grad(out.sum(), [*model.parameters()]))]).float()
+        torch.cat(
+            [t.flatten() for t in (out, *torch.autograd.grad(out.sum(), [*model.parameters()]))]
+        ).float()
         for out in (actual, expected)
     )
     assert (found - wanted).norm() / wanted.norm() < (1e-5 if dtype == torch.float32 else 0.03)

@@ -83,7 +83,9 @@ def test_nested_vmap_is_one_launch_and_so_is_its_backward(case, launches):
 
         def run(function):
             result = function(first, *batch[1:])
-            return result, torch.autograd.grad((result if torch.is_tensor(result) else result[op is ops.add_rmsnorm]).sin().sum(), first)
+            return result, torch.autograd.grad(
+                (result if torch.is_tensor(result) else result[op is ops.add_rmsnorm]).sin().sum(), first
+            )
 
         launches.clear()
         actual = run(torch.vmap(torch.vmap(op, inner), outer))

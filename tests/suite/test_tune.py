@@ -71,7 +71,10 @@ def frames(op, times, rows=(8,), noise=0.001, direction="forward"):
                 key
                 | {"shape": f"rows={count}", "direction": direction, "clock": "wall", "suspect": False}
                 | {"samples_us": median * np.exp(random.normal(0, noise, 20)), "default_backend": "mine"}
-                | {"bucket": tuning.bucket_of(op, (torch.ones(count, 8),), {}), "device_name": device_name("cpu")}
+                | {
+                    "bucket": tuning.bucket_of(op, (torch.ones(count, 8),), {}),
+                    "device_name": device_name("cpu"),
+                }
                 | {"descriptor": op.backends[backend].descriptor.to_json()}
                 | {"fingerprint": fingerprint(op, op.backends[backend])}
             )
@@ -117,7 +120,10 @@ def test_a_default_that_failed_is_pointed_out(double):
     checks, timings = frames(double, {"mine": 10, FAST: 5})
     checks.loc[0, "status"] = "wrong"
     found = tune.from_rows(checks, timings)
-    assert (found.judged, found.notes) == (0, ["double is not tuned where its default is mine: it failed validation."])
+    assert (found.judged, found.notes) == (
+        0,
+        ["double is not tuned where its default is mine: it failed validation."],
+    )
 
 
 def test_loading_builds_nothing_and_the_table_decides_only_its_buckets(double, table):
@@ -195,5 +201,7 @@ def test_a_real_run_tunes_a_training_job(project):
     assert (code, FAST in output) == (0, True), output
     script = "import torch, kernels; kernels.double(torch.ones(2, 8)); print(kernels.built)"
     env = os.environ | {"OPBENCH_TUNING": "tuning.json"}
-    done = subprocess.run([sys.executable, "-c", script], cwd=project.folder, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=project.folder, env=env, capture_output=True, text=True
+    )
     assert (done.stdout, done.stderr) == ("[0.0005]\n", "")

@@ -112,7 +112,9 @@ def tune(given: Namespace) -> int:
     from opbench.suite import tune as tuner
 
     threshold = read_threshold("--threshold", given.threshold)
-    found = tuner.from_runs([load_run(path) for path in given.runs or ["results/latest"]], given.clock, threshold)
+    found = tuner.from_runs(
+        [load_run(path) for path in given.runs or ["results/latest"]], given.clock, threshold
+    )
     if found.entries:
         print_table(found.frame().map(lambda cell: printable(str(cell))))
     for note in found.notes:
@@ -121,7 +123,9 @@ def tune(given: Namespace) -> int:
         print("Nothing could be tuned, so no table was written.")
         return 1
     found.write(given.output)
-    print(f"{given.output}: a backend beats the default in {len(found.entries):,} of {plural(found.judged, 'bucket')}.")
+    print(
+        f"{given.output}: a backend beats the default in {len(found.entries):,} of {plural(found.judged, 'bucket')}."
+    )
     return 0
 
 

@@ -54,7 +54,8 @@ class Operation(_SingleLevelFunction):
         # A pullback may outlive the `torch.func.vjp` that wrapped its tensors.
         tensors, needed = unwrap_dead_wrappers(ctx.saved_tensors), list(ctx.needs_input_grad[3:])
         upstream = tuple(
-            layout and (tensors[0].new_zeros(layout[0], dtype=layout[1], device=layout[2]) if g is None else g)
+            layout
+            and (tensors[0].new_zeros(layout[0], dtype=layout[1], device=layout[2]) if g is None else g)
             for g, layout in zip(upstream, ctx.layouts, strict=True)
         )
         if _is_batched_or_dual(upstream):

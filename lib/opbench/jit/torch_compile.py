@@ -18,7 +18,12 @@ def register_torch_compile(proxy: OpsProxy) -> None:
     """Add the backend `torch_compile`. It is checked and timed, and serves calls only when pinned or tuned."""
     loader = functools.partial(_load, proxy._table()[REFERENCE].loader)
     proxy.register_lazy(
-        "torch_compile", loader, checker=_accepts, static_checker=True, automatic=False, compiles_per_shape=True
+        "torch_compile",
+        loader,
+        checker=_accepts,
+        static_checker=True,
+        automatic=False,
+        compiles_per_shape=True,
     )
 
 

@@ -38,7 +38,11 @@ def open_wrappers(module: fx.GraphModule) -> None:
     """Symbolic tracing leaves these modules whole. Each is one function call, so write that."""
     graph = module.graph
     for node in list(graph.nodes):
-        if node.op != "call_module" or len(node.args) != 1 or has_hooks(inner := module.get_submodule(node.target)):
+        if (
+            node.op != "call_module"
+            or len(node.args) != 1
+            or has_hooks(inner := module.get_submodule(node.target))
+        ):
             continue
         with graph.inserting_before(node):
             if type(inner) is nn.SiLU and not inner.inplace:

@@ -95,7 +95,9 @@ class FusionExecutor(Executor):
         if example_inputs is None and not capturing.has_examples(module):
             raise ValueError("this graph records no shapes or dtypes, so it needs example_inputs")
         rewritten = _copied(module)
-        self._rewrite_all(rewritten, [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs)
+        self._rewrite_all(
+            rewritten, [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs
+        )
         return rewritten
 
     def _rewrite_all(self, module: fx.GraphModule, example_inputs: Sequence[Any] | None) -> None:
@@ -112,7 +114,9 @@ class FusionExecutor(Executor):
         matcher = Matcher(self._patterns, takeovers(dict.fromkeys([*allowed, builtin.rmsnorm])))
 
         def largest(node: fx.Node) -> Region | None:
-            regions = (Region(match) for match in matcher.matches(node) if match.op in allowed and fits(match))
+            regions = (
+                Region(match) for match in matcher.matches(node) if match.op in allowed and fits(match)
+            )
             return max(filter(Region.is_safe, regions), key=lambda region: len(region.nodes), default=None)
 
         # Chosen from the end, so that the largest wins. Made from the start, so that fuel n is the first n.
@@ -127,7 +131,9 @@ class FusionExecutor(Executor):
             if node not in roots:
                 made += self._claim_decomposed(module, node, spend, site)
             elif (region := largest(node)) and spend():
-                made.append(Rewrite((region.match.op.name,), region.match.in_place_of, site or call_site(node)))
+                made.append(
+                    Rewrite((region.match.op.name,), region.match.in_place_of, site or call_site(node))
+                )
                 region.replace(made[-1].call_site)
         module.graph.lint()
         module.recompile()

@@ -36,7 +36,9 @@ class Pattern:
             if node is not self.root and not node.users:
                 raise TypeError(f"in a pattern of {op.name}, the last result must depend on {node.name}")
             if node.op != "placeholder" and not (op_of(node) or meaning_of(node)):
-                raise TypeError(f"a pattern of {op.name} cannot match {node.target}: use positional arguments")
+                raise TypeError(
+                    f"a pattern of {op.name} cannot match {node.target}: use positional arguments"
+                )
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,9 @@ class _Search:
             if not isinstance(found, fx.Node) and wanted == found:
                 yield state
         elif wanted.op == "placeholder":
-            while self.before_casts and (source := cast_source(found)) and _holds(found, example(source).dtype):
+            while (
+                self.before_casts and (source := cast_source(found)) and _holds(found, example(source).dtype)
+            ):
                 found = source
             if state.bound.get(wanted, found) == found:
                 yield replace(state, bound={**state.bound, wanted: found})

@@ -95,7 +95,9 @@ def is_idle(node: fx.Node) -> bool:
 def writes(node: fx.Node) -> bool:
     """Whether it changes its first argument, or an `out=` one."""
     name = name_of(node)
-    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and name not in ("and_", "or_", "not_", "is_"))
+    in_place = name in _WRITING_OPERATORS or (
+        name.endswith("_") and name not in ("and_", "or_", "not_", "is_")
+    )
     in_place |= name.startswith(("__i", "__set"))
     if getattr(node.target, "__module__", None) == functional.__name__:
         in_place |= any(arg is True for arg in node.args[-1:])  # `inplace`, given by position
@@ -138,7 +140,9 @@ def is_stand_in(node: fx.Node) -> bool:
 def call_site(node: fx.Node) -> str:
     """Where the model's code made this node."""
     paths = [entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values()]
-    module = re.sub(r"^[LG]\['\w+'\]\.?", "", re.sub(r"\._modules\['(\w+)'\]", r".\1", paths[-1])) if paths else ""
+    module = (
+        re.sub(r"^[LG]\['\w+'\]\.?", "", re.sub(r"\._modules\['(\w+)'\]", r".\1", paths[-1])) if paths else ""
+    )
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     file, line = next((frame for frame in reversed(frames) if is_users(frame[0])), ("graph", node.name))
     return in_words(file, line, module)

@@ -61,7 +61,8 @@ class Region:
         # Backward needs the op's inputs unchanged, where the nodes may have kept a float32 copy.
         kept = _storages([*self.inputs, *results[:-1]])
         return not any(
-            writes(node) and kept & _storages([*node.args[:1], node.kwargs.get("out")]) for node in _after(last)
+            writes(node) and kept & _storages([*node.args[:1], node.kwargs.get("out")])
+            for node in _after(last)
         )
 
     def replace(self, site: str) -> None:

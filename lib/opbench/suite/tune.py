@@ -39,7 +39,8 @@ class Tuned:
 
     def frame(self) -> pd.DataFrame:
         rows = [
-            (e.op, e.direction, e.bucket, e.default, str(e.descriptor), f"{e.speedup:.2f}") for e in self.entries
+            (e.op, e.direction, e.bucket, e.default, str(e.descriptor), f"{e.speedup:.2f}")
+            for e in self.entries
         ]
         return pd.DataFrame(rows, columns=["op", "direction", "bucket", "default", "tuned", "speed-up"])
 
@@ -111,7 +112,9 @@ def _winner(cases: list[_Case], defaults: list[str], threshold: float) -> Entry 
     """The fastest of those that surely beat the default, by `threshold`, on every shape in the bucket."""
     speedups = {}
     for name in [name for name in cases[0] if all(name in case for case in cases)]:
-        ratios = [_time_ratio(case[name], case[default]) for case, default in zip(cases, defaults, strict=True)]
+        ratios = [
+            _time_ratio(case[name], case[default]) for case, default in zip(cases, defaults, strict=True)
+        ]
         if all(each.high * (1 + threshold) < 1 for each in ratios):
             speedups[name] = 1 / statistics.geometric_mean(each.value for each in ratios)
     if not speedups:

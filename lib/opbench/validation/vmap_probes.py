@@ -61,7 +61,9 @@ def _compare(trial: Trial, levels: Sequence[InDims]) -> None:
     )
     with trial.attempt(f"under vmap over {described}"):
         batch = _batch(trial, levels, 0)
-        judge = trial.expect(lambda _: batch, reference=_mapped(_loop, trial.proxy._pytorch_fallback, plain, dims))
+        judge = trial.expect(
+            lambda _: batch, reference=_mapped(_loop, trial.proxy._pytorch_fallback, plain, dims)
+        )
         trial.kernel = _mapped(_vmap, served, plain, dims)
         try:
             trial.run(judge)
@@ -82,7 +84,9 @@ def _batch(trial: Trial, levels: Sequence[InDims], first_draw: int) -> Arguments
     if not levels:
         return trial.draw(first_draw)
     size = _SIZES[len(levels) - 1]
-    samples = [_batch(trial, levels[:-1], first_draw + i * _SIZES[0] ** (len(levels) - 1)) for i in range(size)]
+    samples = [
+        _batch(trial, levels[:-1], first_draw + i * _SIZES[0] ** (len(levels) - 1)) for i in range(size)
+    ]
     try:
         stacks = {n: torch.stack([s.tensors[n] for s in samples], dim) for n, dim in levels[-1].items()}
     except (RuntimeError, KeyError, IndexError):
@@ -106,7 +110,9 @@ def _mapped(
 
         mapped = functools.reduce(transform, dims, flat)
         tensors = iter(mapped(*Arguments(args, plain.parameters).tensors.values()))
-        return pytree.tree_unflatten([next(tensors) if isinstance(v, Tensor) else v for v in leaves], structure)
+        return pytree.tree_unflatten(
+            [next(tensors) if isinstance(v, Tensor) else v for v in leaves], structure
+        )
 
     return whole
 
