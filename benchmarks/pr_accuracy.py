@@ -3,7 +3,8 @@
     python benchmarks/pr_accuracy.py              # 20 runs of each kind
     python benchmarks/pr_accuracy.py --runs 3 --threads 2
 
-Each attempt is the real command in a scratch repository. The two kinds take turns. Exits 1 if a target is missed.
+Each attempt is the real command in a scratch repository. The two kinds take turns.
+Exits 1 if a target is missed.
 """
 
 import argparse

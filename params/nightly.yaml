@@ -1,6 +1,7 @@
 # Every probe, dtype and backend, forward and backward. Keys: docs/params.md.
 # Widths are those of real models; rows and seq count tokens.
-ops: [rmsnorm, silu_and_mul, rope]
+ops: [rmsnorm, add_rmsnorm, silu_and_mul, rope]
+notebooks: [dispatch, history]
 probes: full
 directions: [forward, forward+backward]
 budget: 0.5
@@ -10,6 +11,8 @@ timeout: 5min
 shapes:
   rmsnorm:
     - {rows: &tokens [1, 32, 256, 2k], cols: [1280, 2048]}    # Qwen2.5-VL: vision, 3B
+  add_rmsnorm:
+    - {rows: *tokens, cols: 2048}
   silu_and_mul:
     - {rows: *tokens, cols: [3420, 11008]}
   rope:
@@ -20,6 +23,9 @@ gpu_shapes:
   rmsnorm:
     - {rows: &long [8k, 32k], cols: [1280, 2048]}
     - {rows: &all [1, 32, 256, 2k, 8k, 32k], cols: [576, 3584]}    # SmolLM2-135M, Qwen2.5-VL-7B
+  add_rmsnorm:
+    - {rows: *long, cols: 2048}
+    - {rows: *all, cols: [1280, 3584]}
   silu_and_mul:
     - {rows: *long, cols: [3420, 11008]}
     - {rows: *all, cols: [1536, 18944]}
@@ -32,6 +38,7 @@ gpu_shapes:
 # Float64 copies of the largest shapes are slow to check, and timing checks its own outputs.
 check_shapes:
   rmsnorm: {rows: [1, 32], cols: [576, 1280, 2048, 3584]}
+  add_rmsnorm: {rows: [1, 32], cols: [2048, 3584]}
   silu_and_mul: {rows: [1, 32], cols: [1536, 3420, 11008, 18944]}
   rope:
     - {batch: 1, seq: [1, 32], heads: 9, kv_heads: 3, head_dim: 64}

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import opbench
 from opbench import executors, ops
@@ -88,6 +90,14 @@ def test_a_change_made_during_a_choice_is_not_lost():
 
     proxy.register("fleeting", checker=switch_off, static_checker=True)(lambda x: "fleeting")
     assert [proxy(x), proxy(x)] == ["fleeting", "pytorch"]
+
+
+def test_a_remembered_route_is_not_taken_under_a_tracer():
+    x, weight = torch.ones(2, 8), torch.ones(8)
+    ops.rmsnorm(x, weight)
+    assert "opbench.rmsnorm" in make_fx(lambda: ops.rmsnorm(x, weight))().code
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert ops.rmsnorm(x, weight).fake_mode is mode
 
 
 def test_freed_storage_does_not_reach_a_kernel_by_a_remembered_route():

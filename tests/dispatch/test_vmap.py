@@ -1,4 +1,4 @@
-"""The plumbing that is generated from a schema and a batch rule, and users' ops under PyTorch's transforms."""
+"""The plumbing generated from a schema and a batch rule, and users' ops under PyTorch's transforms."""
 
 import copy
 import pickle
@@ -153,7 +153,7 @@ def test_without_a_rule_the_reference_serves_and_a_named_backend_declines():
 
 def test_an_op_whose_shape_depends_on_values_says_that_it_is_exempt():
     (op, shapes), x = with_kernel(lambda x: x[x > 0], name="positives"), randn(9)
-    with pytest.raises(NotImplementedError, match="positives is exempt.*depends on the values"):
+    with pytest.raises(NotImplementedError, match=r"positives is exempt.*depends on the values"):
         op(x.to("meta"))
     assert "exempt" in op.explain_transforms(x)["compile, export"]
     assert torch.equal(torch.compile(lambda x: op(x) + 1, backend="aot_eager")(x), x[x > 0] + 1)

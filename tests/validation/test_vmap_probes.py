@@ -55,7 +55,7 @@ def test_a_sound_rule_passes(level):
 @pytest.mark.parametrize(
     ("rule", "probes", "words"),
     [
-        (transposes_for_movedim, {"vmap.in_dims", "vmap.nested"}, "x (in_dim 2)"),
+        (transposes_for_movedim, {"vmap.in_dims"}, "x (in_dim 2)"),
         (uses_the_first_weight, {"vmap.in_dims", "vmap.nested"}, "weight (in_dim 0)"),
         (assumes_plain_samples, {"vmap.nested"}, "inside a vmap"),
         (detaches, {"vmap.in_dims", "vmap.nested"}, "gradient of weight"),

@@ -123,9 +123,8 @@ def tune(given: Namespace) -> int:
         print("Nothing could be tuned, so no table was written.")
         return 1
     found.write(given.output)
-    print(
-        f"{given.output}: a backend beats the default in {len(found.entries):,} of {plural(found.judged, 'bucket')}."
-    )
+    share = f"{len(found.entries):,} of {plural(found.judged, 'bucket')}"
+    print(f"{given.output}: a backend beats the default in {share}.")
     return 0
 
 

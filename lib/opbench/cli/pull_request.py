@@ -51,7 +51,7 @@ def pr(given: Namespace) -> int:
     repository = git.repository_of(file)
     base = git.find_base(repository, given.base)
     where = _destination(given, repository) if given.post else None  # found out now, not after the work
-    places = (str(path) for path in (file, repository, given.results.expanduser().resolve()))
+    places = str(file), str(repository), str(given.results.expanduser().resolve())
     notes = [base.note] if base.note else []
     ending = launch.measure(launch.Request(*places, base.name, base.commit, threshold, given.build, notes))
     if ending.code > 128 and ending.folder is None:

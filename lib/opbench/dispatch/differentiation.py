@@ -141,7 +141,7 @@ def by_backend(operator: "Operator", call: Call, upstream: Upstream, needed: Seq
         if rule := _gradient_rule(operator, call):
             found = list(itertools.compress(_by_rule(operator, rule, call, upstream), needed))
         else:
-            found = _by_running_again(operator, call, upstream, inputs)
+            found = list(_by_running_again(operator, call, upstream, inputs))
     with torch.no_grad():
         return [
             torch.zeros_like(tensor) if gradient is None else gradient.to_dense().to(tensor.dtype)

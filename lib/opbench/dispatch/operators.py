@@ -147,4 +147,5 @@ def _kind(value: Any) -> Hashable:
         return type(value), *map(_kind, value)
     if isinstance(value, float):  # it may change at every step; a dropout of 0 is another matter
         return float, value == 0
-    return type(value), value if isinstance(value, Hashable) else None
+    kind: Any = type(value)
+    return kind, value if isinstance(value, Hashable) else None

@@ -48,10 +48,11 @@ class OpsProxy(Transforms):
         # Every eager call pays for this method, so it calls no other until it has to choose.
         if is_dynamo_compiling():
             return self._call_traced(*args, **kwargs)
-        key: Any = (len(args), _pinned(), is_grad_enabled(), dispatch_modes(), forward_ad._current_level)
+        # The key holds what a route's guard cannot see. The usual one is an int, which is quick to hash.
+        key: Any = len(args) if is_grad_enabled() else ~len(args)
         values = args
-        if kwargs:
-            key, values = (*key, *kwargs), (*args, *kwargs.values())
+        if kwargs or _pinned() is not None or forward_ad._current_level >= 0:
+            key, values = (key, _pinned(), forward_ad._current_level, *kwargs), (*args, *kwargs.values())
         for pick_tensors, tensors_match, constants, kernel in self._routes.get(key, ()):
             if tensors_match(*pick_tensors(values)):
                 for position, kind, constant in constants:
@@ -80,7 +81,7 @@ class OpsProxy(Transforms):
                 self, args, kwargs, lambda: self._pytorch_fallback(*args, **kwargs), "its reference"
             )
         chosen = choice.choose(self, args, kwargs, spend=True)
-        if route_key and tank is None and (kernel := chosen.route()):
+        if route_key is not None and tank is None and (kernel := chosen.route()):
             routes.remember(known_routes, route_key, args, kwargs, kernel)
         return chosen.kernel(*args, **kwargs)
 

@@ -82,4 +82,5 @@ def _entry(item: Any) -> Entry:
     for name, kind in kinds.items():
         if not isinstance(item, dict) or not isinstance(item.get(name), kind):
             raise TypeError(f"{name} is missing or of the wrong type")
-    return Entry(**{name: item[name] for name in kinds} | {"descriptor": Descriptor(**item["descriptor"])})
+    values = {name: item[name] for name in kinds if name != "descriptor"}
+    return Entry(**values, descriptor=Descriptor(**item["descriptor"]))

@@ -69,8 +69,10 @@ class CheckoutTarget(Target):
 
     @classmethod
     def of(cls, target: Target, checkout: Checkout) -> "CheckoutTarget":
-        values = {field.name: getattr(target, field.name) for field in fields(Target)}
-        return cls(**values | {"proxy": None, "checkout": checkout})
+        values = {
+            field.name: getattr(target, field.name) for field in fields(Target) if field.name != "proxy"
+        }
+        return cls(**values, proxy=None, checkout=checkout)
 
     def load(self) -> OpsProxy:
         assert self.checkout is not None and self.source is not None

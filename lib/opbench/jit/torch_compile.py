@@ -15,7 +15,7 @@ _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 
 def register_torch_compile(proxy: OpsProxy) -> None:
-    """Add the backend `torch_compile`. It is checked and timed, and serves calls only when pinned or tuned."""
+    """Add the backend `torch_compile`. It is checked and timed, and serves only pinned or tuned calls."""
     loader = functools.partial(_load, proxy._table()[REFERENCE].loader)
     proxy.register_lazy(
         "torch_compile",

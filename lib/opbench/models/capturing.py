@@ -30,7 +30,9 @@ def add_examples(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 class _Examples(FakeTensorProp):
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         inner = self.fetch_attr(target)
-        state = {name: self._mode.from_tensor(buffer) for name, buffer in inner.named_buffers()}
+        state: dict[str, Any] = {
+            name: self._mode.from_tensor(buffer) for name, buffer in inner.named_buffers()
+        }
         return torch.func.functional_call(inner, state, args, kwargs)
 
 

@@ -86,7 +86,7 @@ class FusionExecutor(Executor):
 
     def __call__(self, module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
         self._rewrite_all(module, example_inputs)
-        return self._then(module, example_inputs, **options) if self._then else module.forward
+        return self._then(module, list(example_inputs), **options) if self._then else module.forward
 
     def rewrite(self, module: fx.GraphModule, example_inputs: Sequence[Any] | None = None) -> fx.GraphModule:
         """A rewritten copy that shares the parameters. A graph of `symbolic_trace` needs `example_inputs`."""
@@ -210,6 +210,6 @@ def _either(parts: fx.GraphModule, original: Callable[..., Any], node: fx.Node) 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:
     """Of the graph and its subgraphs alone."""
-    shared = [*module.parameters(), *module.buffers()]
+    shared: list[object] = [*module.parameters(), *module.buffers()]
     shared += [each for each in module.modules() if not isinstance(each, fx.GraphModule)]
     return copy.deepcopy(module, {id(each): each for each in shared})

@@ -108,7 +108,7 @@ def is_barrier(node: fx.Node) -> bool:
     """Whether work may not move across it: it writes, switches a mode, or is not known."""
     if node.op in ("placeholder", "get_attr") or is_stand_in(node):
         return False
-    if node.op == "call_module":
+    if node.op == "call_module" and node.graph.owning_module:
         parts = node.graph.owning_module.get_submodule(str(node.target)).modules()
         return not all(map(_is_plain, parts))
     if op := op_of(node):

@@ -91,7 +91,8 @@ class Region:
         """Calls the op. The old nodes stay at hand, for a bisection and for inputs that no longer fit."""
         original, dtypes = self._extracted(), _dtypes(example(self.inputs))
         op, when, in_place_of = self.match.op, self.match.when, self.match.in_place_of
-        template = fx.node.map_arg(self.match.args, lambda node: _Slot(self.inputs.index(node)))
+        slots: dict[fx.Node, Any] = {node: _Slot(self.inputs.index(node)) for node in self.inputs}
+        template = fx.node.map_arg(self.match.args, slots.__getitem__)
 
         def call(*values: Any) -> Any:
             args = fx.node.map_aggregate(template, lambda v: values[v.index] if type(v) is _Slot else v)

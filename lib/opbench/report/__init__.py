@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def write_report(run: "Run") -> None:
-    """Write plots/*.png, report.html and summary.md into the run's folder. It reads the runs beside it too."""
+    """Write plots/*.png, report.html and summary.md into the run's folder. It reads the runs beside it."""
     from opbench.report import figures, news, page, summary
 
     found = news.of_run(run)

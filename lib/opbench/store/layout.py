@@ -47,7 +47,7 @@ def _fault(value: Any, layout: Any, place: str) -> str:
         return f"it lacks {place}" if value is None else f"{place} cannot be {type(value).__name__}"
     if isinstance(layout, list):
         parts = [(index, item, layout[0]) for index, item in enumerate(value)]
-    elif isinstance(layout, dict):
+    elif isinstance(layout, dict) and isinstance(value, dict):
         inner = dict.fromkeys(value, layout[str]) if str in layout else layout
         parts = [(name, value.get(name), inner[name]) for name in inner]
     else:

@@ -142,7 +142,7 @@ def _outliers_of_the_reference(moves: Matrix) -> Matrix:
 
 
 def _is_broad(moves: Matrix, noise: Matrix, rows: pd.DataFrame) -> np.ndarray:
-    """Rows that moved with most of their backend, further than it ever strayed: these are no lone outliers."""
+    """Rows that moved with most of their backend, further than it ever strayed, and so are no outliers."""
     is_broad = np.zeros(len(rows), dtype=bool)
     for columns in rows.groupby(["op", "backend", "clock"]).indices.values():
         typical = robust.median(moves[:, columns].T)
@@ -155,7 +155,7 @@ def _is_broad(moves: Matrix, noise: Matrix, rows: pd.DataFrame) -> np.ndarray:
 def _critical(sizes: Matrix, freedom: Matrix, outliers: Matrix, is_broad: np.ndarray) -> Matrix:
     """How many deviations a move needs, by Benjamini and Hochberg's rule over all rows.
 
-    A move's chance is Student's. For a row on its own it is the share of `outliers` as large, if that is more.
+    A move's chance is Student's. For a lone row it is the share of `outliers` as large, if that is more.
     """
     seen = np.sort(outliers[np.isfinite(outliers)])
     as_large = (len(seen) - np.searchsorted(seen, sizes)) / max(len(seen), 1)

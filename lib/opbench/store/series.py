@@ -39,7 +39,7 @@ class Series:
     @property
     def is_current(self) -> np.ndarray:
         """Which series the newest run measured."""
-        return np.isfinite(self.values[-1:]).any(axis=0)
+        return np.asarray(np.isfinite(self.values[-1:]).any(axis=0))
 
     def where(self, wanted: "pd.Series | np.ndarray") -> "Series":
         mask = np.asarray(wanted, dtype=bool)
@@ -157,5 +157,9 @@ def _outcomes(rows: pa.Table) -> frozenset[tuple[str, ...]]:
 @functools.lru_cache(maxsize=64)
 def _unranked(checks: frozenset, timings: frozenset, missing: frozenset) -> list[tuple[str, str]]:
     """Most nights have the same outcomes."""
-    frames = (pd.DataFrame(list(rows), columns=["op", "backend", "status"]) for rows in (checks, timings))
-    return list(ranking.unranked(*frames, pd.DataFrame(list(missing), columns=["table", "op", "backend"])))
+    checked, timed = (
+        pd.DataFrame(list(rows), columns=["op", "backend", "status"]) for rows in (checks, timings)
+    )
+    return list(
+        ranking.unranked(checked, timed, pd.DataFrame(list(missing), columns=["table", "op", "backend"]))
+    )

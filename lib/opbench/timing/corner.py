@@ -79,7 +79,7 @@ class Corner:
         return [f"{t.dtype}{list(t.shape)}".removeprefix("torch.") for t in self.problem.arguments.tensors]
 
     def _shuffle_heap(self) -> list[bytearray]:
-        """Where tensors land moves a time by percents. Left alone, every fork would repeat one side's luck."""
+        """Where tensors land moves a time by percents. Otherwise each fork would repeat one side's luck."""
         pads = [bytearray(int(2 ** self.layout.uniform(5, 17))) for _ in range(_PADS)]
         return self.layout.sample(pads, _PADS // 2)
 

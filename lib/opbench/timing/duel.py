@@ -5,7 +5,7 @@ import functools
 import os
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,7 @@ class Result:
 
 def run_duels(
     targets: Mapping[str, Target], matches: Iterable[Match], options: TimingOptions, *, first: bool = True
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """A result for each match, from fresh workers. Here `options.budget` is for one match.
 
     Without `first`, the cases are known to fit in memory.

@@ -53,7 +53,7 @@ class Budget:
 
     @property
     def _seconds(self) -> float:
-        """A call's fixed cost is foreseen to grow with the shape too, so a short timeout gets a larger share."""
+        """A call's fixed cost is taken to grow with the shape, so a short timeout gets a larger share."""
         timeout = self.options.timeout
         return max(timeout * TIME_SHARE, min(timeout / 2, 2))
 

@@ -100,7 +100,8 @@ def _mapped(
     """`function` under one `transform` for each level. Results that are not tensors pass around it."""
 
     def whole(*args: Any) -> Any:
-        leaves, structure = [], None
+        leaves: list[Any] = []
+        structure: Any = None
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             nonlocal leaves, structure

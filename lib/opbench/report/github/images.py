@@ -1,4 +1,4 @@
-"""Plots for a comment. GitHub strips embedded images and has no API for attachments, so they go on a branch."""
+"""A comment's plots go on a branch: GitHub strips embedded images, and has no API for attachments."""
 
 import base64
 import hashlib
@@ -50,7 +50,9 @@ def _commit(client: Client, git: str, entries: list[dict[str, str]], message: st
         if error.status != 404:
             raise
         parents = []  # it shares no history with the code, so it can be deleted at any time
-    old = {"base_tree": client.request("GET", f"{git}/commits/{sha}")["tree"]["sha"] for sha in parents}
+    old = (
+        {"base_tree": client.request("GET", f"{git}/commits/{parents[0]}")["tree"]["sha"]} if parents else {}
+    )
     tree = client.request("POST", f"{git}/trees", old | {"tree": entries})["sha"]
     if tree == old.get("base_tree"):
         return

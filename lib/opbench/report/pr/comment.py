@@ -27,7 +27,7 @@ _COLUMNS = ("op / backend", "case", "before", "after", "change", "interval", "")
 def render(
     outcome: Outcome, plots: Mapping[str, str], remark: str = "", limit: int | None = COMMENT_BYTES
 ) -> str:
-    """`plots` has an address for each op that has one. Lists are cut until the whole fits in `limit` bytes."""
+    """`plots` has an address for some ops. Lists are cut until the whole fits in `limit` bytes."""
     for most in _LONGEST_LISTS if limit else (len(outcome.changes) + len(outcome.findings) + SHOWN,):
         body = "\n\n".join(filter(None, _Comment(outcome, most).blocks(plots, remark))) + "\n"
         if limit is None or len(body.encode()) <= limit:
@@ -138,7 +138,7 @@ class _Comment:
         return _folded(f"{title}: {len(changes):,}", self._table(changes)) if changes else ""
 
     def _table(self, changes: Sequence[Change]) -> str:
-        lines = [_COLUMNS, ("---", "---", "--:", "--:", "--:", "---", "---")]
+        lines: list[Sequence[str]] = [_COLUMNS, ("---", "---", "--:", "--:", "--:", "---", "---")]
         for change in changes[: self.most]:
             word = "**regression**" if self.outcome.is_regression(change) else text(_cut(change.verdict))
             times = (format_us(change.base_us), format_us(change.head_us), percent(change.ratio))
@@ -165,7 +165,7 @@ class _Comment:
         passed = sum(finding.rows for finding in self.outcome.of_kind(PASSED))
         compared = len(self.outcome.changes)
         method = (
-            f"Checks passed: {passed:,}. Timings compared: {compared:,}, with both sides' samples interleaved. "
+            f"Checks passed: {passed:,}. Timings compared: {compared:,}, with samples interleaved. "
             "A changed row was confirmed in fresh workers, and its interval allows for the number of rows; "
             "other intervals are 95%. To reproduce:"
         )

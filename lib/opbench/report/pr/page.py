@@ -12,7 +12,8 @@ from opbench.report.pr.outcome import Outcome
 from opbench.store.files import write_atomically
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 64rem; margin: 1.5rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 64rem;
+  margin: 1.5rem auto; padding: 0 1rem }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
 th, td { border-bottom: 1px solid #ddd; padding: .25rem .6rem; text-align: left }
 td:nth-child(n + 3) { white-space: nowrap }
@@ -48,6 +49,8 @@ def render(outcome: Outcome, plots: dict[str, Path]) -> str:
     body = MarkdownIt().enable("table").render(comment.render(outcome, embedded, limit=None))
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">\n'
-        f"<title>{html.escape(comment.verdict(outcome))} · opbench</title>\n<style>{_STYLE}</style>\n{body}</html>\n"
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        '<link rel="icon" href="data:,">\n'
+        f"<title>{html.escape(comment.verdict(outcome))} · opbench</title>\n"
+        f"<style>{_STYLE}</style>\n{body}</html>\n"
     )

@@ -69,7 +69,8 @@ class _Comparison:
         self.races = Races(request.threshold, _say)
         plan = make_plan(sides.suite)
         jobs = [job for job in plan.meta["jobs"] if job["op"]]
-        self.meta = plan.meta | state | {"jobs": [job | {"notebook": None, "parameters": {}} for job in jobs]}
+        self.meta: dict[str, Any] = plan.meta | state
+        self.meta["jobs"] = [job | {"notebook": None, "parameters": {}} for job in jobs]
         self.meta |= {"kind": "pr", "passed": False, "engine": "local", "cwd": str(Path.cwd())}
         self.meta |= {"params_file": request.params, "params": sides.suite.params}
         self.device = resolve_device(sides.suite.params["device"])

@@ -18,8 +18,13 @@ from opbench.suite.pr import git
 from opbench.suite.signals import Interrupted, signals_raise
 
 _USUAL_PARAMS = ("params/pr.yaml", "pr.yaml", "params.yaml")
-_SECRETS = (*TOKEN_VARIABLES, "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
-_SECRETS += ("ACTIONS_RUNTIME_TOKEN", "ACTIONS_ID_TOKEN_REQUEST_TOKEN")
+_SECRETS = (
+    *TOKEN_VARIABLES,
+    "GH_ENTERPRISE_TOKEN",
+    "GITHUB_ENTERPRISE_TOKEN",
+    "ACTIONS_RUNTIME_TOKEN",
+    "ACTIONS_ID_TOKEN_REQUEST_TOKEN",
+)
 _SHORTEST_SECRET = 8  # a shorter one, such as a placeholder, would match unrelated variables
 _PR_SET_DUMPABLE = 4
 

@@ -105,7 +105,8 @@ def _what_is_left(
 ) -> Sides:
     """The params name something that is not there. If the base had it, that is a finding and no mistake."""
     given = schema.validate(document)
-    working, broken = {}, {}
+    working = {}
+    broken: dict[str, str] = {}
     for source in given.ops:
         try:
             working[source] = _load(head, source, folder)
@@ -126,7 +127,7 @@ def _what_is_left(
 
 
 def case_at_base(case: Case, base: Target) -> Case | None:
-    """The same case in the base's terms: without dimensions and variants that are new. None if it has none."""
+    """The same case in the base's terms, without new dimensions and variants. None if it has none."""
     shape = {name: case.shape.get(name, default) for name, default in base.dimensions.items()}
     variant = {name: case.variant.get(name, labels[0]) for name, labels in base.variants.items()}
     if any(label not in base.variants[name] for name, label in variant.items()):
