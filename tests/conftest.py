@@ -5,10 +5,26 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
+from github_stand_in import GitHub
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+# Under Actions, the tests must not reach its API, its tokens or its step summary.
+for name in [name for name in os.environ if name.startswith(("GITHUB_", "GH_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def github(monkeypatch):
+    """A stand-in for GitHub, which the environment points to."""
+    server = GitHub()
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.close()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,11 +1,10 @@
 """Reports of real rows, changed to tell each story."""
 
 import re
-from html.parser import HTMLParser
 
 import pytest
 import torch
-from markdown_it import MarkdownIt
+from pages import HOSTILE, Elements, from_markdown
 
 import opbench
 from opbench.harness.targets import resolve_targets
@@ -13,8 +12,6 @@ from opbench.report import figures, findings, markdown, news, page, write_report
 from opbench.store import ranking, writing
 from opbench.store.journal import Journal
 from opbench.suite import measuring, plan
-
-HOSTILE = "<script>x</script>|$\\frac$*[a](b)*@team"
 
 
 @pytest.fixture(scope="module")
@@ -61,20 +58,6 @@ def make_run(measured, tmp_path):
 
 def winner(run):
     return ranking.winners(ranking.ranked(run.checks, run.timings, run.missing))["backend"].item()
-
-
-class Elements(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.sources, self.text = [], [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_fastest_sound_backend_wins(make_run):
@@ -133,7 +116,7 @@ def test_the_report_is_self_contained_failures_first_and_keeps_text_as_text(make
     assert re.findall(r"<h1>([^&]+)", html) == ["Failed: quick of "]
     assert re.findall(r"<h2>(\w+)", html)[4:6] == ["Failures", "Backends"]
 
-    summary = Elements(MarkdownIt().enable("table").render((run.path / "summary.md").read_text()))
+    summary = from_markdown((run.path / "summary.md").read_text())
     assert not {"script", "a", "em", "pre"} & set(summary.tags)
     assert summary.text.replace("\u200b", "").startswith(f"Failed: quick of {HOSTILE}.")
     assert all((run.path / source).exists() for source in summary.sources)

@@ -6,7 +6,7 @@ import pytest
 from opbench.harness.errors import UsageError
 from opbench.suite import bundled, notebook, user_notebooks
 
-NAMES = ["status", "validation", "benchmark", "report"]
+NAMES = ["status", "validation", "benchmark", "report", "history", "dispatch"]
 
 
 def papermill(project, name, *arguments):

@@ -1,0 +1,36 @@
+# This job runs the pull request's code, so it has no secret and can write nothing. pr-comment.yml posts.
+name: pr
+
+on:
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: pr-${{ github.event.pull_request.number }}
+  cancel-in-progress: true
+
+jobs:
+  compare:
+    # The variable OPBENCH_RUNNER names a runner's label, such as gpu. Forks get a hosted runner.
+    runs-on: ${{ github.event.pull_request.head.repo.full_name == github.repository && vars.OPBENCH_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.head.sha }}
+          fetch-depth: 0
+          persist-credentials: false
+
+      - name: Compare with the base
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}
+        run: make pr BASE="$BASE" RESULTS="$RUNNER_TEMP/results"
+
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: opbench-pr
+          path: ${{ runner.temp }}/results/latest/
+          retention-days: 14

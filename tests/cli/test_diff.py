@@ -1,0 +1,37 @@
+"""`opbench diff`, on simulated runs."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from opbench import cli
+from opbench.suite import simulation
+
+CHECKS, TIMINGS = simulation.small_frames()
+SLOW = simulation.with_medians(TIMINGS, TIMINGS["median_us"] * np.where(TIMINGS["backend"] == "cpp", 2, 1))
+WRONG = CHECKS.assign(status=np.where(CHECKS["backend"] == "cpp", "wrong", "ok"))
+OTHER_MACHINE = {"hardware": {"cpu": "Another", "cores": 2, "memory_gib": 8, "gpus": []}}
+
+
+@pytest.mark.parametrize(
+    ("checks", "timings", "meta", "code", "words"),
+    [
+        (CHECKS, TIMINGS, {}, 0, "nothing is slower beyond the noise"),
+        (CHECKS, SLOW, {}, 1, "Slower: cpp"),
+        (WRONG, TIMINGS, {}, 1, "Newly failing: cpp"),
+        (CHECKS.query("backend != 'cpp'"), TIMINGS.query("backend != 'cpp'"), {}, 1, "Vanished: cpp"),
+        (CHECKS, SLOW, OTHER_MACHINE, 0, "Hardware differs: cpu Simulated CPU → Another"),
+        (CHECKS, TIMINGS, {"versions": {"torch": "3"}}, 0, "Versions differ: torch 2.12.0 → 3"),
+        (*simulation.small_frames(("other",)), {}, 1, "Nothing could be compared"),
+        (CHECKS, TIMINGS, {"format_version": 2}, 2, "upgrade opbench"),
+    ],
+)
+def test_verdicts(tmp_path, monkeypatch, capsys, checks, timings, meta, code, words):
+    base = simulation.write_night(tmp_path, 0, CHECKS, TIMINGS)
+    head = simulation.write_night(tmp_path, 1, checks, timings, **meta)
+    monkeypatch.setattr(sys, "argv", ["opbench", "diff", str(base), str(head)])
+    with pytest.raises(SystemExit) as leaving:
+        cli.main()
+    assert words in "".join(capsys.readouterr())
+    assert leaving.value.code == code
