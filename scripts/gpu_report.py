@@ -34,6 +34,7 @@ REPORT_SECONDS = 30.0
 TOKENS = [1, 256, 4096]
 SHAPES = {  # Qwen2.5-VL-3B
     "rmsnorm": {"rows": TOKENS, "cols": 2048},
+    "add_rmsnorm": {"rows": TOKENS, "cols": 2048},
     "silu_and_mul": {"rows": TOKENS, "cols": 11008},
     "rope": {"batch": 1, "seq": TOKENS, "heads": 16, "kv_heads": 2, "head_dim": 128},
 }
