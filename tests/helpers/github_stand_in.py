@@ -94,7 +94,9 @@ class GitHub:
             return FORBIDDEN if user is BOT else (200, user, {})
         if request == "GET pulls":
             wanted = parse_qs(urlsplit(url).query).get("head")
-            return self._page(url, [each for each in self.pulls if not wanted or each["head"]["label"] in wanted])
+            return self._page(
+                url, [each for each in self.pulls if not wanted or each["head"]["label"] in wanted]
+            )
         if "comments" in request and body and len(body["body"]) > 65536:
             errors = [{"code": "custom", "message": "body is too long (maximum is 65536 characters)"}]
             return 422, {"message": "Validation Failed", "errors": errors}, {}
@@ -114,7 +116,11 @@ class GitHub:
         query = parse_qs(urlsplit(url).query)
         size, page = min(int(query.get("per_page", [30])[0]), 100), int(query.get("page", [1])[0])
         following = f'<{self.url}{re.sub(r"&page=[0-9]+", "", url)}&page={page + 1}>; rel="next"'
-        return 200, items[(page - 1) * size : page * size], {"Link": following} if page * size < len(items) else {}
+        return (
+            200,
+            items[(page - 1) * size : page * size],
+            {"Link": following} if page * size < len(items) else {},
+        )
 
     def _git(self, request, body):
         name = request.rpartition("/")[2]

@@ -70,7 +70,9 @@ def test_the_folders_files_keep_names_as_text(outcome_of, tmp_path):
     assert "\n'=../" in (tmp_path / "comparison.csv").read_text()
 
 
-@pytest.mark.parametrize("change", [lambda text: text[:99], lambda text: text.replace('"ratio": 2', '"ratio": -2')])
+@pytest.mark.parametrize(
+    "change", [lambda text: text[:99], lambda text: text.replace('"ratio": 2', '"ratio": -2')]
+)
 def test_a_damaged_comparison_is_refused(outcome_of, tmp_path, change):
     outcome_of([2]).save(tmp_path)
     file = tmp_path / "comparison.json"

@@ -31,7 +31,10 @@ def test_it_names_what_broke_slowed_and_changed_and_keeps_text_as_text(tmp_path)
         tonight = simulation.with_medians(timings, timings["median_us"] * factors)
         if night < 19:
             simulation.write_night(tmp_path, night, checks, tonight)
-    checks.loc[(checks["op"] == "broken") & (checks["backend"] == "cpp"), ["status", "reason"]] = "wrong", HOSTILE
+    checks.loc[(checks["op"] == "broken") & (checks["backend"] == "cpp"), ["status", "reason"]] = (
+        "wrong",
+        HOSTILE,
+    )
     kept = (rows.query("op != 'lost' or backend != 'torch_compile'") for rows in (checks, tonight))
     words, html, markdown = screen(simulation.write_night(tmp_path, 19, *kept, versions={"triton": HOSTILE}))
 
@@ -48,7 +51,9 @@ def test_it_names_what_broke_slowed_and_changed_and_keeps_text_as_text(tmp_path)
 
 
 def test_a_first_run_and_a_quiet_one_say_which_they_are(tmp_path):
-    first, second = (screen(simulation.write_night(tmp_path, n, *simulation.small_frames()))[0] for n in (0, 1))
+    first, second = (
+        screen(simulation.write_night(tmp_path, n, *simulation.small_frames()))[0] for n in (0, 1)
+    )
     assert "no earlier run" in first["changes"]
     assert second["verdict"].startswith("Passed")
     assert all("Nothing" in second[card] for card in ("changes", "regressions", "surroundings"))

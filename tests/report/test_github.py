@@ -71,7 +71,9 @@ def test_each_label_has_its_own_comment(github, post):
 
 
 def test_a_huge_comparison_is_cut_to_fit(github, post):
-    findings = [Finding(NEW_FAILURE, "op", f"k{n}", "é" * 999, "wrong", 1, "c", "x" * 5000) for n in range(500)]
+    findings = [
+        Finding(NEW_FAILURE, "op", f"k{n}", "é" * 999, "wrong", 1, "c", "x" * 5000) for n in range(500)
+    ]
     post([1.5] * 3000 + [1] * 3000, findings=findings)
     (comment,) = github.comments
     assert "500 new failures" in comment["body"]
@@ -133,7 +135,11 @@ def test_a_link_in_place_of_a_plot_is_not_uploaded(github, post, tmp_path):
 
 @pytest.mark.parametrize(
     ("token", "number", "words"),
-    [("ghp_expired", 7, "wrong or has expired"), (FORK_TOKEN, 7, "read-only"), (ACTIONS_TOKEN, 8, "not exist")],
+    [
+        ("ghp_expired", 7, "wrong or has expired"),
+        (FORK_TOKEN, 7, "read-only"),
+        (ACTIONS_TOKEN, 8, "not exist"),
+    ],
 )
 def test_errors_name_the_cause_and_never_the_token(github, post, monkeypatch, token, number, words):
     monkeypatch.setenv("GITHUB_TOKEN", token)
@@ -173,7 +179,10 @@ def test_a_forks_run_is_posted_where_the_event_says_with_no_package_installed(
     (tmp_path / "run.json").write_text(json.dumps(meta))
     event = {"head_repository": {"owner": {"login": "fork"}}, "head_branch": "topic", "head_sha": "c" * 40}
     (tmp_path / "event.json").write_text(json.dumps({"workflow_run": event}))
-    env = {"GITHUB_EVENT_PATH": str(tmp_path / "event.json"), "PYTHONPATH": str(Path(opbench.__file__).parents[1])}
+    env = {
+        "GITHUB_EVENT_PATH": str(tmp_path / "event.json"),
+        "PYTHONPATH": str(Path(opbench.__file__).parents[1]),
+    }
     command = [sys.executable, "-S", "-m", "opbench", "post", tmp_path]
     done = subprocess.run(command, env=os.environ | env, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

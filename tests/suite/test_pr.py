@@ -25,7 +25,9 @@ assert not any("ghs_" in value for value in os.environ.values()), "the code unde
 
 def git(folder, *arguments):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    done = subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True)
+    done = subprocess.run(
+        ["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True
+    )
     return done.stdout.strip()
 
 
@@ -49,7 +51,9 @@ def start_repository(project, backends=BACKENDS):
 
 
 def snapshot(folder):
-    files = (path for path in folder.rglob("*") if path.relative_to(folder).parts[0] not in ("results", "tmp"))
+    files = (
+        path for path in folder.rglob("*") if path.relative_to(folder).parts[0] not in ("results", "tmp")
+    )
     return {path: path.read_bytes() for path in files if path.is_file()}
 
 
@@ -63,7 +67,10 @@ def test_a_change_in_an_imported_file_is_found_reported_and_posted(project, gith
     head = commit(project.folder)
     helper(project, pause=0.01, factor=2.01, name="new")
     before, summary = snapshot(project.folder), project.folder / "tmp/step.md"
-    env = github.environment | {"GITHUB_STEP_SUMMARY": str(summary), "COPY": f"https://x:{ACTIONS_TOKEN}@host"}
+    env = github.environment | {
+        "GITHUB_STEP_SUMMARY": str(summary),
+        "COPY": f"https://x:{ACTIONS_TOKEN}@host",
+    }
     code, output = project.run("pr", "--base", "main", "--post", "--pr", "7", **env)
     assert code == 1, output
     assert snapshot(project.folder) == before
@@ -134,7 +141,11 @@ def test_the_base_is_where_the_branch_left_it(project):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["--threshold", "fast"], "expected a percentage"), (["--pr", "7"], "goes with --post"), ([], "repository")],
+    [
+        (["--threshold", "fast"], "expected a percentage"),
+        (["--pr", "7"], "goes with --post"),
+        ([], "repository"),
+    ],
 )
 def test_bad_usage(project, arguments, words):
     project.params()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opbench
+from opbench.harness import allocator
 from opbench.harness.errors import UsageError
 from opbench.timing import clocks, steady
 
@@ -57,14 +58,14 @@ def test_the_flush_reads_more_than_the_caches_hold():
     assert 4 * clocks.cpu_flusher()() > clocks.cpu_cache_bytes() >= 1 << 18
 
 
-@pytest.mark.skipif(steady._glibc() is None, reason="needs glibc")
+@pytest.mark.skipif(allocator._glibc() is None, reason="needs glibc")
 def test_a_steady_allocator_stops_faulting_on_large_outputs():
     def faults():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         torch.ones(10 << 20)
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-    with steady.fixed_threads(1), steady.steady_allocator():
+    with steady.fixed_threads(1), allocator.steady_allocator():
         assert min(faults() for _ in range(12)) < 10
 
 

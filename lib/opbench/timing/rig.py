@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opbench.harness.allocator import steady_allocator
 from opbench.timing import steady
 from opbench.timing.clocks import Call, Repeat, Stopwatch, WallClock, Work, cpu_cache_bytes, cpu_flusher
 from opbench.timing.gpu import Gpu
@@ -123,7 +124,7 @@ class GpuRig(Rig):
 
 @contextlib.contextmanager
 def open_rig(device: str, cache: str, threads: int | None) -> Iterator[Rig]:
-    with steady.fixed_threads(threads), steady.steady_allocator():
+    with steady.fixed_threads(threads), steady_allocator():
         if device == "cpu":
             yield Rig(device, cache)
             return

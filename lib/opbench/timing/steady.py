@@ -1,10 +1,7 @@
-"""Hold the process still while it is timed: its threads and its allocator."""
+"""Hold the process still while it is timed: its threads and its heap."""
 
 import contextlib
-import ctypes
-import functools
 import os
-import platform
 import resource
 import time
 from collections.abc import Iterator, Mapping
@@ -20,12 +17,6 @@ MOST_RETAKES = 8  # for a source; one that goes on growing has a leak, and pays 
 _GROWTH_BYTES = 1 << 20
 _GROWTH_FAULTS = 8
 
-# From glibc's malloc.h.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
-_NEVER_RETURN_MEMORY = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
-# glibc cannot report its settings. These are where its own tuning ends up in a process with large tensors.
-_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
-
 
 @contextlib.contextmanager
 def fixed_threads(threads: int | None) -> Iterator[None]:
@@ -37,27 +28,6 @@ def fixed_threads(threads: int | None) -> Iterator[None]:
     finally:
         if torch.get_num_threads() != before:
             torch.set_num_threads(before)
-
-
-@contextlib.contextmanager
-def steady_allocator() -> Iterator[None]:
-    """Keep freed memory in the process. Otherwise a large output may page-fault on every call, or on none."""
-    if (libc := _glibc()) is None:
-        yield
-        return
-    for setting in _NEVER_RETURN_MEMORY.items():
-        libc.mallopt(*setting)
-    try:
-        yield
-    finally:
-        for setting in _USUAL.items():
-            libc.mallopt(*setting)
-        libc.malloc_trim(0)
-
-
-@functools.cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def settled(sources: Mapping[str, Source]) -> dict[str, Source]:

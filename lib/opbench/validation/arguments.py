@@ -1,6 +1,7 @@
 """An op's arguments, with a name for every tensor, and copies that keep their memory layout."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,8 +43,11 @@ class Arguments:
         return [name for name, tensor in self.tensors.items() if is_real(tensor) and name not in excluded]
 
     def replace(self, tensors: Mapping[str, Tensor]) -> "Arguments":
-        ordered = iter((self.tensors | dict(tensors)).values())
-        return Arguments(map_tensors(lambda _: next(ordered), self.args), self.parameters)
+        made = copy.copy(self)  # the names stay, and finding them again is slow
+        made.tensors = self.tensors | dict(tensors)
+        ordered = iter(made.tensors.values())
+        made.args = tuple(_with_tensors(value, ordered) for value in self.args)
+        return made
 
     def map(self, change: Callable[[Tensor], Tensor], names: Iterable[str] | None = None) -> "Arguments":
         return self.replace(
@@ -52,6 +56,12 @@ class Arguments:
 
     def copy(self) -> "Arguments":
         return self.replace(copy_tensors(self.tensors))
+
+
+def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return next(tensors)
+    return value if isinstance(value, (int, float, str)) else map_tensors(lambda _: next(tensors), value)
 
 
 def copy_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -64,12 +74,22 @@ def copy_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             continue
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in storages or not storage.nbytes():
+            if storage.nbytes() == tensor.nbytes and _is_plain(tensor):  # the usual case, in fewer steps
+                copies[name] = tensor.detach().clone()
+                storages[storage.data_ptr()] = copies[name].untyped_storage()
+                continue
             storages[storage.data_ptr()] = storage_bytes(tensor).clone().untyped_storage()
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         copies[name] = blank.set_(
             storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
         )
     return copies
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether a clone has the same type, strides and bytes."""
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return type(tensor) is Tensor and tensor.numel() > 0 and tensor.is_contiguous() and not is_lazy
 
 
 def storage_bytes(tensor: Tensor) -> Tensor:

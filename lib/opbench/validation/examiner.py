@@ -14,6 +14,7 @@ import torch
 from opbench import jit
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
+from opbench.harness.allocator import steady_allocator
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error, shorten
 from opbench.harness.targets import Target
@@ -43,7 +44,11 @@ def examine(
     target: Target, checks: Sequence[PlannedCheck], options: CheckOptions
 ) -> Iterator[tuple[Row, bool]]:
     """(row, final). A failure is sent before it is shrunk, in case shrinking kills the process."""
-    examiner = Examiner(target, checks[0].backend, checks[0].case.device, options)
+    with steady_allocator():  # page faults would take a sixth of the time
+        yield from _examine(Examiner(target, checks[0].backend, checks[0].case.device, options), checks)
+
+
+def _examine(examiner: "Examiner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
     for planned in checks:
         if reason := examiner.unavailable or examiner.budget.refusal(planned, planned.case):
             kind = "unavailable" if examiner.unavailable else ""

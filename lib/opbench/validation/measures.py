@@ -30,8 +30,11 @@ class Size(NamedTuple):
 def chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching flat pieces of tensors of one shape."""
     step = GPU_CHUNK if tensors[0].is_cuda else CHUNK
-    if tensors[0].numel():
-        yield from zip(*(tensor.reshape(-1).split(step) for tensor in tensors), strict=True)
+    flat = tuple(tensor.reshape(-1) for tensor in tensors)
+    if (count := flat[0].numel()) > step:
+        yield from zip(*(tensor.split(step) for tensor in flat), strict=True)
+    elif count:
+        yield flat
 
 
 def size_of(values: Tensor, minus: Tensor | None = None, where: Tensor | None = None) -> Size:

@@ -1,6 +1,9 @@
 """Process-wide state that a kernel should leave alone, and poison for fresh memory."""
 
 import contextlib
+import ctypes
+import functools
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -9,11 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
+_CPU = torch.device("cpu")
+
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def _flag(owner: Any, name: str) -> _Setting:
-    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+def _precision(library: str, operation: str) -> _Setting:
+    """What `torch.backends.*.fp32_precision` calls, several times slower."""
+    return (
+        functools.partial(torch._C._get_fp32_precision_getter, library, operation),
+        functools.partial(torch._C._set_fp32_precision_setter, library, operation),
+    )
 
 
 def _generator(generator: torch.Generator) -> _Setting:
@@ -23,14 +32,33 @@ def _generator(generator: torch.Generator) -> _Setting:
     )
 
 
-def _numpy_state() -> tuple[Any, ...]:
-    kind, keys, *rest = np.random.get_state()
-    return kind, np.asarray(keys).tobytes(), *rest
+class _NumpyState:
+    """`np.random.get_state` takes longer than most calls under test, so it waits for the raw bytes to change."""
+
+    _MT19937_BYTES = 624 * 4 + 4  # the key and the position
+
+    def __init__(self) -> None:
+        self._raw: bytes | None = None
+        self._pickled = b""
+
+    def get(self) -> bytes:
+        generator, raw = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
+        if type(generator) is np.random.MT19937:
+            raw = ctypes.string_at(generator.ctypes.state_address, self._MT19937_BYTES)
+        if raw is None or raw != self._raw:
+            self._raw, self._pickled = raw, pickle.dumps(np.random.get_state(legacy=False))
+        return self._pickled
+
+    def set(self, pickled: bytes) -> None:
+        np.random.set_state(pickle.loads(pickled))
 
 
-def _set_numpy_state(state: Any) -> None:
-    kind, keys, position, has_gauss, gauss = state
-    np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
+_numpy = _NumpyState()
+
+
+def _default_device() -> torch.device:
+    # Only a function mode can set one, and `get_default_device` makes a tensor to find out.
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
 
 
 def _determinism() -> tuple[bool, bool]:
@@ -49,10 +77,10 @@ def _autocast(device: str) -> _Setting:
 _SETTINGS: dict[str, _Setting] = {
     "torch's random state": _generator(torch.default_generator),
     "Python's random state": (random.getstate, random.setstate),
-    "NumPy's random state": (_numpy_state, _set_numpy_state),
+    "NumPy's random state": (_numpy.get, _numpy.set),
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "the default device": (
-        torch.get_default_device,
+        _default_device,
         lambda d: torch.set_default_device(None if d.type == "cpu" else d),
     ),
     "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
@@ -62,9 +90,9 @@ _SETTINGS: dict[str, _Setting] = {
     "cuDNN's benchmark mode": (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
     "CPU autocast": _autocast("cpu"),
     "CUDA autocast": _autocast("cuda"),
-    "CUDA matmul precision": _flag(torch.backends.cuda.matmul, "fp32_precision"),
-    "cuDNN convolution precision": _flag(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
-    "CPU matmul precision": _flag(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+    "CUDA matmul precision": _precision("cuda", "matmul"),
+    "cuDNN convolution precision": _precision("cuda", "conv"),
+    "CPU matmul precision": _precision("mkldnn", "matmul"),
 }
 
 

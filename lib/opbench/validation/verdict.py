@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ class Verdict:
     def __init__(self, oracle: Oracle, name: str, rule: Rule, typical: Callable[[str], Size | None]) -> None:
         self.oracle, self.name, self.rule, self.typical = oracle, name, rule, typical
         self.usual, self.exact = oracle.usual[name], oracle.exact[name]
+
+    @cached_property
+    def _magnitude(self) -> Size:
+        return size_of(self.exact)
 
     def margin(self, actual: Tensor, *, bias: bool) -> float:
         """The error over what the rule allows. Raises a Fault rather than return more than 1."""
@@ -49,7 +54,7 @@ class Verdict:
     def _finite_elements(self, actual: Tensor) -> Tensor | None:
         """Where values can be compared (None: everywhere), once finiteness agrees."""
         largest = torch.finfo(actual.dtype).max
-        if all_finite(actual) and all_finite(self.usual) and size_of(self.exact).peak <= largest:
+        if all_finite(actual) and all_finite(self.usual) and self._magnitude.peak <= largest:
             return None
         magnitude, usual_finite, finite = self.exact.abs(), self.usual.isfinite(), actual.isfinite()
         # At the edge of the range, one rounding decides between a number and infinity.
@@ -103,7 +108,7 @@ class Verdict:
         return margin()
 
     def _cheap_floor(self, dtype: torch.dtype, where: Tensor | None) -> Size:
-        magnitude = size_of(self.exact, where=where)
+        magnitude = self._magnitude if where is None else size_of(self.exact, where=where)
         floor = one_rounding(magnitude, dtype).at_least(size_of(self.usual, self.exact, where))
         if not self.oracle.in_float64 or self.oracle.usual[self.name].is_complex():
             # The oracle's sums are not visible, so allow for one as long as the longest axis.
