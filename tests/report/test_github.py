@@ -25,7 +25,7 @@ PNG = b"\x89PNG\r\n\x1a\n"
 
 @pytest.fixture
 def post(github, outcome_of, tmp_path):
-    """Posts a comparison whose plot holds its ratios. `post.waits` has the seconds that it would have slept."""
+    """Posts a comparison whose plot holds its ratios. `post.waits` has the seconds it would have slept."""
 
     def post(ratios=(1.2,), number=7, label="", branch=None, **more):
         outcome = outcome_of(ratios, **more)

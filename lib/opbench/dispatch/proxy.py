@@ -51,8 +51,10 @@ class OpsProxy(Transforms):
         # The key holds what a route's guard cannot see. The usual one is an int, which is quick to hash.
         key: Any = len(args) if is_grad_enabled() else ~len(args)
         values = args
-        if kwargs or _pinned() is not None or forward_ad._current_level >= 0:
-            key, values = (key, _pinned(), forward_ad._current_level, *kwargs), (*args, *kwargs.values())
+        if kwargs or _pinned() is not None:
+            key, values = (key, _pinned(), *kwargs), (*args, *kwargs.values())
+        if dispatch_modes() or forward_ad._current_level >= 0:
+            key = None  # never remembered
         for pick_tensors, tensors_match, constants, kernel in self._routes.get(key, ()):
             if tensors_match(*pick_tensors(values)):
                 for position, kind, constant in constants:
@@ -66,7 +68,7 @@ class OpsProxy(Transforms):
                 return value.tracer.create_proxy("call_function", self, args, kwargs)
         if is_transformed(args, kwargs):
             return self._call_transformed(*args, **kwargs)
-        return self._serve(args, kwargs, None if dispatch_modes() else key)
+        return self._serve(args, kwargs, key)
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
         """The plain choice of backend, for a call that the transforms are done with."""

@@ -55,14 +55,18 @@ class Past:
         }
 
     def events(self) -> pd.DataFrame:
-        """The largest step of each backend in each run, up and down apart. Newest first."""
-        steps = self.timeline.steps
-        steps = steps.assign(slower=steps["ratio"] > 1, size=np.abs(np.log(steps["ratio"].astype(float))))
-        largest_first = steps.sort_values("size", ascending=False, kind="stable")
-        groups = largest_first.groupby(["op", "backend", "at", "slower"], sort=False)
-        events = groups.head(1).assign(series=groups["size"].transform("size"))
-        events = events.sort_values("at", ascending=False, kind="stable", ignore_index=True)
-        return self._steps(events).assign(series=events["series"])
+        """The largest of each backend's steps that may have come together, up and down apart. Newest first."""
+        groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
+        for step in sorted(self.timeline.steps.to_dict("records"), key=lambda s: -abs(np.log(s["ratio"]))):
+            known = groups.setdefault((step["op"], step["backend"], step["ratio"] > 1), [])
+            for event in known:
+                if step["last_old"] < event["first_new"] and event["last_old"] < step["first_new"]:
+                    event["series"] += 1
+                    break
+            else:
+                known.append(step | {"series": 1})
+        events = sorted((event for known in groups.values() for event in known), key=lambda e: -e["at"])
+        return self._steps(pd.DataFrame(events)).assign(series=[event["series"] for event in events])
 
     def steps(self, op: str | None = None) -> pd.DataFrame:
         return self._steps(_of_op(self.timeline.steps, op))

@@ -118,9 +118,8 @@ class Run:
             return {job["name"]: read_job(self.path, self.meta, job) for job in self.meta["jobs"]}
 
     def _is_in_journals(self, table: str) -> bool:
-        return (self.path / "jobs").is_dir() and not (
-            self.complete and (self.path / f"{table}.parquet").exists()
-        )
+        has_journals = (self.path / "jobs").is_dir() or not self.meta["jobs"]
+        return has_journals and not (self.complete and (self.path / f"{table}.parquet").exists())
 
     def _table(self, name: str) -> "pd.DataFrame":
         import pandas as pd
