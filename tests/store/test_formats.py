@@ -41,6 +41,14 @@ def test_a_run_opens_reports_and_compares(tmp_path, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+def test_a_run_opens_from_its_journals_alone(tmp_path, version):
+    run = copied(FORMATS / f"run-{version}", tmp_path)
+    for file in run.path.glob("*.parquet"):
+        file.unlink()
+    assert_whole(run)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_pull_requests_run_opens_and_reports(tmp_path, version):
     run = copied(FORMATS / f"pr-{version}", tmp_path)
     assert_whole(run)
