@@ -165,3 +165,12 @@ def test_racing_processes_and_threads_compile_once(tmp_path, monkeypatch):
         assert list(pool.map(value_of, [source] * 4)) == [6] * 4
     assert [output.result()[0] for output in outputs] == ["6.0\n"] * 2
     assert log.read_text() == "built\n"
+
+
+@pytest.mark.parametrize("flags", [["-I{}"], ["-I", "{}"]])
+def test_a_changed_header_in_an_include_folder_is_built_again(tmp_path, flags):
+    out, source = torch.zeros(1), "#include <value.h>\nvoid fill(float* out) { *out = VALUE; }"
+    for value in (2, 30):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        CppKernel(source, "fill", "float* out", flags=[flag.format(tmp_path) for flag in flags])(out)
+        assert out.item() == value

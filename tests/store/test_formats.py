@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import opbench
-from opbench.report import pr, write_report
+from opbench.report import findings, write_report
 from opbench.store.diff import diff_runs
 from opbench.store.runs import FORMAT
 
@@ -52,7 +52,8 @@ def test_a_run_opens_from_its_journals_alone(tmp_path, version):
 def test_a_pull_requests_run_opens_and_reports(tmp_path, version):
     run = copied(FORMATS / f"pr-{version}", tmp_path)
     assert_whole(run)
-    pr.write(run)
+    write_report(run)
+    assert findings.verdict(run).startswith("Failed: 1 new failure")
     assert "Failed: 1 new failure" in (run.path / "summary.md").read_text()
 
 

@@ -91,3 +91,20 @@ def test_a_slow_machine_is_no_regression_unless_torch_has_changed(tmp_path):
     base = night(tmp_path, 0)
     assert diff_runs(base, night(tmp_path, 1, 1.5)).ok
     assert not diff_runs(base, night(tmp_path, 2, 1.5, versions={"torch": "2.13.0"})).ok
+
+
+@pytest.mark.parametrize(
+    ("earlier", "factors"), [(1, np.where(TIMINGS["backend"] == "pytorch", 1, 2)), (1, 10), (20, 10)]
+)
+def test_a_large_move_of_many_backends_is_not_taken_for_noise(tmp_path, earlier, factors):
+    base = [night(tmp_path, number) for number in range(earlier)][-1]
+    diff = diff_runs(base, night(tmp_path, earlier, factors))
+    assert {"cpp", "torch_compile"} <= set(diff.regressions["backend"])
+
+
+def test_an_op_that_is_gone_has_vanished(tmp_path):
+    base = opbench.load_run(
+        simulation.write_night(tmp_path, 0, *simulation.small_frames(("rmsnorm", "gone")))
+    )
+    diff = diff_runs(base, night(tmp_path, 1))
+    assert ({(change.kind, change.op) for change in diff.changes}, diff.ok) == ({("vanished", "gone")}, False)

@@ -113,6 +113,43 @@ def test_an_op_that_no_longer_loads_is_a_new_failure(project, mistake):
     assert (code, found(project, NEW_FAILURE)) == (1, {"double"}), output
 
 
+MORE = """
+def sized(dtype, device, n=8{variant}):
+    {factory}
+
+@opbench.op(inputs=sized, dtypes=[{dtypes}], variants={variants})
+def other(x, pause):
+    time.sleep(pause)
+    return x + 1
+"""
+
+
+def test_what_the_base_cannot_excuse_or_be_compared_with(project):
+    first = {"variant": "", "factory": "return torch.randn(n, dtype=dtype), 0", "variants": {}}
+    first["dtypes"] = "torch.float32, torch.float64"
+    lost = MORE.replace("other", "lost").replace("sized", "lost_inputs")
+    backend = "import os, time\ndouble.register('worse')(lambda x: {})\n"
+    start_repository(project, backend.format("x * 2.01") + (MORE + lost).format(**first))
+    slow_variant = {"variant": ", slow=False", "factory": "return torch.randn(n, dtype=dtype), 0.002 * slow"}
+    project.op(
+        backend.format("1 / 0")
+        + "double.register_lazy('unbuilt', lambda: opbench.jit.CppKernel('void f() { 1 }', 'f', '').build())\n"
+        + "double.register_lazy('absent', lambda: __import__('no_such_package'))\n"
+        + MORE.format(**slow_variant, dtypes="torch.float32", variants={"slow": [False, True]})
+        + lost.format(**first | {"factory": "raise ValueError('no')"})
+    )
+    project.params(backward=False, threads=1, variants={"other": {"slow": [True]}})
+    code, output = project.run("pr")
+    assert code == 1, output
+    assert found(project, NEW_FAILURE) == {"double / worse", "double / unbuilt", "lost / pytorch"}
+    assert "1 new backend never ran" in output
+    assert "expected" in next(
+        line for line in output.splitlines() if "unbuilt" in line
+    )  # the compiler's word
+    assert found(project, VANISHED) == {"other"}  # its float64
+    assert [row.op for row in Outcome.load(project.results / "latest").head_only] == ["other"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_comparison_says_so_and_leaves_no_process(project, number):
     start_repository(project, "double.register('mine')(lambda x: x + x)")
@@ -142,7 +179,7 @@ def test_the_base_is_where_the_branch_left_it(project):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--threshold", "fast"], "expected a percentage"),
+        (["--threshold", "fast"], "such as 5%"),
         (["--pr", "7"], "goes with --post"),
         ([], "repository"),
     ],

@@ -57,14 +57,13 @@ def report(given: Namespace) -> int:
 
     loaded = load_run(given.run)
     try:
-        if loaded.meta.get("kind") == "pr":
-            pr.write(loaded)
-            print(*pr.in_words(loaded), sep="\n")
-            return 0 if loaded.ok else 1
         write_report(loaded)
     except OSError as error:
         raise UsageError(f"cannot write the report in {loaded.path}: {error.strerror}") from None
-    _print_ending(loaded)
+    if loaded.meta.get("kind") == "pr":
+        print(*pr.in_words(loaded), sep="\n")
+    else:
+        _print_ending(loaded)
     return 0 if loaded.ok else 1
 
 

@@ -1,7 +1,6 @@
 """`pr` and `post`: compare the working tree with a base revision, and put the result on the pull request."""
 
 import os
-import re
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
@@ -24,7 +23,12 @@ def pr_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("params", nargs="?", metavar="PARAMS", help="a params file; default: params/pr.yaml")
     add("--base", metavar="REVISION", help="compared from its merge base; default: the default branch")
-    add("--threshold", metavar="PERCENT", help="a confirmed slowdown past this fails; default: 5%%")
+    add(
+        "--threshold",
+        default="5%",
+        metavar="SHARE",
+        help="a confirmed slowdown past this fails; default: 5%%",
+    )
     add("--results", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     add("--build", metavar="COMMAND", help="run in the base's files first, to build its extensions")
     add("--post", action="store_true", help="create or update the pull request's comment")
@@ -42,9 +46,10 @@ def pr(given: Namespace) -> int:
     """Check and time the working tree against a base revision, side by side."""
     from opbench.report import pr as report
     from opbench.store import load_run
+    from opbench.store.noise import read_threshold
     from opbench.suite.pr import git, launch
 
-    threshold = _threshold(given.threshold)
+    threshold = read_threshold("--threshold", given.threshold)
     if not given.post and (unused := [name for name in _WHERE if getattr(given, name) is not None]):
         raise UsageError(f"--{unused[0]} says where to post, so it goes with --post")
     file = launch.find_params(given.params)
@@ -83,17 +88,6 @@ def post(given: Namespace) -> int:
     if run.meta.get("kind") != "pr":
         raise UsageError(f"{run.path} was not made by `opbench pr`")
     return 0 if _post(run, _destination(given, Path.cwd()), given) else _EXIT_NOT_POSTED
-
-
-def _threshold(text: str | None) -> float:
-    from opbench.report.pr.outcome import DEFAULT_THRESHOLD
-
-    if text is None:
-        return DEFAULT_THRESHOLD
-    if not (found := re.fullmatch(r"(\d{1,6}\.?\d*|\.\d+) ?(%?)", text.strip())):
-        raise UsageError(f"--threshold: expected a percentage, such as 5%, not {text!r}")
-    number = float(found[1])
-    return number / 100 if found[2] or number >= 1 else number  # as in `margin`, 0.05 is a share
 
 
 def _destination(given: Namespace, repository: Path) -> "Destination":

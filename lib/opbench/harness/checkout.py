@@ -83,11 +83,12 @@ class CheckoutTarget(Target):
 def _enter(checkout: Checkout) -> None:
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    # For packages that have since moved or gone; on both sides, so that an unchanged tree loads alike.
+    sys.path += [str(checkout.repository), str(checkout.repository / "src")]
     if checkout.root == checkout.repository:
         return
     sys.path[:] = [str(checkout.twin(entry or ".")) for entry in sys.path]
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    sys.path += [str(checkout.root), str(checkout.root / "src")]  # for packages that have since moved or gone
     here = checkout.twin(Path.cwd())
     os.chdir(here if here.is_dir() else checkout.root)
     # torch keeps extensions by name alone, so each side would rebuild over the other's.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from opbench.jit.signature import Signature
-from opbench.jit.source import INCLUDE, Source, as_source, flatten
+from opbench.jit.source import INCLUDE, Source, as_source, flatten, include_stamp
 
 Template = tuple[Any, ...]
 
@@ -83,4 +83,5 @@ class SourceKernel:
     def _checked_text(self) -> str:
         """The whole source, followed by a check of the stated signature against each instance."""
         checks = "".join(map(self._signature.assertion, self._instances.values()))
+        checks += f"\n{include_stamp(self._flags)}"
         return f'{flatten(self._source)}{flatten(INCLUDE / "opbench/abi.h")}#line 1 "signature"\n{checks}'

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from opbench.jit.errors import BuildError
@@ -10,6 +12,7 @@ from opbench.jit.errors import BuildError
 Source = str | os.PathLike[str]
 INCLUDE = Path(__file__).parent / "include"
 
+_HEADERS = ("", ".h", ".hpp", ".hh", ".hxx", ".cuh", ".inl", ".inc")
 _LOCAL_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
 _PRAGMA_ONCE = re.compile(r"\s*#\s*pragma\s+once\b")
 _FILE_NAME = re.compile(r"[^\n;{}]+\.(cu|cuh|cpp|cc|cxx|c|h|hpp)")
@@ -51,6 +54,19 @@ def _flatten(text: str, name: str, folder: Path, parents: tuple[Path, ...]) -> s
         guard = f"OPBENCH_ONCE_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         lines = [f"#ifndef {guard}", f"#define {guard}", *lines, "#endif"]
     return "\n".join(lines) + "\n"
+
+
+def include_stamp(flags: Sequence[str]) -> str:
+    """A comment that changes with any header in the folders of `-I`, and so changes a build's key.
+
+    These are not written out: such a folder may hold a library of thousands.
+    """
+    named = [
+        after if flag == "-I" else flag[2:] for flag, after in pairwise([*flags, ""]) if flag[:2] == "-I"
+    ]
+    headers = [path for name in named for path in sorted(Path(name).rglob("*")) if path.suffix in _HEADERS]
+    states = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in headers if path.is_file()]
+    return f"// headers {hashlib.sha256(repr(states).encode()).hexdigest()}\n" if states else ""
 
 
 def _find(header: str, folder: Path) -> Path | None:

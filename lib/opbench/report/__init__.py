@@ -10,8 +10,11 @@ if TYPE_CHECKING:
 
 def write_report(run: "Run") -> None:
     """Write plots/*.png, report.html and summary.md into the run's folder. It reads the runs beside it."""
-    from opbench.report import figures, news, page, summary
+    from opbench.report import figures, news, page, pr, summary
 
+    if run.meta.get("kind") == "pr":
+        pr.write(run)
+        return
     found = news.of_run(run)
     drawn = figures.of_run(run, found.past)
     write_atomically(run.path / "summary.md", summary.render(run, drawn, found))

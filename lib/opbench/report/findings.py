@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+from opbench.report.pr import comment
+from opbench.report.pr.outcome import Outcome
 from opbench.store import Run, ranking
 
 EXAMPLES = 3
@@ -54,6 +56,8 @@ def first_of(pairs: Iterable[tuple[str, str]]) -> str:
 
 
 def verdict(run: Run) -> str:
+    if run.meta.get("kind") == "pr":
+        return f"{comment.verdict(Outcome.load(run.path))}."
     parts = []
     if failed := failures(run):
         parts.append(f"Failed: {first_of((failure.op, failure.backend) for failure in failed)}.")

@@ -162,7 +162,7 @@ def change_in_parts(change: changes.Change) -> dict[str, str]:
     rows = findings.plural(change.count, "row")
     case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
     reason = findings.first_line(change.reason)
-    detail = f"{rows}: {reason}" if change.kind in ("vanished", "removed") else rows
+    detail = f"{rows}: {reason}" if change.kind == "vanished" else rows
     if change.kind in ("broke", "still failing"):
         detail = f"{rows}, such as {case}: " + (
             reason if status == change.status else f"{change.status}: {reason}"

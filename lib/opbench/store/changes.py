@@ -10,7 +10,7 @@ from opbench.store.ranking import FAILURES
 from opbench.store.runs import Run
 from opbench.store.series import KEYS, tuples
 
-KINDS = ("broke", "vanished", "still failing", "fixed", "removed")  # most serious first
+KINDS = ("broke", "vanished", "still failing", "fixed")  # most serious first
 FINDINGS = KINDS[:2]
 
 _Statuses = dict[tuple[str, ...], str]  # by the table's name and the row's key
@@ -85,4 +85,4 @@ def _of_absent_backends(before: _Statuses, head: Run, base: Run) -> Iterator[Cha
         if op in ops:
             yield Change("vanished", op, backend, count, reason="the op no longer has this backend")
         elif head.meta.get("params_file") == base.meta.get("params_file"):
-            yield Change("removed", op, backend, count, reason="the run no longer has this op")
+            yield Change("vanished", op, backend, count, reason="the run no longer has this op")

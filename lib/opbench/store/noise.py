@@ -22,6 +22,7 @@ PAST_RUNS = 30
 ASSUMED_NOISE = 0.03  # of one run's median, at the least, until earlier runs show better
 
 _LEAST_NOISE = 0.005
+_SLOWEST_MACHINE = 2.0  # a larger move of all backends is the code's, unless earlier runs had one
 _FEWEST_MOVES = 4  # with fewer, one real change would pass for a row's noise
 _FEWEST_REFERENCES = 12
 _POOLED_WEIGHT = 6  # the noise of all rows counts as this many moves of a row's own
@@ -68,10 +69,13 @@ def judge(rows: pd.DataFrame, past: Matrix, threshold: float, *, same_reference:
     moves = np.vstack([_moves(np.log(past[-PAST_RUNS:])), move])
     is_reference = (rows["backend"] == REFERENCE).to_numpy()
     machine = _shared(moves, is_reference, stints(rows))
+    plausible = np.fmax.reduce(np.abs(machine[:-1]).ravel(), initial=math.log(_SLOWEST_MACHINE))
+    machine = np.clip(machine, -plausible, plausible)
     readings = [move]
     if same_reference:
         cases = list(rows.groupby(TIMED_CASE, sort=False).indices.values())
-        readings += [move - machine[-1], move - _shared(move[None], is_reference, cases)[0]]
+        by_case = np.clip(_shared(move[None], is_reference, cases)[0], -plausible, plausible)
+        readings += [move - machine[-1], move - by_case]
     net = moves - machine if same_reference else moves
     noise, freedom = _noise(net[:-1], move - machine[-1], rows)
     is_measured = bool(np.median(freedom) > _POOLED_WEIGHT)
@@ -124,9 +128,10 @@ def _noise(earlier: Matrix, move: Matrix, rows: pd.DataFrame) -> tuple[Matrix, M
 
 def _spread_of_backends(moves: Matrix, rows: pd.DataFrame) -> float:
     """How much the rows of the middle backend moved. The lower of two: one may really have changed."""
-    own = (moves[:, columns].ravel() for columns in rows.groupby("backend").indices.values())
-    spreads = sorted(float(robust.spread(each)) for each in own)
-    return spreads[(len(spreads) - 1) // 2] if len(spreads) > 1 else 0.0
+    groups = rows.groupby("backend").indices
+    spreads = {name: float(robust.spread(moves[:, columns].ravel())) for name, columns in groups.items()}
+    middle = sorted(spreads.values())[(len(spreads) - 1) // 2] if len(spreads) > 1 else 0.0
+    return min(middle, 2 * spreads.get(REFERENCE, math.inf))  # all the others may share what has changed
 
 
 def _spikes(moves: Matrix) -> Matrix:

@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,10 +10,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from opbench.dispatch.fingerprints import named_files, read, sources_under
 from opbench.harness.loading import split_file_source
 from opbench.suite import bundled
 
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".so", ".ptx")
 _INSTALLED = ("site-packages", "dist-packages")
 
 
@@ -36,7 +35,7 @@ def _git(folder: Path, *arguments: str) -> str:
 
 def digests(params: Mapping[str, Any]) -> dict[str, str]:
     """Name -> digest, for opbench itself and for each of the user's files."""
-    own = [*_sources_under(bundled.PACKAGE), *sorted(bundled.folder("notebooks").glob("*.ipynb"))]
+    own = [*sources_under(bundled.PACKAGE), *sorted(bundled.folder("notebooks").glob("*.ipynb"))]
     roots = [path for source in params["ops"] for path in _files_of_target(source)]
     files = [*_with_dependencies(roots), *(Path(entry["path"]) for entry in params.get("notebooks", []))]
     return {"opbench": _digest(own)} | {str(path): _digest([path]) for path in files if path not in own}
@@ -49,19 +48,8 @@ def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
 def _digest(paths: Iterable[Path]) -> str:
     total = hashlib.sha256()
     for path in paths:
-        total.update(hashlib.sha256(_read(path)).digest())
+        total.update(hashlib.sha256(read(path)).digest())
     return total.hexdigest()[:16]
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
-
-
-def _sources_under(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.suffix in _SOURCE_SUFFIXES)
 
 
 def _files_of_target(source: str) -> list[Path]:
@@ -76,7 +64,7 @@ def _files_of_module(name: str, search: list[str]) -> list[Path]:
     if spec is None:
         return []
     if spec.submodule_search_locations:
-        return [path for folder in spec.submodule_search_locations for path in _sources_under(Path(folder))]
+        return [path for folder in spec.submodule_search_locations for path in sources_under(Path(folder))]
     return [Path(spec.origin)] if spec.origin else []
 
 
@@ -92,8 +80,8 @@ def _with_dependencies(roots: list[Path]) -> list[Path]:
         if path in found:
             continue
         found.add(path)
-        text = _read(path) if path.suffix != ".so" else b""
-        waiting += _named_files(text, path.parent)
+        text = read(path) if path.suffix != ".so" else b""
+        waiting += named_files(text, path.parent)
         for name in _imports(text) if path.suffix == ".py" else []:
             if name != "opbench" and (name, path.parent) not in modules:
                 modules.add((name, path.parent))
@@ -111,15 +99,3 @@ def _imports(text: bytes) -> Iterator[str]:
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0]
-
-
-def _named_files(text: bytes, folder: Path) -> list[Path]:
-    names = {os.fsdecode(name) for name in re.findall(rb"""["']([\w./ -]{3,200})["']""", text)}
-    sources = [name for name in names if name.endswith(_SOURCE_SUFFIXES)]
-    # `HERE / "csrc" / "kernel.cu"` names a file one folder down.
-    return [
-        path
-        for name in sources
-        for path in (folder / name, *folder.glob(f"*/{Path(name).name}"))
-        if path.is_file()
-    ]

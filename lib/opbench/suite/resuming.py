@@ -17,9 +17,9 @@ _HOW_IT_RUNS = ("slurm", "workers")  # no row depends on these: a lost job may b
 
 
 def find_run(path: Path) -> Path:
-    """`path`, or the newest run in it. A run that was killed never became `latest`."""
+    """`path`, or its newest run but for those of `pr`. A run that was killed never became `latest`."""
     runs = [] if (path / "run.json").exists() else writing.runs_in(path)
-    return runs[-1] if runs else path
+    return next((run for run in reversed(runs) if not (run / "comparison.json").exists()), path)
 
 
 def unchanged_suite(run: Run, given: str | None) -> Suite:

@@ -17,7 +17,7 @@ _REFUSALS = (RuntimeError, AssertionError, ValueError)
 
 def _with_gradients(trial: Trial, judge: Judge) -> Judge:
     if not trial.has_backward:
-        raise Declined("it is declared forward-only")
+        raise Declined("it is declared forward-only, or gradients were left out")
     if judge.oracle.no_gradients:
         raise OutsideDomain(judge.oracle.no_gradients)
     return judge

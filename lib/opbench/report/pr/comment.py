@@ -42,6 +42,7 @@ def verdict(outcome: Outcome) -> str:
         (len(outcome.of_kind(NEW_FAILURE)), "new failure", "new failures"),
         (len(outcome.regressions), f"regression past {threshold}", f"regressions past {threshold}"),
         (len(outcome.of_kind(VANISHED)), "op or backend vanished", "ops or backends vanished"),
+        (len(_never_ran(outcome)), "new backend never ran", "new backends never ran"),
         (slower, f"row slower within {threshold}", f"rows slower within {threshold}"),
         (sum(change.verdict == "faster" for change in outcome.changes), "row faster", "rows faster"),
         (len(_inconclusive(outcome)), "row inconclusive", "rows inconclusive"),
@@ -103,7 +104,7 @@ class _Comment:
                 "Unchanged", [change for change in outcome.changes if change.verdict == "same"]
             ),
             self._findings("Failing at the base too", OLD_FAILURE),
-            self._findings("New, so checked and timed alone", ADDED),
+            self._findings("New, so with no base to compare with", ADDED),
             self._head_only(),
             self._unmeasured(),
             self._method(),
@@ -173,7 +174,11 @@ class _Comment:
 
 
 def _about(finding: Finding) -> str:
-    reason = _cut(finding.reason.partition("\n")[0].removesuffix(" The log ends:"), 300)
+    first, *rest = finding.reason.split("\n")
+    first = first.removesuffix(" The log ends:")
+    if first.endswith(":"):  # a compiler's message follows
+        first += next((f" {line}" for line in rest if "error" in line), "")
+    reason = _cut(first, 300)
     if not finding.rows:
         return reason
     if finding.kind in (NEW_FAILURE, OLD_FAILURE):
@@ -181,6 +186,11 @@ def _about(finding: Finding) -> str:
             f"{_cut(finding.status)} in {_rows(finding.rows)}, first at {_cut(finding.case, 160)}: {reason}"
         )
     return f"{_rows(finding.rows)}, {reason}"
+
+
+def _never_ran(outcome: Outcome) -> set[str]:
+    ran = {finding.subject for finding in outcome.findings if finding.kind in (PASSED, NEW_FAILURE)}
+    return {finding.subject for finding in outcome.of_kind(ADDED) if finding.backend} - ran
 
 
 def _inconclusive(outcome: Outcome) -> list[Change]:

@@ -31,17 +31,17 @@ def check_both(
         for check in planned
         if not check.left_out and (check.backend in failing or rows[_key(check)]["status"] == "skipped")
     ]
-    at_base = _check_base(base, doubtful, replace(options, artifacts=scratch)) if base else {}
+    at_base = _check_base(head, base, doubtful, replace(options, artifacts=scratch)) if base else {}
     return [(row, at_base.get(key)) for key, row in rows.items()]
 
 
 def _check_base(
-    base: Target, checks: list[PlannedCheck], options: CheckOptions
+    head: Target, base: Target, checks: list[PlannedCheck], options: CheckOptions
 ) -> dict[tuple[str, ...], Row]:
     twins = {
         _key(check): replace(check, case=case)
         for check in checks
-        if check.backend in base.backends and (case := case_at_base(check.case, base))
+        if check.backend in base.backends and (case := case_at_base(check.case, head, base))
     }
     distinct = list({_key(twin): twin for twin in twins.values()}.values())
     rows = {}

@@ -1,4 +1,4 @@
-"""Ask git for the base revision and its files. Nothing here writes to the repository or uses the network."""
+"""Ask git for the base revision and its files. Nothing here writes to the repository."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ from opbench.harness.errors import UsageError
 
 _SUBMODULE = "160000"
 _SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
+_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard")
 _READ_ONLY = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
 
 
@@ -126,9 +127,10 @@ def lend_generated_files(repository: Path, destination: Path) -> list[str]:
 
     With the working tree's libraries, the base would run the very kernels that it is to be compared with.
     """
-    listing = git(repository, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    listing = git(repository, *_IGNORED, "--directory")
     ignored = [name for name in listing.split("\0") if (destination / name).parent.is_dir()]
     for name in ignored:
         if name.endswith(".py") and (repository / name).is_file() and not os.path.lexists(destination / name):
             shutil.copyfile(repository / name, destination / name)
-    return [name for name in ignored if name.endswith(".so") and not (destination / name).exists()]
+    built = git(repository, *_IGNORED, "--", "*.so", ":(exclude)*/site-packages/*").split("\0")
+    return [name for name in built if name and not (destination / name).exists()]

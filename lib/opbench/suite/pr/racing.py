@@ -12,7 +12,7 @@ from opbench.report.pr.outcome import Change
 from opbench.store.journal import Row, key_of
 from opbench.suite.pr.sides import case_at_base
 from opbench.timing import TIMING_KEY, PlannedTiming, TimingOptions, confirmation, rows
-from opbench.timing.duel import BASE, HEAD, SIDES, Match, Result, run_duels
+from opbench.timing.duel import BASE, HEAD, Match, Result, run_duels
 
 _CONFIRMING_SHARE = 0.5  # of a row's first budget: more pairs are worth more than longer ones
 
@@ -50,7 +50,7 @@ class Races:
         own = []
         for item in timing.plan_timings(head, options):
             skip = item.skip or ("it failed validation" if item.backend in barred else "")
-            own.append(self.series.setdefault(_key(item), Series(_match(item, base), skip)))
+            own.append(self.series.setdefault(_key(item), Series(_match(item, head, base), skip)))
         if not (wanted := [series for series in own if not series.skip]):
             return
         # As in `bench`, a case's budget is shared by its backends.
@@ -91,16 +91,13 @@ class Races:
         return confirmation.judge([r.ratio for r in series.results if r.ratio], compared, self.threshold)
 
     def _change(self, series: Series, judgement: confirmation.Judgement) -> Change:
-        before, after = (
-            statistics.geometric_mean(result.rows[side]["median_us"] for result in series.results)
-            for side in SIDES
-        )
+        before = statistics.geometric_mean(result.rows[BASE]["median_us"] for result in series.results)
         flags = {flag for r in series.results for row in r.rows.values() for flag in row["flags"].split()}
         return Change(
             **series.match[HEAD].key(),
             verdict=judgement.verdict,
             base_us=before,
-            head_us=after,
+            head_us=before * judgement.ratio.value,  # its own median would hold the drift that pairs cancel
             ratio=judgement.ratio.value,
             low=judgement.ratio.low,
             high=judgement.ratio.high,
@@ -109,9 +106,9 @@ class Races:
         )
 
 
-def _match(item: PlannedTiming, base: Target | None) -> Match:
+def _match(item: PlannedTiming, head: Target, base: Target | None) -> Match:
     backend = base and base.backends.get(item.backend)
-    case = base and case_at_base(item.case, base)
+    case = base and case_at_base(item.case, head, base)
     if not (backend and case) or (backend.devices and case.device.partition(":")[0] not in backend.devices):
         return {HEAD: item}
     return {BASE: replace(item, case=case), HEAD: item}

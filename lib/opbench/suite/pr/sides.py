@@ -126,8 +126,12 @@ def _what_is_left(
     return Sides(suite, at_base, [], broken)
 
 
-def case_at_base(case: Case, base: Target) -> Case | None:
-    """The same case in the base's terms, without new dimensions and variants. None if it has none."""
+def case_at_base(case: Case, head: Target, base: Target) -> Case | None:
+    """The same case in the base's terms, or None. A new dimension or variant must be at its default."""
+    given = {**case.shape, **case.variant}
+    defaults = {**head.dimensions, **{name: labels[0] for name, labels in head.variants.items()}}
+    if any(given[name] != defaults[name] for name in given.keys() - {*base.dimensions, *base.variants}):
+        return None
     shape = {name: case.shape.get(name, default) for name, default in base.dimensions.items()}
     variant = {name: case.variant.get(name, labels[0]) for name, labels in base.variants.items()}
     if any(label not in base.variants[name] for name, label in variant.items()):
