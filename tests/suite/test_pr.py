@@ -133,7 +133,7 @@ def test_what_the_base_cannot_excuse_or_be_compared_with(project):
     slow_variant = {"variant": ", slow=False", "factory": "return torch.randn(n, dtype=dtype), 0.002 * slow"}
     project.op(
         backend.format("1 / 0")
-        + "double.register_lazy('unbuilt', lambda: opbench.jit.CppKernel('void f() { 1 }', 'f', '').build())\n"
+        + "double.register_lazy('unbuilt', lambda: opbench.jit.CppKernel('void f(){1}', 'f', '').build())\n"
         + "double.register_lazy('absent', lambda: __import__('no_such_package'))\n"
         + MORE.format(**slow_variant, dtypes="torch.float32", variants={"slow": [False, True]})
         + lost.format(**first | {"factory": "raise ValueError('no')"})

@@ -55,7 +55,7 @@ class Past:
         }
 
     def events(self) -> pd.DataFrame:
-        """The largest of each backend's steps that may have come together, up and down apart. Newest first."""
+        """The largest of a backend's steps that may have come together, up and down apart; newest first."""
         groups: dict[tuple[str, str, bool], list[dict[str, Any]]] = {}
         for step in sorted(self.timeline.steps.to_dict("records"), key=lambda s: -abs(np.log(s["ratio"]))):
             known = groups.setdefault((step["op"], step["backend"], step["ratio"] > 1), [])

@@ -21,7 +21,7 @@ THRESHOLD = 0.05
 PAST_RUNS = 30
 ASSUMED_NOISE = 0.03  # of one run's median, at the least, until earlier runs show better
 
-_LEAST_NOISE = 0.005
+_LEAST_NOISE, _MOST_ASSUMED_NOISE = 0.005, 0.15
 _SLOWEST_MACHINE = 2.0  # a larger move of all backends is the code's, unless earlier runs had one
 _FEWEST_MOVES = 4  # with fewer, one real change would pass for a row's noise
 _FEWEST_REFERENCES = 12
@@ -131,7 +131,8 @@ def _spread_of_backends(moves: Matrix, rows: pd.DataFrame) -> float:
     groups = rows.groupby("backend").indices
     spreads = {name: float(robust.spread(moves[:, columns].ravel())) for name, columns in groups.items()}
     middle = sorted(spreads.values())[(len(spreads) - 1) // 2] if len(spreads) > 1 else 0.0
-    return min(middle, 2 * spreads.get(REFERENCE, math.inf))  # all the others may share what has changed
+    # They may all share what has changed.
+    return min(middle, 2 * spreads.get(REFERENCE, math.inf), _MOST_ASSUMED_NOISE * math.sqrt(2))
 
 
 def _spikes(moves: Matrix) -> Matrix:

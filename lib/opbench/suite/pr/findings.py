@@ -62,7 +62,7 @@ def _of_check(
     if head["status"] == "ok":
         return _finding(PASSED, head)
     if head["status"] in FAILURES:
-        # Only a failure of the same kind excuses. After a crash or a hang, the base's later probes are skipped.
+        # Only a failure of the same kind excuses. After a crash or a hang, later probes are skipped.
         excused = base and base["status"] != "ok" and (*_family(head), head["status"]) in failing_at_base
         return _finding(OLD_FAILURE if excused else NEW_FAILURE, head)
     if base and base["status"] == "ok":
