@@ -9,6 +9,7 @@ from opbench.dispatch.order import always, defaults, merge, use
 from opbench.dispatch.registration import Options
 from opbench.dispatch.registry import deregister, get, register, registered
 from opbench.dispatch.runners import Descriptor, LazyRunner
+from opbench.dispatch.signatures import with_signature
 
 __all__ = [
     "Descriptor",
@@ -40,7 +41,7 @@ def single_op(
     """
     executor = Executor(name, version=version)
     if not isinstance(target, OpsProxy):
-        target = op(replaces=target)(target)
+        target = op(replaces=target)(with_signature(target, kernel))
         executor.operators[target.name] = target
     executor.implement(target, **options)(kernel)
     defaults.add(register(executor))

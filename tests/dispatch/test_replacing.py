@@ -3,6 +3,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import opbench
 from opbench import executors, ops
@@ -80,3 +81,28 @@ def test_what_cannot_be_replaced_is_refused():
         opbench.replacing(opbench.op(replaces=abs)(lambda x: x))
     with pytest.raises(TypeError, match="replaces takes torch functions"):
         opbench.op(replaces="relu")
+
+
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="needs a newer torch")
+@pytest.mark.parametrize(
+    "differentiate", [lambda loss, x: (loss.backward(), x.grad)[1:], torch.autograd.grad]
+)
+def test_a_checkpoint_runs_its_forward_again_on_the_op(calls, differentiate):
+    norm, x = torch.nn.RMSNorm(8), X.clone().requires_grad_()
+    with opbench.replacing(ops.rmsnorm):
+        found = differentiate(checkpoint(norm, x, use_reentrant=False).sin().sum(), x)
+    assert len(calls) == 2
+    torch.testing.assert_close(found, torch.autograd.grad(norm(x).sin().sum(), x))
+
+
+def test_a_single_op_takes_a_builtins_keywords():
+    def kernel(x, approximate="none"):
+        return x + 1
+
+    executor = executors.single_op(
+        "plus", F.gelu, kernel, checker=lambda x, approximate: approximate == "none"
+    )
+    with opbench.replacing(*executor.ops):
+        exact, declined = torch.nn.GELU()(X), torch.nn.GELU("tanh")(X)
+    assert torch.equal(exact, X + 1)
+    assert torch.equal(declined, F.gelu(X, approximate="tanh"))

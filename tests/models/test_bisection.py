@@ -1,9 +1,12 @@
 """A fault in one of many substitutions is found, and named, in few runs."""
 
+from dataclasses import make_dataclass
+
 import pytest
 import torch
 from torch import nn, randn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import opbench
 from opbench import executors, ops
@@ -135,3 +138,39 @@ def test_nothing_to_search_is_an_error():
         opbench.bisect(lambda: 1 / 0)
     with pytest.raises(ValueError, match="tolerance"):
         opbench.bisect(torch.sin, randn(3), tolerance=-1)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda out: out.index_fill(-1, torch.tensor(0), -1e9),
+        lambda out: out.index_fill(-1, torch.tensor(0), torch.finfo().min),
+        lambda out: (make_dataclass("Output", ["logits"])(out), 3),
+    ],
+)
+def test_a_mask_or_a_dataclass_does_not_hide_a_fault(plant, wrap):
+    model = nn.Sequential(*(Layer(calls_the_op) for _ in range(4)))
+    plant(model[2].weight)
+    assert opbench.bisect(lambda x: wrap(model(x)), randn(3, WIDTH)).index == 2
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_blames_nobody():
+    torch.manual_seed(0)
+    norm, keys = Layer(calls_the_op), nn.Linear(WIDTH, WIDTH)
+
+    def gradients(x):
+        x = norm(x)
+        loss = F.scaled_dot_product_attention(x, keys(x), x).square().mean()
+        return torch.autograd.grad(loss, [norm.weight, keys.weight, keys.bias])
+
+    assert opbench.bisect(gradients, randn(2, 7, WIDTH)).culprit is None
+
+
+def test_checkpointing_is_refused_and_nobody_is_blamed(plant):
+    model = nn.Sequential(*(Layer(calls_the_op) for _ in range(4)))
+    plant(model[2].weight)
+    with pytest.raises(RuntimeError, match="checkpointing off"):
+        opbench.bisect(
+            lambda x: torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sin().sum(), x),
+            randn(3, WIDTH, requires_grad=True),
+        )

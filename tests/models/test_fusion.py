@@ -326,3 +326,13 @@ def test_a_leaf_module_decomposes_into_its_forward_unless_it_has_hooks():
     rewritten = executor.rewrite(fx.GraphModule(model, Leaves().trace(model)), [x])
     assert [(each.ops, each.in_place_of) for each in executor.rewrites] == [(("rmsnorm",), "HandWrittenNorm")]
     torch.testing.assert_close(rewritten(x), model(x), **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"mode": "reduce-overhead"}, {"options": {"epilogue_fusion": False}}])
+def test_inductor_gets_the_callers_options(options):
+    def gated(a, b):
+        return F.silu(a) * b + 1
+
+    compiled = torch.compile(gated, backend=opbench.FusionExecutor(then="inductor"), **options)
+    torch.testing.assert_close(compiled(a := randn(3, WIDTH), b := randn(3, WIDTH)), gated(a, b))

@@ -205,3 +205,15 @@ def test_a_real_run_tunes_a_training_job(project):
         [sys.executable, "-c", script], cwd=project.folder, env=env, capture_output=True, text=True
     )
     assert (done.stdout, done.stderr) == ("[0.0005]\n", "")
+
+
+def test_a_backend_that_compiles_each_shape_gets_only_a_buckets_first_shapes(double, table):
+    double.backends[FAST].compiles_per_shape = True
+    opbench.load_tuning(table)
+    assert [double.explain(torch.ones(rows, 8)).tuned for rows in (8, 7, 6, 5, 8)] == [
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Adapter = Callable[..., tuple[Any, ...] | None]
 Replacements = Mapping[Callable[..., Any], Adapter | None]
 
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
 
 def replacements(given: Any) -> Replacements:
     """From a function, a list of them, or a mapping of each to its adapter."""
@@ -80,6 +82,9 @@ class _Replacing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _BACKWARD_PASSES and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # a checkpoint runs its forward again in there, and must take the same path
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         for takeover in self.takeovers.get(func, ()):
             if (adapted := takeover.arguments(args, kwargs)) is not None:
                 return substitute(takeover.proxy, adapted, {}, lambda: func(*args, **kwargs), takeover.name)

@@ -1,5 +1,6 @@
 """Check that a backend's functions can take every call that the reference takes."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from inspect import Parameter, Signature
@@ -16,6 +17,26 @@ def signature_of(function: Callable[..., Any]) -> Signature | None:
     except (TypeError, ValueError):
         return None
     return Signature([parameter.replace(annotation=Parameter.empty) for parameter in parameters])
+
+
+def with_signature(function: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
+    """A builtin that does not tell its signature gets that of `like`, and optional arguments by name."""
+    signature = signature_of(like)
+    if (
+        signature_of(function)
+        or not signature
+        or any(p.kind in _VARIADIC for p in signature.parameters.values())
+    ):
+        return function
+
+    @functools.wraps(function)
+    def described(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        required = [name for name in given if signature.parameters[name].default is Parameter.empty]
+        return function(*[given.pop(name) for name in required], **given)
+
+    vars(described)["__signature__"] = signature
+    return described
 
 
 def conform(function: Callable[..., Any], reference: Signature | None, what: str) -> Callable[..., Any]:

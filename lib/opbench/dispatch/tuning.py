@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from opbench.dispatch.proxy import OpsProxy
 
 VARIABLE = "OPBENCH_TUNING"
+COMPILED_SHAPES = 2
 
 
 class TuningWarning(RuntimeWarning):
@@ -36,6 +37,7 @@ class _Table:
         self.path = path
         self.by_op: dict[str, dict[tuple[str, str, str], Entry]] = {}
         self._said: set[str] = set()
+        self._compiled: dict[int, set[Any]] = {}
         entries = read_entries(path) if path else []
         present = _hardware_here({entry.device for entry in entries})
         for entry in entries:
@@ -43,6 +45,15 @@ class _Table:
                 self.by_op.setdefault(entry.op, {})[entry.hardware, entry.direction, entry.bucket] = entry
             else:
                 self.notice(f"the entries for {entry.hardware} are ignored: this machine has none")
+
+    def admits(self, entry: Entry, tensors: list[Tensor]) -> bool:
+        """Only a bucket's first few shapes: a job of varying lengths would otherwise compile without end."""
+        layout = tuple((t.shape, t.stride() if t.layout is torch.strided else None) for t in tensors)
+        with _lock:
+            seen = self._compiled.setdefault(id(entry), set())
+            if len(seen) < COMPILED_SHAPES:
+                seen.add(layout)
+            return layout in seen
 
     def notice(self, text: str) -> None:
         with _lock:
@@ -89,6 +100,12 @@ def entry_for(proxy: "OpsProxy", args: tuple[Any, ...], kwargs: Mapping[str, Any
     entry = entries.get((device_name(str(tensors[0].device)), direction, bucket_of(proxy, args, kwargs)))
     if entry and (problem := _why_stale(proxy, entry)):
         table.notice(f"entries for {proxy.name} are ignored: {problem}; run opbench tune on a new run")
+        return None
+    if (
+        entry
+        and proxy.backends[str(entry.descriptor)].compiles_per_shape
+        and not table.admits(entry, tensors)
+    ):
         return None
     return entry
 

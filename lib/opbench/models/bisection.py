@@ -1,16 +1,17 @@
 """`opbench.bisect`: search on fuel for the first substitution that makes a model's output wrong."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointError
 
 from opbench.dispatch import substitutions
 from opbench.dispatch.substitutions import Substitution
+from opbench.models.outputs import Values, compare, values_of
 
 # Sound kernels round differently, and a deep model adds that up. By the narrowest dtype that was used.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -46,6 +47,7 @@ class Bisection:
 class _Run:
     made: list[Substitution]
     output: Any = None
+    values: Values = field(default_factory=dict)
     error: Exception | None = None
 
 
@@ -73,14 +75,14 @@ def bisect(
     if baseline.error:
         baseline.error.add_note("This is the run with no substitution, so there is nothing to compare with.")
         raise baseline.error
-    if is_wrong is None and not any(map(_is_numeric, pytree.tree_leaves(baseline.output))):
+    if is_wrong is None and not baseline.values:
         raise ValueError("the model returns no tensor or number to compare; return one, or give is_wrong")
     full = _run(model, args, None)
     if not full.made:
         raise ValueError(
             "the model made no substitution: it calls no op, or every call went to the reference"
         ) from full.error
-    limit = _default_tolerance(baseline.output, full.made) if tolerance is None else tolerance
+    limit = _default_tolerance(baseline.values, full.made) if tolerance is None else tolerance
 
     def judge(run: _Run) -> tuple[bool, str]:
         if run.error:
@@ -88,7 +90,7 @@ def bisect(
         if is_wrong is not None:
             wrong = bool(is_wrong(run.output, baseline.output))
             return wrong, f"is_wrong gives {wrong}"
-        return _compare(run.output, baseline.output, limit)
+        return compare(run.values, baseline.values, limit)
 
     wrong, reason = judge(full)
     if not wrong:
@@ -115,43 +117,14 @@ def _run(model: Callable[..., Any], args: tuple[Any, ...], fuel: int | None) -> 
         try:
             # A copy, since the next run may write to the same buffer or gradient.
             output = pytree.tree_map_only(Tensor, lambda t: t.detach().clone(), model(*given))
+        except CheckpointError as error:  # its second forward would find the fuel spent
+            raise RuntimeError("switch activation checkpointing off while you bisect") from error
         except Exception as error:
             return _Run(tank.made, error=error)
-    return _Run(tank.made, output)
+    return _Run(tank.made, output, values_of(output))
 
 
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, (Tensor, int, float))
-
-
-def _default_tolerance(output: Any, made: Sequence[Substitution]) -> float:
-    dtypes = {leaf.dtype for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)}
+def _default_tolerance(values: Values, made: Sequence[Substitution]) -> float:
+    dtypes = {value.dtype for value in values.values()}
     dtypes |= {dtype for substitution in made for dtype in substitution.dtypes}
     return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
-
-
-def _compare(output: Any, expected: Any, limit: float) -> tuple[bool, str]:
-    """Leaves that are neither tensors nor numbers, such as a cache object, are passed over."""
-    found, wanted = ([v for v in pytree.tree_leaves(each) if _is_numeric(v)] for each in (output, expected))
-    if len(found) != len(wanted):
-        return True, f"the model returns {len(found)} values, not {len(wanted)}"
-    error = max(map(_relative_error, found, wanted))
-    return error > limit, f"the output's relative error is {error:.2g}, against a tolerance of {limit:.2g}"
-
-
-def _relative_error(found: Any, wanted: Any) -> float:
-    """The larger of the RMS error over the RMS, and the largest error over the largest value."""
-    found, wanted = torch.as_tensor(found), torch.as_tensor(wanted)
-    if found.shape != wanted.shape or found.dtype != wanted.dtype:
-        return math.inf
-    if not (wanted.is_floating_point() or wanted.is_complex()):
-        return 0.0 if torch.equal(found, wanted) else math.inf
-    wide = torch.complex128 if wanted.is_complex() else torch.float64
-    found, wanted = found.to_dense().to(wide), wanted.to_dense().to(wide)
-    finite = wanted.isfinite()
-    if not torch.equal(found.isfinite(), finite):
-        return math.inf
-    wanted = wanted[finite]
-    if not (difference := found[finite] - wanted).any():
-        return 0.0
-    return float(max(difference.norm() / wanted.norm(), difference.abs().max() / wanted.abs().max()))

@@ -86,6 +86,9 @@ class FusionExecutor(Executor):
 
     def __call__(self, module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
         self._rewrite_all(module, example_inputs)
+        if options and self._then is torch._dynamo.lookup_backend("inductor"):  # it takes these as its config
+            inductor = torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), None)
+            return inductor(module, list(example_inputs))
         return self._then(module, list(example_inputs), **options) if self._then else module.forward
 
     def rewrite(self, module: fx.GraphModule, example_inputs: Sequence[Any] | None = None) -> fx.GraphModule:
