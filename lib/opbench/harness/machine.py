@@ -12,19 +12,13 @@ from typing import Any
 import torch
 
 import opbench
+from opbench.dispatch.devices import device_name, proc_field
 from opbench.harness.errors import UsageError
 from opbench.jit import BuildError, host_compiler
 
 _PACKAGES = ("triton", "numpy", "cuda-bindings", "nvidia-cuda-nvrtc", "external_accel", "papermill")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def device_name(device: str) -> str:
-    """The product name of "cpu" or of a CUDA device."""
-    if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device)
-    return _proc_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
 
 
 def cpu_count() -> int:
@@ -78,7 +72,7 @@ def free_memory(device: str) -> int:
     """Bytes that new tensors on this device may take."""
     if device.startswith("cuda"):
         return torch.cuda.mem_get_info(device)[0]
-    available = _proc_field("/proc/meminfo", "MemAvailable")
+    available = proc_field("/proc/meminfo", "MemAvailable")
     limit = min(_total_memory(), _memory_setting() or _total_memory())
     return min(limit, int(available.split()[0]) * 1024) if available else limit
 
@@ -111,12 +105,3 @@ def _total_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
     return min(limits)
-
-
-def _proc_field(path: str, name: str) -> str | None:
-    with contextlib.suppress(OSError), Path(path).open() as file:
-        for line in file:
-            key, _, value = line.partition(":")
-            if key.strip() == name:
-                return value.strip()
-    return None
