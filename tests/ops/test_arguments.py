@@ -153,9 +153,16 @@ def test_transforms_and_tracers_see_the_reference(op, transform):
 @every_op
 def test_a_result_can_be_changed_in_place_and_a_changed_input_is_noticed(op):
     x, *rest = inputs(op)
-    first_result(op, "cpp", x.requires_grad_(), *rest).mul_(2).sum().backward()
-    result = first_result(op, "cpp", x, *rest)
-    rest[1 if op is ops.rope else 0].mul_(2)
+
+    def run():
+        if op is ops.add_rmsnorm:  # its first result is the sum, whose gradient needs no input
+            return op.call_with_backend("cpp", x, *rest)[1]
+        return first_result(op, "cpp", x, *rest)
+
+    x.requires_grad_()
+    run().mul_(2).sum().backward()
+    result = run()
+    rest[1 if op in (ops.rope, ops.add_rmsnorm) else 0].mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
 

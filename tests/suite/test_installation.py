@@ -16,7 +16,7 @@ OPTIONAL += ["papermill", "pydantic", "IPython", "nbformat"]
 
 
 def gpu_report(project, *settings, **env):
-    command = ["make", "gpu-report", f"PYTHON={sys.executable}", f"OUT={project.results}", *settings]
+    command = ["make", "gpu-report", f"PYTHON={sys.executable}", f"OUT={project.results}", "ARGS=", *settings]
     return subprocess.run(command, cwd=ROOT, env=project.env | env, capture_output=True, text=True)
 
 

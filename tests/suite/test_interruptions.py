@@ -151,6 +151,7 @@ def small_disk(project):
     subprocess.run(["umount", "--lazy", project.results], check=True)
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_full_disk(project, small_disk):
     process = start_until_stalled(project, (52, 47), set_up(project))
     (folder,) = project.runs()

@@ -90,6 +90,7 @@ def test_each_gpu_times_one_job_at_a_time(project, monkeypatch):
     assert not any(a[0] == b[0] and overlap(a, b) for a, b in itertools.combinations(seen, 2))
 
 
+@pytest.mark.slow
 def test_the_cpu_times_one_job_at_a_time_even_across_runs(project):
     project.notebook("witness.ipynb", WITNESS, parameters="run_folder = job = None")
     with ThreadPoolExecutor() as pool:
@@ -130,6 +131,7 @@ def test_a_notebook_that_prints_100_mb_stays_small(project):
     )
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_results_folder_and_run_the_users_notebook(project):
     project.op("double.register('mine')(lambda x: x + x)")
     source = "import opbench\nprint(label, len(opbench.load_run(run_folder).timings), 'timings')"

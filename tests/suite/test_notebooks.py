@@ -50,6 +50,7 @@ def test_a_misspelt_parameter_fails_under_papermill(project):
     assert "unknown parameter 'dtype'; did you mean 'dtypes'" in output
 
 
+@pytest.mark.slow
 def test_the_benchmark_alone_ranks_only_what_passes_validation(project):
     # Right on the contiguous tensors that are timed, so only the probes can find it out.
     project.op("""

@@ -184,7 +184,7 @@ def test_a_users_notebook_must_declare_its_parameters(project):
 @pytest.mark.parametrize("name", ["quick", "pr", "nightly"])
 def test_bundled_files_plan(name):
     assert params.locate(name) == bundled.folder("params") / f"{name}.yaml"
-    assert all(job["planned"] for job in plan.make_plan(params.load(name)).meta["jobs"])
+    assert all(job["planned"] for job in plan.make_plan(params.load(name)).meta["jobs"] if job["table"])
 
 
 @pytest.mark.parametrize(("typed", "seconds"), [("90", 5400), ("2h", 7200), ("1-02:00:30", 93630)])

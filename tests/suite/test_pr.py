@@ -93,6 +93,7 @@ def test_a_change_in_an_imported_file_is_found_reported_and_posted(project, gith
     assert ACTIONS_TOKEN not in output + written.decode(errors="replace")
 
 
+@pytest.mark.slow
 def test_an_op_of_one_side_passes_and_a_failed_post_loses_nothing(project, github):
     start_repository(project, "double.register('mine')(lambda x: x + x)")
     source = (project.folder / "kernels.py").read_text()

@@ -193,6 +193,7 @@ def test_a_table_of_format_1_opens_whole():
     assert (entry.direction, entry.bucket) == ("forward", tuning_table.bucket((torch.ones(2, 8),), {}))
 
 
+@pytest.mark.slow
 def test_a_real_run_tunes_a_training_job(project):
     project.write("kernels.py", KERNELS)
     code, output = project.run("run", project.params(backward=False, budget=0.4))

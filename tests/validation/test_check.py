@@ -296,7 +296,7 @@ def test_a_shape_that_would_time_out_is_skipped_unless_it_was_asked_for(check, m
     def by_columns(x):
         return torch.stack([column * column for column in x.unbind(1)], 1)
 
-    monkeypatch.setattr(budget, "TIME_SHARE", 1e-9)
+    monkeypatch.setattr(budget.Budget, "_seconds", 1e-9)
     options = {"backends": "candidate", "isolate": False}
     report = check(square, by_columns, only=["base", "shape.long"], **options)
     assert report.ok
