@@ -6,6 +6,12 @@ probes: quick
 budget: 0.3
 compile_shapes: 3
 
+# The usual form of each op. The nightly run checks every variant.
+variants:
+  rmsnorm: {float32_weight: false}
+  silu_and_mul: {packed: false}
+  rope: {interleave: false, partial_rotary: false}
+
 shapes:
   rmsnorm: {rows: [1, 256, 4k], cols: 2048}
   silu_and_mul: {rows: [1, 256, 4k], cols: 11008}

@@ -111,6 +111,7 @@ def _carry_out(run: Run, engine: Engine) -> Ending:
         try:
             for tables in PHASES:
                 if jobs := [job for table in tables for job in todo if job["table"] == table]:
+                    jobs.sort(key=lambda job: -job["planned"])  # so that no long job starts last
                     engine.run(run.path, run.meta, jobs, progress)
         except Interrupted as interruption:
             stopped_by = interruption.number

@@ -181,8 +181,12 @@ template <class Term> OPBENCH_INLINE float sum_vectors(int64_t size, Term term) 
 // e^x to about one ulp. Overflows to infinity and keeps NaN. Results below 2^-125 stay there instead
 // of going subnormal, which would cost a hundred cycles a vector.
 OPBENCH_INLINE Floats exp(Floats x) {
+#if defined(OPBENCH_AVX2)
+  x = _mm256_max_ps(splat(-86.5f), _mm256_min_ps(splat(89.0f), x));  // with a NaN, these give the second
+#else
   x = x > 89.0f ? splat(89.0f) : x;
   x = x < -86.5f ? splat(-86.5f) : x;
+#endif
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer; ln 2 is split so that n * high is exact.
   Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
