@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
@@ -22,6 +23,10 @@ NOTEBOOK_OUTPUT_LIMIT = 50_000_000  # characters of all outputs, images included
 LOG_LIMIT = 4000
 _START_SECONDS = 300  # a cold network file system is slow
 _SOCKET_FOLDER_LIMIT = 60  # a Unix socket's whole path must fit in 107 bytes
+# Made absolute now: a notebook runs in another folder.
+_PYTHON_PATH = [
+    str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+]
 
 
 class _ThisPython(KernelSpecManager):
@@ -72,6 +77,7 @@ class _Engine(Engine):
                 nb_man, km=manager, timeout=kwargs["cell_timeout"], startup_timeout=_START_SECONDS
             )
             environment = os.environ | {"IPYTHONDIR": folder, "MPLBACKEND": "inline"}
+            environment |= {"PYTHONPATH": os.pathsep.join(_PYTHON_PATH)} if _PYTHON_PATH else {}
             client.start_new_kernel(env=environment, stdout=log, stderr=log)
             process = manager.provisioner.process  # type: ignore[union-attr]
             with tether.on_death(tether.kill_group(process.pid), ["rm", "-rf", folder]):
