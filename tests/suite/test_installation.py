@@ -21,7 +21,8 @@ def gpu_report(project, *settings, **env):
 
 
 def test_the_gpu_report_refuses_without_a_gpu(project):
-    done = gpu_report(project, CUDA_VISIBLE_DEVICES="")
+    project.write("sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}))")
+    done = gpu_report(project, CUDA_VISIBLE_DEVICES="", PYTHONPATH=str(project.folder))
     assert done.returncode != 0
     assert "No CUDA device" in done.stderr
     assert not project.results.exists()

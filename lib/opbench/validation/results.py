@@ -1,5 +1,7 @@
 """The result of a check, as text, as HTML and as figures."""
 
+from __future__ import annotations
+
 import base64
 import html
 import io
@@ -10,20 +12,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch
 
 from opbench.dispatch import REFERENCE
 from opbench.harness.cases import FAILURES
 from opbench.validation.plan import CHECK_COLUMNS
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may lack
+    import pandas as pd
     from matplotlib.figure import Figure
 
 SHOWN_FAILURES = 6
 
 
 def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
+    import pandas as pd
+
     return pd.DataFrame(list(rows), columns=list(CHECK_COLUMNS)).astype({"margin": float})
 
 
@@ -72,6 +76,8 @@ class CheckReport:
                     "note": _about_skips(skipped, nothing_ran=len(skipped) == len(rows)),
                 }
             )
+        import pandas as pd
+
         return pd.DataFrame(summary)
 
     def summary(self) -> str:
@@ -81,13 +87,13 @@ class CheckReport:
         parts = [self._headline(), *self._failure_texts(), table, *self._notes()]
         return "\n\n".join("\n".join(line.rstrip() for line in part.splitlines()) for part in parts)
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The backend-by-probe matrix."""
         from opbench.plots import checks
 
         return checks.matrix(self.frame)
 
-    def heat_maps(self, limit: int = 4) -> "list[Figure]":
+    def heat_maps(self, limit: int = 4) -> list[Figure]:
         """Where the wrong elements lie, for the first few distinct failures whose tensors were saved."""
         from opbench.plots import checks
 
@@ -190,7 +196,7 @@ def _failure_text(rows: pd.DataFrame) -> str:
     return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
 
 
-def _image(figure: "Figure") -> str:
+def _image(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=90)
     data = base64.b64encode(buffer.getvalue()).decode()
