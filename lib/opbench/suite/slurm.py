@@ -97,8 +97,10 @@ class SlurmEngine:
         """Submitted jobs, cancelled if this block or this process ends early."""
         executor = self.submitit.SlurmExecutor(folder=self.logs, max_num_timeout=0)
         executor.update_parameters(job_name=f"opbench-{name}", **self._resources(exclusive))
+        cluster = {name: value for name, value in os.environ.items() if name.startswith("SLURM_CONF")}
         try:
             with self.submitit.helpers.clean_env():  # a driver inside an allocation must not pass that on
+                os.environ.update(cluster)  # it clears these too, and sbatch finds its controller by them
                 array = executor.map_array(function, arguments)
         except self.submitit.core.utils.FailedJobError as error:
             raise UsageError(shorten(f"sbatch refused the job: {str(error).strip()}")) from None
