@@ -21,20 +21,22 @@ def status(*targets: Any) -> "pd.DataFrame":
     """
     import pandas as pd
 
-    rows = []
-    for target in resolve_targets(list(targets) or list(builtin_ops())):
-        remaining = list(target.backends)
-        while remaining:
-            try:
-                # An op that this process already holds answers for this process.
-                isolate = target.proxy is None
-                for reason in run_in_worker(
-                    _failures, target, remaining[:], timeout=LOAD_TIMEOUT, isolate=isolate
-                ):
-                    rows.append((target.name, remaining.pop(0), not reason, reason))
-            except WorkerDied as death:
-                rows.append((target.name, remaining.pop(0), False, f"while loading: {death.reason}"))
-    return pd.DataFrame(rows, columns=COLUMNS)
+    chosen = resolve_targets(list(targets) or list(builtin_ops()))
+    return pd.DataFrame([row for target in chosen for row in rows_of(target)], columns=COLUMNS)
+
+
+def rows_of(target: Target) -> list[dict[str, Any]]:
+    rows, remaining = [], list(target.backends)
+    isolate = target.proxy is None  # an op that this process already holds answers for this process
+    while remaining:
+        try:
+            for reason in run_in_worker(
+                _failures, target, remaining[:], timeout=LOAD_TIMEOUT, isolate=isolate
+            ):
+                rows.append((target.name, remaining.pop(0), not reason, reason))
+        except WorkerDied as death:
+            rows.append((target.name, remaining.pop(0), False, f"while loading: {death.reason}"))
+    return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
 
 
 def _failures(target: Target, names: list[str]) -> Iterator[str]:

@@ -64,7 +64,7 @@ def record_missing(suite: Suite, table: str, run: Path, job: str) -> list[Row]:
 
 def _availability(target: Target, done: dict[Key, Row]) -> Iterator[Row]:
     if any((target.name, name) not in done for name in target.backends):
-        rows = availability.status(target).to_dict("records")
+        rows = availability.rows_of(target)
         yield from (row for row in rows if (row["op"], row["backend"]) not in done)
 
 
