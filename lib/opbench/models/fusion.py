@@ -12,6 +12,7 @@ from opbench import ops as builtin
 from opbench.dispatch import OpsProxy, substitutions
 from opbench.dispatch.executor import Executor, require_op
 from opbench.dispatch.replacing import function_name, takeovers
+from opbench.harness.tensors import tensors_in
 from opbench.models import capturing, spellings
 from opbench.models.matching import Matcher, Pattern, alike, fits
 from opbench.models.nodes import as_target, call_site, example, has_hooks, is_stand_in, name_of, op_of
@@ -180,16 +181,12 @@ class FusionExecutor(Executor):
 
     def _runs_whole(self, parts: fx.GraphModule, node: fx.Node) -> bool:
         def runs(step: fx.Node) -> bool:
-            is_bookkeeping = name_of(step) in _VIEWS or (name_of(step) and not _tensors(example(step)))
+            is_bookkeeping = name_of(step) in _VIEWS or (name_of(step) and not tensors_in(example(step)))
             return bool(is_bookkeeping) or is_stand_in(step) or op_of(step) in self.ops
 
-        ours, theirs = _tensors(example(parts.graph.output_node().args)), _tensors(example(node))
+        ours, theirs = tensors_in(example(parts.graph.output_node().args)), tensors_in(example(node))
         whole = all(runs(step) for step in parts.graph.nodes if step.op.startswith("call_"))
         return whole and len(ours) == len(theirs) and all(map(alike, ours, theirs))
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _whole(target: Any) -> Any:

@@ -12,8 +12,12 @@ def table(frame: "pd.DataFrame") -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
 
 
+def printable(line: str) -> str:
+    return line if line.isprintable() else "".join(c if c.isprintable() else " " for c in line)
+
+
 def text(value: object) -> str:
     """One line that Markdown shows as it is: no markup, HTML, mathematics or mention."""
-    line = "".join(c if c.isprintable() else " " for c in str(value))
+    line = printable(str(value))
     escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")

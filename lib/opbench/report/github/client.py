@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from opbench import __version__
+from opbench.report.markdown import printable
 
 ATTEMPTS = 4
 LONGEST_WAIT = 600  # seconds, over all requests: after that it is better to post again later
@@ -164,7 +165,7 @@ class Client:
         return self._redacted(f"{method} {urlsplit(url).path}: {outcome}. {advice}").strip()
 
     def _redacted(self, text: str) -> str:
-        return "".join(c if c.isprintable() else " " for c in text.replace(self._token, "***"))[:600]
+        return printable(text.replace(self._token, "***"))[:600]
 
 
 def _rate_limit_wait(response: _Response, attempt: int) -> float:

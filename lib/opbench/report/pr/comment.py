@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from opbench.plots.units import format_us
-from opbench.report.markdown import text
+from opbench.report.markdown import printable, text
 from opbench.report.pr.outcome import (
     ADDED,
     NEW_FAILURE,
@@ -207,7 +207,7 @@ def _rows(count: int) -> str:
 
 
 def _cut(line: str, limit: int = 100) -> str:
-    line = "".join(c if c.isprintable() else " " for c in line[: limit + 1])
+    line = printable(line[: limit + 1])
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
 
 
