@@ -1,7 +1,10 @@
 """Who runs beside whom, and what is recorded of notebooks that fail in ways that papermill hides."""
 
+import contextlib
 import itertools
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
@@ -50,7 +53,8 @@ def run_jobs(project, meta, notebooks, table=None, **more):
     ]
     folder = writing.new_folder(project.results)
     writing.begin(folder, meta | {"jobs": jobs, "tables": {}, "cwd": str(project.folder)}, {})
-    local.LocalEngine().run(folder, meta, jobs, Progress(folder, jobs))
+    with contextlib.closing(local.LocalEngine()) as engine:
+        engine.run(folder, meta, jobs, Progress(folder, jobs))
     return folder
 
 
@@ -153,3 +157,22 @@ def test_two_runs_share_a_results_folder_and_run_the_users_notebook(project):
     for folder in project.runs():
         (executed,) = folder.glob("notebooks/extra1-mine*.ipynb")
         assert nbformat.read(executed, 4).cells[-1].outputs[0].text == 'a "{b}" 2 timings\n'
+
+
+def test_what_a_job_server_preloads_leaves_cuda_alone():
+    """A process that has asked the driver anything cannot fork a child that uses a GPU."""
+    script = """
+import torch
+torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None
+from opbench.suite import job_server
+job_server.preload()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_job_that_kills_its_server_costs_no_other(project):
+    source = "import os, psutil, time; psutil.Process(os.getppid()).parent().kill(); time.sleep(600)"
+    names = [project.notebook("killer.ipynb", source), project.notebook("calm.ipynb", "pass")]
+    folder = run_jobs(project, machine(), names)
+    assert "killed by SIGKILL" in Journal(folder, "job0").outcome()["problem"]
+    assert Journal(folder, "job1").outcome()["problem"] == ""

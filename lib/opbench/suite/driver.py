@@ -72,7 +72,7 @@ def resume(path: Path, given: str | None = None, engine_name: str | None = None)
                 newest := resuming.find_run(run.path.parent)
             ).name > run.path.name and newest.parent == run.path.parent:
                 print(f"There is a newer run: {newest}", file=sys.stderr)
-            return Ending(_finish(run, run.meta["notes"], None))
+            return Ending(_finish(run, run.meta["notes"]))
         engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
         with contextlib.closing(engine):
             resuming.require_same_machine(run, engine.plan(suite))
@@ -120,7 +120,7 @@ def _carry_out(run: Run, engine: Engine) -> Ending:
             notes.append(f"Stopped: {error}")
         is_calm = not notes
         notes += _code_changes(run)
-        return Ending(_finish(run, notes, progress if is_calm else None), stopped_by)
+        return Ending(_finish(run, notes, (engine, progress) if is_calm else None), stopped_by)
 
 
 def _code_changes(run: Run) -> list[str]:
@@ -132,12 +132,12 @@ def _code_changes(run: Run) -> list[str]:
     return list(dict.fromkeys([*notes, f"{_MIXED}: {', '.join(changed)}."])) if changed else notes
 
 
-def _finish(run: Run, notes: list[str], progress: Progress | None) -> Run:
-    """Seal the folder and write the report: by its notebook if there is `progress`, else directly."""
+def _finish(run: Run, notes: list[str], under_way: tuple[Engine, Progress] | None = None) -> Run:
+    """Seal the folder and write the report: by its notebook while the run is `under_way`, else directly."""
     try:
         if not run.complete:
             run = writing.seal(run.path, notes)
-        if not (progress and _report_by_notebook(run, progress)):
+        if not (under_way and _report_by_notebook(run, *under_way)):
             write_report(run)
         writing.point_latest(run.path)
     except OSError as error:
@@ -154,11 +154,10 @@ class UnfinishedFolder(Exception):
     """The tables or the report could not be written."""
 
 
-def _report_by_notebook(run: Run, progress: Progress) -> bool:
-    with contextlib.suppress(Interrupted):
-        LocalEngine().run(
-            run.path, run.meta | {"device": "cpu"}, [{"name": "report", "table": None}], progress
-        )
+def _report_by_notebook(run: Run, engine: Engine, progress: Progress) -> bool:
+    local = engine if isinstance(engine, LocalEngine) else LocalEngine()
+    with contextlib.suppress(Interrupted), contextlib.closing(local):
+        local.run(run.path, run.meta | {"device": "cpu"}, [{"name": "report", "table": None}], progress)
     outcome = Journal(run.path, "report").outcome()
     return outcome is not None and not outcome["problem"]
 

@@ -1,11 +1,10 @@
 """Run one job's notebook through papermill, and record truthfully how it ended.
 
-Every engine calls `execute` in a process of its own: `python -m opbench.suite.job RUN JOB`.
+Every engine calls `execute` in a process of its own.
 """
 
 import os
 import signal
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +29,8 @@ class _Stopped(KeyboardInterrupt):
     """Event loops let a KeyboardInterrupt through, and swallow other exceptions."""
 
 
-def execute(run: Path, name: str) -> None:
+def execute(run: Path, name: str, *, fork_kernel: bool = False) -> None:
+    """`fork_kernel`: for our own notebooks. A user's may need to be the first to import torch."""
     began = time.monotonic()
     signal.signal(signal.SIGTERM, _stop)
     meta = load_run(run).meta
@@ -38,7 +38,7 @@ def execute(run: Path, name: str) -> None:
     with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
         # Papermill rewrites its output in place after every cell, so the run folder gets only the last state.
         output = Path(scratch) / "executed.ipynb"
-        problem = _run_notebook(job, run, Path(meta["cwd"]), output)
+        problem = _run_notebook(job, run, Path(meta["cwd"]), output, fork_kernel)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if output.exists():
             problem = _publish(output, run / "notebooks" / f"{name}.ipynb", problem)
@@ -50,7 +50,7 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise _Stopped
 
 
-def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path) -> str:
+def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path, fork_kernel: bool) -> str:
     """What went wrong, or nothing."""
     own = Path(job["notebook"]).is_absolute()
     source = Path(job["notebook"]) if own else bundled.notebook(job["notebook"])
@@ -70,6 +70,7 @@ def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path) -> st
             cell_timeout=job.get("timeout") and max(1, round(job["timeout"])),
             log_tail=log,
             exit_codes=exit_codes,
+            fork_kernel=fork_kernel and not own,
         )
     except _Stopped:
         return "it was stopped"
@@ -117,7 +118,3 @@ def _publish(executed: Path, destination: Path, problem: str) -> str:
     notebook.metadata.papermill["output_path"] = destination.name
     write_atomically(destination, nbformat.writes(notebook))
     return problem
-
-
-if __name__ == "__main__":
-    execute(Path(sys.argv[1]), sys.argv[2])

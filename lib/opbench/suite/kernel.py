@@ -3,19 +3,16 @@
 import contextlib
 import os
 import signal
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
-from opbench.suite import tether
+from opbench.suite import kernel_start, tether
 
 ENGINE = "opbench"
 CELL_TEXT_LIMIT = 20_000  # characters that a cell may print
@@ -23,18 +20,26 @@ NOTEBOOK_OUTPUT_LIMIT = 50_000_000  # characters of all outputs, images included
 LOG_LIMIT = 4000
 _START_SECONDS = 300  # a cold network file system is slow
 _SOCKET_FOLDER_LIMIT = 60  # a Unix socket's whole path must fit in 107 bytes
-# Made absolute now: a notebook runs in another folder.
-_PYTHON_PATH = [
-    str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
-]
 
 
-class _ThisPython(KernelSpecManager):
-    """Whatever kernel the notebook names: a `python3` on JUPYTER_PATH may be another environment."""
+class _StartedKernel(AsyncKernelManager):
+    """For a kernel that we start, whatever the notebook names: a `python3` may be another environment."""
 
-    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        return KernelSpec(argv=argv, language="python", display_name="Python 3")
+    pid = 0
+    has_kernel = True
+
+    async def _async_is_alive(self) -> bool:
+        # WNOWAIT leaves the id taken, so that killing the group later cannot hit a stranger.
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+
+    is_alive = _async_is_alive
+
+    def kill(self) -> int:
+        """Its exit code."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        os.kill(self.pid, signal.SIGKILL)  # a new fork may have no group yet
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
 class _QuietClient(PapermillNotebookClient):
@@ -65,30 +70,26 @@ class _QuietClient(PapermillNotebookClient):
 class _Engine(Engine):
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **kwargs: Any) -> Any:
-        with _private_folder() as folder, _tail_into(kwargs["log_tail"]) as log:
+        with _private_folder() as folder, contextlib.ExitStack() as cleanup:
             # Sockets in a private folder: no port to race for, and no other user can connect.
-            manager = AsyncKernelManager(
-                kernel_spec_manager=_ThisPython(),
-                transport="ipc",
-                ip=f"{folder}/socket",
-                connection_file=f"{folder}/kernel.json",
+            manager = _StartedKernel(
+                transport="ipc", ip=f"{folder}/socket", connection_file=f"{folder}/kernel.json"
             )
+            manager.write_connection_file()
+            log_output, log = os.pipe()
+            manager.pid = kernel_start.start(manager.connection_file, folder, log, fork=kwargs["fork_kernel"])
+            os.close(log)
+            cleanup.enter_context(_tail_into(kwargs["log_tail"], log_output))
+            cleanup.enter_context(tether.on_death(tether.kill_group(manager.pid), ["rm", "-rf", folder]))
             client = _QuietClient(
                 nb_man, km=manager, timeout=kwargs["cell_timeout"], startup_timeout=_START_SECONDS
             )
-            environment = os.environ | {"IPYTHONDIR": folder, "MPLBACKEND": "inline"}
-            environment |= {"PYTHONPATH": os.pathsep.join(_PYTHON_PATH)} if _PYTHON_PATH else {}
-            client.start_new_kernel(env=environment, stdout=log, stderr=log)
-            process = manager.provisioner.process  # type: ignore[union-attr]
-            with tether.on_death(tether.kill_group(process.pid), ["rm", "-rf", folder]):
-                try:
-                    return client.execute()
-                finally:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)
-                    kwargs["exit_codes"].append(process.wait())
-                    if client.kc is not None:
-                        client.kc.stop_channels()
+            try:
+                return client.execute()
+            finally:
+                kwargs["exit_codes"].append(manager.kill())
+                if client.kc is not None:
+                    client.kc.stop_channels()
 
 
 def _private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -99,9 +100,8 @@ def _private_folder() -> "tempfile.TemporaryDirectory[str]":
 
 
 @contextlib.contextmanager
-def _tail_into(tail: bytearray) -> Iterator[int]:
-    """A file descriptor, of whose input only the end is kept."""
-    read_end, write_end = os.pipe()
+def _tail_into(tail: bytearray, read_end: int) -> Iterator[None]:
+    """Keeps the end of what comes out of a pipe."""
 
     def drain() -> None:
         while data := os.read(read_end, 1 << 16):
@@ -112,9 +112,8 @@ def _tail_into(tail: bytearray) -> Iterator[int]:
     thread = threading.Thread(target=drain, daemon=True)
     thread.start()
     try:
-        yield write_end
+        yield
     finally:
-        os.close(write_end)
         thread.join(timeout=1)
 
 
