@@ -50,7 +50,7 @@ def disassemble(cubin):
 
 
 def compile_launches(call, capability):
-    """Triton's compiled kernel for each launch that `call()` makes, specialised as its JIT would. None runs."""
+    """Triton's compiled kernel for each launch that `call()` makes, specialised as by its JIT. None runs."""
     target, compiled = GPUTarget("cuda", capability, 32), []
     backend = make_backend(target)
 
