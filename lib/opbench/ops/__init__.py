@@ -1,8 +1,29 @@
 """The built-in ops. Each family's folder holds the reference and its Triton, CUDA and C++ kernels."""
 
 from opbench.ops.activations.silu_and_mul_op import silu_and_mul
+from opbench.ops.experts.permute_op import permute
+from opbench.ops.experts.unpermute_op import unpermute
+from opbench.ops.indices.rope_index_op import get_rope_index
+from opbench.ops.indices.window_index_op import get_window_index
+from opbench.ops.loss.cross_entropy_op import cross_entropy
 from opbench.ops.norms.add_rmsnorm_op import add_rmsnorm
+from opbench.ops.norms.layernorm_op import layernorm
 from opbench.ops.norms.rmsnorm_op import rmsnorm
+from opbench.ops.positions.m_rope_op import m_rope
 from opbench.ops.positions.rope_op import rope
+from opbench.ops.positions.rot_pos_emb_op import rot_pos_emb
 
-__all__ = ["add_rmsnorm", "rmsnorm", "rope", "silu_and_mul"]
+__all__ = [
+    "add_rmsnorm",
+    "cross_entropy",
+    "get_rope_index",
+    "get_window_index",
+    "layernorm",
+    "m_rope",
+    "permute",
+    "rmsnorm",
+    "rope",
+    "rot_pos_emb",
+    "silu_and_mul",
+    "unpermute",
+]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opbench.ops.common.arguments import unreadable
-from opbench.ops.common.gradients import needs_reference, reference_gradients
+from opbench.ops.common.gradients import KernelFunction, needs_reference, reference_gradients
 from opbench.ops.common.layout import as_rows, empty_contiguous
 
 
@@ -49,7 +49,7 @@ def gradients(
     return _backward(kernels, gate, up, grad_out)
 
 
-class SiluAndMul(torch.autograd.Function):
+class SiluAndMul(KernelFunction):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, kernels: Kernels) -> Tensor:
         ctx.save_for_backward(gate, up)

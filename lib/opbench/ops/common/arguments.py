@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int64, torch.int32)
+# A kernel's main dtype, and that of its weights or probabilities.
+DTYPE_PAIRS = [(dtype, other) for dtype in FLOATS for other in dict.fromkeys((dtype, torch.float32))]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _has_storage = torch._C._has_storage
@@ -17,8 +20,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy, functional
 
 
-def unreadable(*tensors: Any) -> str | None:
-    """Why a kernel cannot read these as plain float32, float16 or bfloat16 memory, or None."""
+def unreadable(*tensors: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> str | None:
+    """Why a kernel cannot read these as plain memory of one of the `dtypes`, or None."""
     # A tracer or transform cannot see into a kernel, and would record or differentiate nothing.
     if _in_compile() or _in_func_transform() or _in_jit_trace() or forward_ad._current_level >= 0:
         return "does not run under torch.compile, tracing, torch.func or forward-mode autograd"
@@ -27,8 +30,9 @@ def unreadable(*tensors: Any) -> str | None:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return f"needs plain tensors, not {type(tensor).__name__}"
-        if tensor.dtype not in FLOATS:
-            return f"needs float32, float16 or bfloat16, not {tensor.dtype}"
+        if tensor.dtype not in dtypes:
+            *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+            return f"needs {', '.join(others)}{' or ' * bool(others)}{last}, not {tensor.dtype}"
         if not _has_storage(tensor) or tensor.is_nested or tensor.is_neg():
             return "needs dense tensors, not sparse, nested, batched or lazily negated ones"
         if not tensor.data_ptr() and tensor.numel():
@@ -36,6 +40,14 @@ def unreadable(*tensors: Any) -> str | None:
     if tensors[0].is_cuda and len({tensor.get_device() for tensor in tensors}) > 1:
         return "the tensors are on different GPUs"
     return None
+
+
+def require_values(holds: Tensor, message: str) -> None:
+    """For references: raise ValueError unless all of `holds` is true. Compiled, it raises RuntimeError."""
+    if _in_compile():
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)
 
 
 def require_sizes(**sizes: int) -> None:
@@ -49,6 +61,12 @@ def require_floating(dtype: torch.dtype) -> None:
     """For input factories."""
     if dtype not in (*FLOATS, torch.float64):
         raise ValueError(f"needs float64, float32, float16 or bfloat16, not {dtype}")
+
+
+def require_index(dtype: torch.dtype) -> None:
+    """For input factories."""
+    if dtype not in INDICES:
+        raise ValueError(f"needs int64 or int32, not {dtype}")
 
 
 def widened(tensor: Tensor) -> Tensor:

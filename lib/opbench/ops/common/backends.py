@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,15 @@ def register_backends(
     run: Callable[..., Any],
     checker: Callable[..., bool | str],
     gradients: Callable[..., Any] | None = None,
+    backends: Sequence[str] = tuple(_MODULE_SUFFIXES),
 ) -> None:
-    """Register `torch_compile`, and a backend for each of the modules `<kernels>_cuda`, `_triton`, `_cpp`.
+    """Register `torch_compile`, and `backends` from the modules `<kernels>_cuda`, `_triton` and `_cpp`.
 
     A module is imported on first need, and its `build()` called. The op is then `run(module, *args)`.
     `gradients(module, upstream, *args)` spares a compiled backward pass from repeating the forward one.
     """
-    for backend, suffix in _MODULE_SUFFIXES.items():
-        module = f"{kernels}_{suffix}"
+    for backend in backends:
+        module = f"{kernels}_{_MODULE_SUFFIXES[backend]}"
         proxy.register_lazy(
             backend,
             functools.partial(_load, module, run, gradients),

@@ -15,3 +15,11 @@ def sample_shape(tensor: Tensor, dim: int | None) -> Size:
 def fold_rows(batch: Tensor) -> Tensor:
     """Merges the batch with the dimension after it, unless that is the last."""
     return batch.flatten(0, 1) if batch.ndim > 2 else batch
+
+
+def aligned(tensor: Tensor, dim: int | None, shape: Size) -> Tensor:
+    """So that it broadcasts against a batch of samples of this shape."""
+    if dim is None:
+        return tensor
+    tensor = tensor.movedim(dim, 0)
+    return tensor.reshape(tensor.shape[0], *[1] * (len(shape) + 1 - tensor.ndim), *tensor.shape[1:])

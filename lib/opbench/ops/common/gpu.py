@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from opbench.ops.common.arguments import FLOATS
+from opbench.ops.common.arguments import DTYPE_PAIRS, FLOATS
 
 ACCESS_BYTES = 16  # the widest load or store of one thread
 MAX_BLOCKS = 2**31 - 1
@@ -26,12 +26,13 @@ def widths(dtype: torch.dtype) -> tuple[int, int]:
 
 
 DTYPE_AND_WIDTH = [(dtype, width) for dtype in FLOATS for width in widths(dtype)]
+DTYPES_AND_WIDTH = [(dtype, other, width) for dtype, other in DTYPE_PAIRS for width in widths(dtype)]
 
 
-def access_width(dtype: torch.dtype, tensors: Iterable[Tensor], sizes: Iterable[int]) -> int:
+def access_width(dtype: torch.dtype, tensors: Iterable[Tensor | None], sizes: Iterable[int]) -> int:
     """The wider of `widths` if every address, and every size or stride in elements, allows it."""
     wide, narrow = widths(dtype)
-    misaligned = any(tensor.data_ptr() % ACCESS_BYTES for tensor in tensors)
+    misaligned = any(tensor is not None and tensor.data_ptr() % ACCESS_BYTES for tensor in tensors)
     return narrow if misaligned or any(size % wide for size in sizes) else wide
 
 
@@ -45,3 +46,9 @@ def resident_blocks(tensor: Tensor) -> int:
     if not tensor.is_cuda:
         return 3  # emulated: so few that small inputs take the loop too
     return 4 * torch.cuda.get_device_properties(tensor.device).multi_processor_count
+
+
+def one_thread_each(items: int) -> dict[str, int]:
+    """A grid and a block, for kernels that loop if the grid cannot be that large."""
+    threads = block_size(items)
+    return {"grid": min(ceil_div(items, threads), MAX_BLOCKS), "block": threads}

@@ -1,4 +1,4 @@
-"""Backward passes that a kernel cannot serve."""
+"""Autograd for kernels, and the backward passes that they cannot serve."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,12 @@ from torch import Tensor
 
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.ops.common.arguments import unreadable
+
+
+class KernelFunction(torch.autograd.Function):
+    """For calls that a checker has accepted. No transform is active then, so `apply` need not look."""
+
+    apply: Any = vars(torch._C._FunctionBase)["apply"]
 
 
 def needs_reference(upstream: Tensor) -> bool:

@@ -18,3 +18,8 @@ def empty_contiguous(like: Tensor) -> Tensor:
     if like.is_contiguous():  # spares the parsing of a keyword, a fifth of this call
         return torch.empty_like(like)
     return torch.empty_like(like, memory_format=torch.contiguous_format)
+
+
+def as_int64(tensor: Tensor) -> Tensor:
+    """Contiguous too."""
+    return (tensor if tensor.dtype is torch.int64 else tensor.long()).contiguous()

@@ -1,18 +1,15 @@
-"""What add_rmsnorm's Triton, CUDA and C++ backends share. Backward is RMSNorm's, on the sum."""
+"""`add_rmsnorm` on the norms' kernels: its checker and its autograd. Backward is RMSNorm's, on the sum."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.gradients import KernelFunction, needs_reference
 from opbench.ops.common.layout import as_rows, empty_contiguous
-from opbench.ops.norms import rmsnorm_fused
-
-
-class Kernels(rmsnorm_fused.BackwardKernels, Protocol):
-    def forward(self, tensors: tuple[Tensor, ...], sizes: tuple[int, int, int, int], eps: float) -> None:
-        """`tensors`: residual, x, weight, sum, out. `sizes`: rows, cols, and the two inputs' row strides."""
+from opbench.ops.norms import norm_fused, rmsnorm_fused
+from opbench.ops.norms.norm_fused import Kernels, backward
 
 
 def accepts(residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> bool | str:
@@ -20,7 +17,7 @@ def accepts(residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> b
         return reason
     if residual.shape != x.shape or residual.dtype is not x.dtype:
         return "residual and x must have the same shape and dtype"
-    return rmsnorm_fused.accepts(x, weight, eps)
+    return norm_fused.accepts(x, weight, eps)
 
 
 def run(
@@ -34,12 +31,14 @@ def run(
 def gradients(
     kernels: Kernels, upstream: tuple[Tensor, Tensor], residual: Tensor, x: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    grad_sum, grad_weight = rmsnorm_fused.gradients(kernels, upstream[1], residual + x, weight, eps)
-    grad_sum += upstream[0]
-    return grad_sum, grad_sum, grad_weight
+    needed = (weight.requires_grad, False)
+    grad_x, grad_weight, _ = backward(
+        kernels, residual + x, weight, upstream[1], float(eps), needed, upstream[0]
+    )
+    return grad_x, grad_x, grad_weight
 
 
-class AddRmsNorm(torch.autograd.Function):
+class AddRmsNorm(KernelFunction):
     @staticmethod
     def forward(
         ctx: Any, residual: Tensor, x: Tensor, weight: Tensor, eps: float, kernels: Kernels
@@ -54,15 +53,17 @@ class AddRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_sum: Tensor | None, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_weight = None
-        if grad_out is not None:
-            total, weight = ctx.saved_tensors
-            needed = (any(ctx.needs_input_grad[:2]), ctx.needs_input_grad[2])
-            through, grad_weight = rmsnorm_fused.differentiate(
-                ctx.kernels, total, weight, grad_out, ctx.eps, needed
-            )
-            grad_sum = through if grad_sum is None or through is None else through + grad_sum
-        return grad_sum, grad_sum, grad_weight, None, None
+        if grad_out is None:
+            return grad_sum, grad_sum, None, None, None
+        total, weight = ctx.saved_tensors
+        needed = (any(ctx.needs_input_grad[:2]), ctx.needs_input_grad[2])
+        if needs_reference(grad_out) or (grad_sum is not None and needs_reference(grad_sum)):
+            grad_x, grad_weight = rmsnorm_fused.by_reference(total, weight, ctx.eps, needed, grad_out)
+            grad_x = grad_x if grad_sum is None or grad_x is None else grad_x + grad_sum
+        else:
+            args = (total, weight, grad_out, ctx.eps, (needed[1], False), grad_sum)
+            grad_x, grad_weight, _ = backward(ctx.kernels, *args)
+        return grad_x, grad_x, grad_weight, None, None
 
 
 def _forward(
@@ -72,6 +73,6 @@ def _forward(
     if elements := x.numel():
         cols = weight.numel()
         (residual, residual_stride), (x, x_stride) = as_rows(residual, cols), as_rows(x, cols)
-        sizes = (elements // cols, cols, residual_stride, x_stride)
-        kernels.forward((residual, x, weight.contiguous(), total, out), sizes, eps)
+        sizes = (elements // cols, cols, x_stride, residual_stride)
+        kernels.forward((x, residual, weight.contiguous(), None, total, out), sizes, eps, False)
     return total, out

@@ -8,7 +8,7 @@ from torch import Size, Tensor
 from opbench.dispatch import REFERENCE, op
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.batching import batch_first, fold_rows
-from opbench.ops.norms import add_rmsnorm_fused, rmsnorm_op
+from opbench.ops.norms import add_rmsnorm_fused, norm_fused, rmsnorm_op
 from opbench.ops.norms.rmsnorm_op import norm_of_batch, rmsnorm
 
 
@@ -67,7 +67,7 @@ def _batched(
 
 register_backends(
     add_rmsnorm,
-    "opbench.ops.norms.add_rmsnorm",
+    norm_fused.KERNELS,
     add_rmsnorm_fused.run,
     add_rmsnorm_fused.accepts,
     add_rmsnorm_fused.gradients,

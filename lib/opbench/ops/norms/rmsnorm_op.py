@@ -9,8 +9,8 @@ from torch import Size, Tensor
 from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
 from opbench.ops.common.backends import register_backends
-from opbench.ops.common.batching import batch_first, fold_rows, sample_shape
-from opbench.ops.norms import rmsnorm_fused
+from opbench.ops.common.batching import aligned, batch_first, fold_rows, sample_shape
+from opbench.ops.norms import norm_fused, rmsnorm_fused
 
 
 def inputs(
@@ -84,7 +84,7 @@ def norm_of_batch(
     shape = sample_shape(x, x_dim)
     _require_matching(shape, sample_shape(weight, weight_dim))
     if isinstance(eps, Tensor):  # no kernel takes it, and it broadcasts against unfolded rows
-        rows, eps = batch_first(x, x_dim, size), _aligned(eps, eps_dim, shape)
+        rows, eps = batch_first(x, x_dim, size), aligned(eps, eps_dim, shape)
     else:
         rows = x if x_dim is None else fold_rows(x.movedim(x_dim, 0))
     if weight_dim is None:
@@ -93,17 +93,9 @@ def norm_of_batch(
     wide = widened(rows)
     normed = norm(wide, wide.new_ones(shape[-1]), eps)
     normed = normed if x_dim is None else normed.reshape(size, *shape)
-    return (normed * widened(_aligned(weight, weight_dim, shape))).to(x.dtype)
-
-
-def _aligned(tensor: Tensor, dim: int | None, shape: Size) -> Tensor:
-    """So that it broadcasts against a batch of samples of this shape."""
-    if dim is None:
-        return tensor
-    tensor = tensor.movedim(dim, 0)
-    return tensor.reshape(tensor.shape[0], *[1] * (len(shape) + 1 - tensor.ndim), *tensor.shape[1:])
+    return (normed * widened(aligned(weight, weight_dim, shape))).to(x.dtype)
 
 
 register_backends(
-    rmsnorm, "opbench.ops.norms.rmsnorm", rmsnorm_fused.run, rmsnorm_fused.accepts, rmsnorm_fused.gradients
+    rmsnorm, norm_fused.KERNELS, rmsnorm_fused.run, rmsnorm_fused.accepts, rmsnorm_fused.gradients
 )

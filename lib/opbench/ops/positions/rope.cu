@@ -1,4 +1,4 @@
-// RoPE: a block takes one token. A thread rotates N pairs of one head at a time.
+// RoPE and M-RoPE: a block takes one token. A thread rotates N pairs of one head at a time.
 #include "opbench/blocks.cuh"
 
 using namespace opbench;
@@ -23,9 +23,10 @@ __device__ __forceinline__ void rotate(const T* x, T* out, const float* cos, con
 template <class T, int N, bool Interleave>
 __global__ void rope(const T* __restrict__ q, const T* __restrict__ k, const float* __restrict__ cos,
                      const float* __restrict__ sin, T* __restrict__ q_out, T* __restrict__ k_out, int64 batch,
-                     int64 seq, int64 q_heads, int64 k_heads, int64 head_dim, int64 pairs, int64 q_batch_stride,
-                     int64 q_seq_stride, int64 q_head_stride, int64 k_batch_stride, int64 k_seq_stride,
-                     int64 k_head_stride, int64 angle_batch_stride, int64 angle_seq_stride, float direction) {
+                     int64 seq, int64 q_heads, int64 k_heads, int64 head_dim, int64 pairs, int64 second_axis,
+                     int64 third_axis, int64 q_batch_stride, int64 q_seq_stride, int64 q_head_stride,
+                     int64 k_batch_stride, int64 k_seq_stride, int64 k_head_stride, int64 angle_batch_stride,
+                     int64 angle_seq_stride, int64 angle_axis_stride, float direction) {
   int64 heads = q_heads + k_heads, rotary_packs = pairs / N, other_packs = (head_dim - 2 * pairs) / N;
   for (int64 token = blockIdx.x; token < batch * seq; token += gridDim.x) {
     int64 b = token / seq, s = token - b * seq, angles = b * angle_batch_stride + s * angle_seq_stride;
@@ -40,7 +41,8 @@ __global__ void rope(const T* __restrict__ q, const T* __restrict__ k, const flo
     };
     for (int64 item = threadIdx.x; item < heads * rotary_packs; item += blockDim.x) {
       int64 head = item / rotary_packs, pair = (item - head * rotary_packs) * N;
-      rotate<N, Interleave>(input(head), output(head), cos + angles, sin + angles, pair, pairs, direction);
+      int64 at = angles + ((pair >= second_axis) + (pair >= third_axis)) * angle_axis_stride;
+      rotate<N, Interleave>(input(head), output(head), cos + at, sin + at, pair, pairs, direction);
     }
     for (int64 item = threadIdx.x; item < heads * other_packs; item += blockDim.x) {
       int64 head = item / other_packs, col = 2 * pairs + (item - head * other_packs) * N;

@@ -16,8 +16,8 @@ build = ROPE.build
 
 def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direction: float) -> None:
     dtype = tensors[0].dtype
-    batch, seq, q_heads, k_heads, head_dim, pairs, *strides = layout
-    width = gpu.access_width(dtype, tensors, (head_dim, pairs, *strides))
+    batch, seq, q_heads, k_heads, head_dim, pairs, *sections_and_strides = layout
+    width = gpu.access_width(dtype, tensors, (head_dim, pairs, *sections_and_strides))
     items = (q_heads + k_heads) * max(pairs, head_dim - 2 * pairs) // width
     blocks = min(batch * seq, gpu.MAX_BLOCKS)
     template = (dtype, width, interleave)

@@ -1,5 +1,6 @@
-"""What RoPE's Triton, CUDA and C++ backends share: argument checks, layout and autograd."""
+"""What the Triton, CUDA and C++ backends of RoPE and M-RoPE share: argument checks, layout and autograd."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -7,12 +8,18 @@ from torch import Size, Tensor
 
 from opbench.dispatch import REFERENCE
 from opbench.ops.common.arguments import unreadable
-from opbench.ops.common.gradients import needs_reference
+from opbench.ops.common.gradients import KernelFunction, needs_reference
 from opbench.ops.common.layout import empty_contiguous
+
+Sections = Sequence[int] | None  # M-RoPE's
 
 
 class Layout(NamedTuple):
-    """The inputs as (batch, seq, heads, head_dim) and (batch, seq, pairs). Features are adjacent."""
+    """The inputs as (batch, seq, heads, head_dim) and (batch, seq, pairs). Features are adjacent.
+
+    M-RoPE has angles for three axes. Pairs from `second_axis` on take the second's, and from `third_axis` on
+    the third's. For plain RoPE, both equal `pairs`.
+    """
 
     batch: int
     seq: int
@@ -20,6 +27,8 @@ class Layout(NamedTuple):
     k_heads: int
     head_dim: int
     pairs: int
+    second_axis: int
+    third_axis: int
     q_batch_stride: int
     q_seq_stride: int
     q_head_stride: int
@@ -28,6 +37,7 @@ class Layout(NamedTuple):
     k_head_stride: int
     angle_batch_stride: int
     angle_seq_stride: int
+    angle_axis_stride: int
 
 
 C_PARAMETERS = (
@@ -61,11 +71,12 @@ def shape_mismatch(x: Size, cos: Size, sin: Size) -> str | None:
 
 
 def accepts(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False) -> bool | str:
-    if reason := unreadable(q, k, cos, sin):
-        return reason
+    reason = unreadable(q, k, cos, sin) or shape_mismatch(q.shape, cos.shape, sin.shape)
+    return reason or fits_one_launch(q, k, cos, sin)
+
+
+def fits_one_launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool | str:
     q_shape, k_shape = q.shape, k.shape
-    if reason := shape_mismatch(q_shape, cos.shape, sin.shape):
-        return reason
     if len(q_shape) != len(k_shape) or q_shape[-1] != k_shape[-1] or q_shape[:-2] != k_shape[:-2]:
         return f"q {tuple(q_shape)} and k {tuple(k_shape)} may differ only in their number of heads"
     if q.dtype is not k.dtype:
@@ -81,8 +92,8 @@ def run(
     kernels: Kernels, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False
 ) -> tuple[Tensor, Tensor]:
     if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
-        return Rope.apply(q, k, cos, sin, bool(interleave), kernels)
-    return _rotate(kernels, q, k, cos, sin, bool(interleave), 1.0)
+        return Rope.apply(q, k, cos, sin, bool(interleave), None, kernels)
+    return rotate(kernels, q, k, cos, sin, bool(interleave), None, 1.0)
 
 
 def gradients(
@@ -94,21 +105,29 @@ def gradients(
     sin: Tensor,
     interleave: bool,
 ) -> tuple[Tensor, Tensor]:
-    return _rotate(kernels, *upstream, cos, sin, bool(interleave), -1.0)
+    return rotate(kernels, *upstream, cos, sin, bool(interleave), None, -1.0)
 
 
-class Rope(torch.autograd.Function):
+class Rope(KernelFunction):
     """The gradient of a rotation is the opposite rotation, so backward runs the forward kernel."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool, kernels: Kernels
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        interleave: bool,
+        sections: Sections,
+        kernels: Kernels,
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        ctx.interleave, ctx.kernels = interleave, kernels
+        ctx.interleave, ctx.sections, ctx.kernels = interleave, sections, kernels
         ctx.set_materialize_grads(False)
-        results = _rotate(kernels, q, k, cos, sin, interleave, 1.0)
-        ctx.mark_non_differentiable(*(results[i] for i in (0, 1) if not ctx.needs_input_grad[i]))
+        results = rotate(kernels, q, k, cos, sin, interleave, sections, 1.0)
+        if not (q.requires_grad and k.requires_grad):
+            ctx.mark_non_differentiable(results[q.requires_grad])
         return results
 
     @staticmethod
@@ -116,29 +135,45 @@ class Rope(torch.autograd.Function):
         cos, sin = ctx.saved_tensors
         given = [grad for grad in upstream if grad is not None]
         if not given:
-            return (None,) * 6
+            return (None,) * 7
         # An unused result has no gradient: stand in a tensor with no heads.
         grad_q, grad_k = (given[0].narrow(-2, 0, 0) if grad is None else grad for grad in upstream)
         if any(map(needs_reference, given)):
             from opbench.ops.positions.rope_op import rope
 
+            if ctx.sections:
+                cos, sin = by_section(cos, ctx.sections), by_section(sin, ctx.sections)
             grads = rope.call_with_backend(REFERENCE, grad_q, grad_k, cos, -sin, ctx.interleave)
         else:
-            grads = _rotate(ctx.kernels, grad_q, grad_k, cos, sin, ctx.interleave, -1.0)
-        return *(None if upstream[i] is None else grads[i] for i in (0, 1)), None, None, None, None
+            grads = rotate(ctx.kernels, grad_q, grad_k, cos, sin, ctx.interleave, ctx.sections, -1.0)
+        return *(None if upstream[i] is None else grads[i] for i in (0, 1)), None, None, None, None, None
 
 
-def _rotate(
-    kernels: Kernels, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool, direction: float
+def by_section(angles: Tensor, sections: Sequence[int]) -> Tensor:
+    """M-RoPE's angles as RoPE takes them: each section of the pairs from its own axis."""
+    return torch.cat([part[axis] for axis, part in enumerate(angles.split(list(sections), -1))], -1)
+
+
+def rotate(
+    kernels: Kernels,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleave: bool,
+    sections: Sections,
+    direction: float,
 ) -> tuple[Tensor, Tensor]:
     q_out, k_out = empty_contiguous(q), empty_contiguous(k)
     if q.numel() or k.numel():
-        q, k, cos, sin, layout = _lay_out(q, k, cos, sin)
+        q, k, cos, sin, layout = _lay_out(q, k, cos, sin, sections)
         kernels.rotate((q, k, cos, sin, q_out, k_out), layout, interleave, direction)
     return q_out, k_out
 
 
-def _lay_out(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Layout]:
+def _lay_out(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Sections
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Layout]:
     if q.ndim != 4:
         tokens = q.shape[:-2]
         batch = tokens[:-1].numel()
@@ -153,16 +188,15 @@ def _lay_out(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Te
         angle_strides = cos.stride()
     batch, seq, q_heads, head_dim = q.shape
     angles = cos.shape
-    angle_batch_stride = angle_strides[0] if len(angles) == 3 and angles[0] > 1 else 0
+    angle_batch_stride = angle_strides[-3] if len(angles) > 2 and angles[-3] > 1 else 0
     angle_seq_stride = angle_strides[-2] if angles[-2] > 1 else 0
-    sizes = (batch, seq, q_heads, k.shape[2], head_dim, angles[-1])
-    return (
-        q,
-        k,
-        cos,
-        sin,
-        Layout._make((*sizes, *q_strides, *k_strides, angle_batch_stride, angle_seq_stride)),
+    pairs = angles[-1]
+    second, third, axis_stride = (
+        (sections[0], pairs - sections[2], angle_strides[0]) if sections else (pairs, pairs, 0)
     )
+    sizes = (batch, seq, q_heads, k.shape[2], head_dim, pairs, second, third)
+    strides = (*q_strides, *k_strides, angle_batch_stride, angle_seq_stride, axis_stride)
+    return q, k, cos, sin, Layout._make(sizes + strides)
 
 
 def _with_adjacent_features(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:

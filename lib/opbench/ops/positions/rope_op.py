@@ -29,10 +29,13 @@ def inputs(
     q = torch.randn(batch, seq, heads, head_dim, dtype=dtype, device=device)
     k = torch.randn(batch, seq, kv_heads, head_dim, dtype=dtype, device=device)
     pairs = head_dim // (4 if partial_rotary else 2)
-    frequencies = 10000.0 ** (-torch.arange(pairs, dtype=torch.float32, device=device) / max(pairs, 1))
     positions = torch.randint(4096, (batch, 1), device=device) + torch.arange(seq, device=device)
-    angles = positions[..., None] * frequencies
+    angles = positions[..., None] * frequencies(pairs, device)
     return q, k, angles.cos(), angles.sin(), interleave
+
+
+def frequencies(pairs: int, device: str) -> Tensor:
+    return 10000.0 ** (-torch.arange(pairs, dtype=torch.float32, device=device) / max(pairs, 1))
 
 
 def flops(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False) -> int:

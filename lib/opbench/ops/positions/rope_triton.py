@@ -1,4 +1,4 @@
-"""RoPE in Triton. A row is one head of one token; the first programs take q's rows, the rest k's."""
+"""RoPE and M-RoPE in Triton. A row is one head of one token; the first programs take q's, the rest k's."""
 
 import math
 
@@ -16,14 +16,20 @@ build = require_driver
 
 @triton.jit
 def rotate_rows(  # type: ignore[no-untyped-def]
-    x_rows, out_rows, cos_rows, sin_rows, in_rows, direction,
-    PAIRS: tl.constexpr, INTERLEAVE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
+    x_rows, out_rows, cos_rows, sin_rows, in_rows, axis_stride, direction,
+    PAIRS: tl.constexpr, SECOND_AXIS: tl.constexpr, THIRD_AXIS: tl.constexpr,
+    INTERLEAVE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
     for start in range(0, PAIRS, BLOCK_PAIRS):
         pair = start + tl.arange(0, BLOCK_PAIRS)[None, :]
         mask = in_rows & (pair < PAIRS)
-        cos = load_float32(cos_rows + pair, mask)
-        sin = load_float32(sin_rows + pair, mask) * direction
+        angle = pair
+        if SECOND_AXIS < PAIRS:
+            angle = (
+                pair + ((pair >= SECOND_AXIS).to(tl.int64) + (pair >= THIRD_AXIS).to(tl.int64)) * axis_stride
+            )
+        cos = load_float32(cos_rows + angle, mask)
+        sin = load_float32(sin_rows + angle, mask) * direction
         if INTERLEAVE:
             # Load neighbours together and part them in registers: a stride of 2 would not vectorise.
             col = 2 * start + tl.arange(0, 2 * BLOCK_PAIRS)[None, :]
@@ -41,8 +47,9 @@ def rotate_rows(  # type: ignore[no-untyped-def]
 @triton.jit
 def rope_block(  # type: ignore[no-untyped-def]
     block, x_ptr, out_ptr, cos_ptr, sin_ptr, batch, seq, batch_stride, seq_stride, head_stride,
-    angle_batch_stride, angle_seq_stride, direction,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVE: tl.constexpr,
+    angle_batch_stride, angle_seq_stride, angle_axis_stride, direction,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
+    SECOND_AXIS: tl.constexpr, THIRD_AXIS: tl.constexpr, INTERLEAVE: tl.constexpr,
     ANGLE_UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
     row = indices(block, BLOCK_ROWS)[:, None]
@@ -53,8 +60,8 @@ def rope_block(  # type: ignore[no-untyped-def]
     if PAIRS > 0:
         angles = (b * angle_batch_stride + s * angle_seq_stride) * ANGLE_UNIT
         rotate_rows(
-            x_rows, out_rows, cos_ptr + angles, sin_ptr + angles, b < batch, direction,
-            PAIRS, INTERLEAVE, BLOCK_ROWS, BLOCK_PAIRS,
+            x_rows, out_rows, cos_ptr + angles, sin_ptr + angles, b < batch, angle_axis_stride * ANGLE_UNIT,
+            direction, PAIRS, SECOND_AXIS, THIRD_AXIS, INTERLEAVE, BLOCK_ROWS, BLOCK_PAIRS,
         )  # fmt: skip
     for start in range(2 * PAIRS, HEAD_DIM, 2 * BLOCK_PAIRS):
         col = start + tl.arange(0, 2 * BLOCK_PAIRS)[None, :]
@@ -66,22 +73,25 @@ def rope_block(  # type: ignore[no-untyped-def]
 def rope(  # type: ignore[no-untyped-def]
     q_ptr, k_ptr, cos_ptr, sin_ptr, q_out_ptr, k_out_ptr, batch, seq,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr,
+    SECOND_AXIS: tl.constexpr, THIRD_AXIS: tl.constexpr,
     q_batch_stride, q_seq_stride, q_head_stride, k_batch_stride, k_seq_stride, k_head_stride,
-    angle_batch_stride, angle_seq_stride, direction, q_blocks,
+    angle_batch_stride, angle_seq_stride, angle_axis_stride, direction, q_blocks,
     INTERLEAVE: tl.constexpr, ANGLE_UNIT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
     block = tl.program_id(0)
     if block < q_blocks:
         rope_block(
             block, q_ptr, q_out_ptr, cos_ptr, sin_ptr, batch, seq,
-            q_batch_stride, q_seq_stride, q_head_stride, angle_batch_stride, angle_seq_stride, direction,
-            Q_HEADS, HEAD_DIM, PAIRS, INTERLEAVE, ANGLE_UNIT, BLOCK_ROWS, BLOCK_PAIRS,
+            q_batch_stride, q_seq_stride, q_head_stride, angle_batch_stride, angle_seq_stride,
+            angle_axis_stride, direction, Q_HEADS, HEAD_DIM, PAIRS, SECOND_AXIS, THIRD_AXIS,
+            INTERLEAVE, ANGLE_UNIT, BLOCK_ROWS, BLOCK_PAIRS,
         )  # fmt: skip
     else:
         rope_block(
             block - q_blocks, k_ptr, k_out_ptr, cos_ptr, sin_ptr, batch, seq,
-            k_batch_stride, k_seq_stride, k_head_stride, angle_batch_stride, angle_seq_stride, direction,
-            K_HEADS, HEAD_DIM, PAIRS, INTERLEAVE, ANGLE_UNIT, BLOCK_ROWS, BLOCK_PAIRS,
+            k_batch_stride, k_seq_stride, k_head_stride, angle_batch_stride, angle_seq_stride,
+            angle_axis_stride, direction, K_HEADS, HEAD_DIM, PAIRS, SECOND_AXIS, THIRD_AXIS,
+            INTERLEAVE, ANGLE_UNIT, BLOCK_ROWS, BLOCK_PAIRS,
         )  # fmt: skip
 
 
@@ -92,10 +102,11 @@ def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direct
         for heads in (layout.q_heads, layout.k_heads)
     )
     # Triton sees only multiples of 16 as aligned. Counting in fours lets 40 angles a token load 128 bits too.
-    unit = math.gcd(4, layout.angle_batch_stride, layout.angle_seq_stride)
+    unit = math.gcd(4, layout.angle_batch_stride, layout.angle_seq_stride, layout.angle_axis_stride)
     layout = layout._replace(
         angle_batch_stride=layout.angle_batch_stride // unit,
         angle_seq_stride=layout.angle_seq_stride // unit,
+        angle_axis_stride=layout.angle_axis_stride // unit,
         # A tensor with no heads gets no programs, but its branch must not divide by a constant zero.
         q_heads=max(1, layout.q_heads),
         k_heads=max(1, layout.k_heads),

@@ -158,47 +158,95 @@ OPBENCH_INLINE float sum_lanes(Floats values) {
 #endif
 }
 
-// The sum of `term(index, count)` over the vectors of `size` elements. Unused lanes of a term must be 0.
-// Four accumulators hide the adder's latency; adding them up block by block keeps long sums accurate.
-template <class Term> OPBENCH_INLINE float sum_vectors(int64_t size, Term term) {
-  constexpr int64_t kStep = 4 * kLanes, kBlock = 64 * kStep;
-  Floats total = {};
+// `values` in the lanes in use, and `rest` in the others.
+OPBENCH_INLINE Floats used_lanes(Floats values, AllLanes, float = 0) { return values; }
+
+OPBENCH_INLINE Floats used_lanes(Floats values, int count, float rest = 0) {
+  for (int lane = count; lane < kLanes; ++lane) values[lane] = rest;
+  return values;
+}
+
+// As they would be after a store to `T`.
+template <class T> OPBENCH_INLINE Floats rounded(Floats values) { return Format<T>::widen(Format<T>::narrow(values)); }
+
+// The terms of N sums that are taken in one pass.
+template <int N> struct Terms {
+  Floats items[N];
+  OPBENCH_INLINE void operator+=(const Terms& other) {
+#pragma GCC unroll 4
+    for (int i = 0; i < N; ++i) items[i] += other.items[i];
+  }
+  OPBENCH_INLINE float sum(int i) const { return sum_lanes(items[i]); }
+};
+
+// Adds up `term(index, count)`, which is Floats or Terms, over the vectors of `size` elements. Unused lanes of
+// a term must be 0. Several accumulators hide the adder's latency; blocks keep long sums accurate.
+template <class Term> OPBENCH_INLINE auto add_vectors(int64_t size, Term term) {
+  using Sum = decltype(term(0, AllLanes{}));
+  constexpr int kWays = sizeof(Sum) == sizeof(Floats) ? 4 : 2;
+  constexpr int64_t kStep = kWays * kLanes, kBlock = 64 * kStep;
+  Sum total = {};
   int64_t index = 0;
   while (index + kStep <= size) {
-    Floats a = {}, b = {}, c = {}, d = {};
+    Sum a = {}, b = {}, c = {}, d = {};
     for (int64_t stop = index + kBlock < size ? index + kBlock : size; index + kStep <= stop; index += kStep) {
       a += term(index, AllLanes{});
       b += term(index + kLanes, AllLanes{});
-      c += term(index + 2 * kLanes, AllLanes{});
-      d += term(index + 3 * kLanes, AllLanes{});
+      if constexpr (kWays == 4) c += term(index + 2 * kLanes, AllLanes{}), d += term(index + 3 * kLanes, AllLanes{});
     }
-    total += (a + b) + (c + d);
+    a += b, c += d, a += c, total += a;
   }
   for_vectors(size - index, [&](int64_t offset, auto count) { total += term(index + offset, count); });
-  return sum_lanes(total);
+  return total;
+}
+
+template <class Term> OPBENCH_INLINE float sum_vectors(int64_t size, Term term) {
+  return sum_lanes(add_vectors(size, term));
+}
+
+// `b` where either is NaN.
+OPBENCH_INLINE Floats max(Floats a, Floats b) {
+#if defined(OPBENCH_AVX2)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+// e^x = series * 2^n, with n in the low bits of `shifted`.
+struct ExpParts { Floats series, n, shifted; };
+
+OPBENCH_INLINE ExpParts exp_parts(Floats x) {
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer; ln 2 is split so that n * high is exact.
+  constexpr float kShift = 0x1.8p23f + 127;  // with the exponent's bias
+  Floats shifted = x * 1.44269504f + kShift, n = shifted - kShift;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  // A minimax fit of e^r for |r| <= ln 2 / 2.
+  Floats series = (0.00138145597f * r + 0.00836873558f) * r + 0.0416683899f;
+  return {(((series * r + 0.166665205f) * r + 0.499999934f) * r + 1.0f) * r + 1.0f, n, shifted};
 }
 
 // e^x to about one ulp. Overflows to infinity and keeps NaN. Results below 2^-125 stay there instead
 // of going subnormal, which would cost a hundred cycles a vector.
 OPBENCH_INLINE Floats exp(Floats x) {
 #if defined(OPBENCH_AVX2)
-  x = _mm256_max_ps(splat(-86.5f), _mm256_min_ps(splat(89.0f), x));  // with a NaN, these give the second
+  x = _mm256_min_ps(splat(89.0f), x);  // with a NaN, this gives the second
 #else
   x = x > 89.0f ? splat(89.0f) : x;
-  x = x < -86.5f ? splat(-86.5f) : x;
 #endif
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer; ln 2 is split so that n * high is exact.
-  Floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  // A minimax fit of e^r for |r| <= ln 2 / 2.
-  Floats series = (0.00138145597f * r + 0.00836873558f) * r + 0.0416683899f;
-  series = (((series * r + 0.166665205f) * r + 0.499999934f) * r + 1.0f) * r + 1.0f;
+  ExpParts parts = exp_parts(max(splat(-86.5f), x));
 #if defined(OPBENCH_AVX512)
-  return _mm512_scalef_ps(series, n);
+  return _mm512_scalef_ps(parts.series, parts.n);
 #else
   // 2^n can be 2^128, which a float cannot hold.
-  return (series + series) * Floats((Bits(shifted) + 126) << 23);
+  return (parts.series + parts.series) * Floats((Bits(parts.shifted) - 1) << 23);
 #endif
+}
+
+// Likewise for x <= 0, in fewer steps. Where the result would be subnormal, it is about 0.
+OPBENCH_INLINE Floats exp_of_negative(Floats x) {
+  ExpParts parts = exp_parts(max(splat(-88.0f), x));  // n = -127 gives a factor of 0
+  return parts.series * Floats(Bits(parts.shifted) << 23);
 }
 
 }  // namespace opbench

@@ -31,10 +31,25 @@ class Writer {
 #endif
   }
 
+  // The bits of a run, unconverted.
+  template <class T> OPBENCH_INLINE void copy(T* to, const T* from, int64_t size) const {
+    constexpr int64_t kStep = 16 / sizeof(T);  // `kLanes` elements are a multiple of 16 bytes
+    int64_t at = 0;
+    if (streaming_) {
+#pragma GCC unroll 4
+      for (; at + kStep <= size; at += kStep) {
+        __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at));
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), bits);
+      }
+    }
+    std::memcpy(to + at, from + at, (size - at) * sizeof(T));
+  }
+
   // Each thread calls this after its last store: streaming stores are not ordered with other ones.
   void finish() const { _mm_sfence(); }
 #else
   template <class T> OPBENCH_INLINE void store(T* to, Floats values, AllLanes) const { opbench::store(to, values); }
+  template <class T> void copy(T* to, const T* from, int64_t size) const { std::memcpy(to, from, size * sizeof(T)); }
   void finish() const {}
 #endif
 

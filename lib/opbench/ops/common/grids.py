@@ -1,0 +1,64 @@
+"""`grid_thw`: for each image or video a row of its frames, and its height and width in patches."""
+
+import array
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench.ops.common.arguments import INDICES, require_sizes, require_values, unreadable
+
+MERGE = 2  # Qwen2.5-VL makes one token of 2 by 2 patches
+NEGATIVE = "grid_thw holds a negative size"
+
+
+def make_grids(device: str, images: int, frames: int, height: int, width: int) -> Tensor:
+    """For input factories. Sizes count merged tokens. Every second image is turned, and one row taller."""
+    require_sizes(images=images, frames=frames, height=height, width=width)
+    both = torch.tensor(
+        [[frames, height * MERGE, width * MERGE], [frames, (width + 1) * MERGE, height * MERGE]]
+    )
+    return both[torch.arange(images) % 2].to(device)
+
+
+def malformed(grid_thw: Tensor, **sizes: Any) -> str | None:
+    if grid_thw.ndim != 2 or grid_thw.shape[1] != 3 or grid_thw.dtype not in INDICES:
+        return f"grid_thw must be integers of shape (images, 3), not {grid_thw.dtype} {tuple(grid_thw.shape)}"
+    return not_positive(**sizes)
+
+
+def not_positive(**sizes: Any) -> str | None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or not 0 < size < 2**31:
+            return f"{name} must be a positive int, not {size!r}"
+    return None
+
+
+def unreadable_grids(grid_thw: Tensor, **sizes: Any) -> str | None:
+    return unreadable(grid_thw, dtypes=INDICES) or malformed(grid_thw, **sizes)
+
+
+def checked_grids(grid_thw: Tensor, **sizes: Any) -> tuple[Tensor, ...]:
+    """For references: the frames, heights and widths."""
+    if reason := malformed(grid_thw, **sizes):
+        raise ValueError(reason)
+    require_values(grid_thw >= 0, NEGATIVE)
+    return grid_thw.long().unbind(1)
+
+
+def number_within(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """For references: of items in groups of these sizes, each one's group and its number there."""
+    group = torch.repeat_interleave(sizes)
+    return group, torch.arange(group.shape[0], device=sizes.device) - (sizes.cumsum(0) - sizes)[group]
+
+
+def table_on_host(rows: Sequence[Sequence[int]]) -> "array.array[int]":
+    """For a C++ kernel, which takes its address. Making a tensor would double the time of a small call."""
+    return array.array("q", itertools.chain(*rows))
+
+
+def table_beside(tensor: Tensor, rows: Sequence[Sequence[int]]) -> Tensor:
+    """For a GPU kernel, which finds its image there by bisection."""
+    return torch.tensor(rows, dtype=torch.int64, device=tensor.device)

@@ -1,0 +1,1 @@
+"""Token indices of a vision-language model."""

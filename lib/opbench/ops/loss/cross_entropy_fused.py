@@ -1,0 +1,96 @@
+"""What cross_entropy's Triton and C++ backends share: argument checks, layout and autograd."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Size, Tensor
+
+from opbench.ops.common.arguments import INDICES, unreadable
+from opbench.ops.common.gradients import KernelFunction, needs_reference, reference_gradients
+from opbench.ops.common.layout import as_int64, as_rows, empty_contiguous
+
+REDUCTIONS = NONE, SUM, MEAN = ("none", "sum", "mean")
+
+
+class Kernels(Protocol):
+    """A backend's module. `sizes` is rows, classes, the stride of `logits`, and ignore_index.
+
+    `stats` is float32 (rows, 2): a row's largest logit, and log(sum(exp(logit - that))). Added up,
+    a large first would swallow the second's digits.
+    """
+
+    def forward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        out: Tensor,
+        stats: Tensor | None,
+        sizes: tuple[int, ...],
+        reduction: str,
+    ) -> None: ...
+
+    def backward(self, tensors: tuple[Tensor, ...], sizes: tuple[int, ...], reduction: str) -> None:
+        """`tensors`: logits, target, stats, grad_out and grad_logits. All but the first are contiguous."""
+
+
+def malformed(
+    logits: Size, target: Size, dtype: torch.dtype, ignore_index: Any, reduction: Any
+) -> str | None:
+    if len(logits) == 0 or logits[-1] == 0 or target != logits[:-1] or dtype not in INDICES:
+        return (
+            "logits must be (..., classes), and target integers of shape (...); "
+            f"got {tuple(logits)} and {dtype} {tuple(target)}"
+        )
+    if not isinstance(ignore_index, (int, torch.SymInt)):
+        return f"ignore_index must be an int, not {ignore_index!r}"
+    return None if reduction in REDUCTIONS else f"reduction must be one of {REDUCTIONS}, not {reduction!r}"
+
+
+def accepts(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean") -> bool | str:
+    reason = unreadable(logits) or unreadable(target, dtypes=INDICES)
+    return reason or malformed(logits.shape, target.shape, target.dtype, ignore_index, reduction) or True
+
+
+def run(
+    kernels: Kernels, logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    if logits.requires_grad and torch.is_grad_enabled():
+        return CrossEntropy.apply(logits, as_int64(target), ignore_index, reduction, kernels)
+    return _forward(logits, as_int64(target), None, ignore_index, reduction, kernels)
+
+
+class CrossEntropy(KernelFunction):
+    """Saves two numbers a row, where autograd would save the log-softmax in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, *rest: Any) -> Tensor:
+        stats = logits.new_empty(target.numel(), 2, dtype=torch.float32)
+        ctx.save_for_backward(logits, target, stats)
+        ctx.rest = rest
+        return _forward(logits, target, stats, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        (logits, target, stats), (ignore_index, reduction, kernels) = ctx.saved_tensors, ctx.rest
+        if needs_reference(grad_out):
+            from opbench.ops.loss.cross_entropy_op import cross_entropy
+
+            args = (logits, target, ignore_index, reduction)
+            return *reference_gradients(cross_entropy, args, ctx.needs_input_grad[:4], grad_out), None
+        grad_logits, classes = empty_contiguous(logits), logits.shape[-1]
+        if rows := target.numel():
+            logits, stride = as_rows(logits, classes)
+            tensors = (logits, target, stats, grad_out.contiguous(), grad_logits)
+            kernels.backward(tensors, (rows, classes, stride, ignore_index), reduction)
+        return grad_logits, None, None, None, None
+
+
+def _forward(
+    logits: Tensor, target: Tensor, stats: Tensor | None, ignore_index: int, reduction: str, kernels: Kernels
+) -> Tensor:
+    out, classes = logits.new_empty(target.shape if reduction == NONE else ()), logits.shape[-1]
+    if not (rows := target.numel()):
+        return out.fill_(torch.nan if reduction == MEAN else 0)
+    logits, stride = as_rows(logits, classes)
+    kernels.forward(logits, target, out, stats, (rows, classes, stride, ignore_index), reduction)
+    return out

@@ -1,0 +1,140 @@
+// The norms on the CPU. A row is read two or three times, all but the first from the cache.
+// norm_fused.py describes the arguments.
+#include "opbench/parallel.h"
+#include "opbench/simd.h"
+#include "opbench/streaming.h"
+
+using namespace opbench;
+
+// A row's values, less their mean if the norm is centered.
+template <bool Centered, class T> struct Row {
+  const T* x;
+  float mean = 0;
+
+  OPBENCH_INLINE Row(const T* x, int64_t cols) : x(x) {
+    if constexpr (Centered) mean = sum_vectors(cols, [=](int64_t col, auto count) { return load(x + col, count); }) / cols;
+  }
+
+  template <class Count> OPBENCH_INLINE Floats at(int64_t col, Count count) const {
+    if constexpr (Centered) return used_lanes(load(x + col, count) - mean, count);
+    else return load(x + col, count);
+  }
+};
+
+OPBENCH_INLINE float inverse_rms(float squares, int64_t cols, float eps) {
+  return 1 / __builtin_sqrtf(squares / cols + eps);
+}
+
+template <bool Centered, class T, class W>
+OPBENCH_INLINE void forward_row(const T* x, const W* weight, const W* bias, T* out, int64_t cols, int64_t x_stride,
+                                float eps, Writer writer) {
+  Row<Centered, T> row(x, cols);
+  float squares = sum_vectors(cols, [=](int64_t col, auto count) { return row.at(col, count) * row.at(col, count); });
+  float scale = inverse_rms(squares, cols, eps);
+  for_vectors(cols, [=](int64_t col, auto count) {
+    prefetch(x + col, x_stride * sizeof(T));  // the next row arrives while this one is written
+    Floats result = row.at(col, count) * scale * load(weight + col, count);
+    if (Centered && bias) result += load(bias + col, count);
+    writer.store(out + col, result, count);
+  });
+}
+
+// The sum is normalised as it was stored, so the result is that of two separate ops. `kept` holds it
+// meanwhile, as a streaming store leaves nothing in the cache.
+template <class T, class W>
+OPBENCH_INLINE void add_forward_row(const T* x, const T* residual, const W* weight, T* sum, T* out, float* kept,
+                                    int64_t cols, int64_t x_stride, float eps, Writer sum_writer, Writer writer) {
+  float squares = sum_vectors(cols, [=](int64_t col, auto count) {
+    Floats total = load_ahead(residual + col, count) + load(x + col, count);
+    sum_writer.store(sum + col, total, count);
+    total = rounded<T>(total);
+    store(kept + col, total, count);
+    return total * total;
+  });
+  float scale = inverse_rms(squares, cols, eps);
+  for_vectors(cols, [=](int64_t col, auto count) {
+    prefetch(x + col, x_stride * sizeof(T));
+    writer.store(out + col, load(kept + col, count) * scale * load(weight + col, count), count);
+  });
+}
+
+template <class T, class W>
+void norm_forward(const T* x, const T* residual, const W* weight, const W* bias, T* sum, T* out, int64_t rows,
+                  int64_t cols, int64_t x_stride, int64_t residual_stride, float eps, bool centered, int threads) {
+  Writer writer(out, rows * cols, cols, threads), sum_writer(sum, rows * cols, cols, threads);
+  Scratch kept(residual ? threads : 0, cols);
+  parallel_for(rows, rows * cols, threads, [=, &kept](int64_t begin, int64_t end, int thread) {
+    for (int64_t row = begin; row < end; ++row) {
+      const T* x_row = x + row * x_stride;
+      if (residual) {
+        add_forward_row(x_row, residual + row * residual_stride, weight, sum + row * cols, out + row * cols,
+                        kept[thread], cols, x_stride, eps, sum_writer, writer);
+      } else if (centered) {
+        forward_row<true>(x_row, weight, bias, out + row * cols, cols, x_stride, eps, writer);
+      } else {
+        forward_row<false>(x_row, weight, bias, out + row * cols, cols, x_stride, eps, writer);
+      }
+    }
+    writer.finish();
+  });
+}
+
+// With n the normalised row and g = grad_out * weight:  grad_x = scale * (g - n * mean(g * n)), and less
+// scale * mean(g) if centered. `sums` holds the gradients of the weight and then of the bias.
+template <bool Centered, class T, class W>
+OPBENCH_INLINE void backward_row(const T* x, const W* weight, const T* grad_out, const T* grad_sum, T* grad_x,
+                                 float* sums, int64_t cols, float eps, Writer writer) {
+  Row<Centered, T> row(x, cols);
+  auto totals = add_vectors(cols, [=](int64_t col, auto count) {
+    Floats value = row.at(col, count), g = load(grad_out + col, count) * load(weight + col, count);
+    if constexpr (Centered) return Terms<3>{value * value, g * value, g};
+    else return Terms<2>{value * value, g * value};
+  });
+  float scale = inverse_rms(totals.sum(0), cols, eps), projection = totals.sum(1) * scale / cols, shift = 0;
+  if constexpr (Centered) shift = totals.sum(2) / cols;
+  for_vectors(cols, [=](int64_t col, auto count) {
+    Floats normed = row.at(col, count) * scale, upstream = load(grad_out + col, count);
+    prefetch(x + col, cols * sizeof(T));
+    prefetch(grad_out + col, cols * sizeof(T));
+    Floats g = upstream * load(weight + col, count);
+    Floats result = ((Centered ? g - shift : g) - normed * projection) * scale;
+    writer.store(grad_x + col, grad_sum ? result + load_ahead(grad_sum + col, count) : result, count);
+    if (!sums) return;
+    store(sums + col, load(sums + col, count) + upstream * normed, count);
+    if (Centered) store(sums + cols + col, load(sums + cols + col, count) + upstream, count);
+  });
+}
+
+template <class T, class W>
+void norm_backward(const T* x, const W* weight, const T* grad_out, const T* grad_sum, T* grad_x, W* grad_weight,
+                   W* grad_bias, int64_t rows, int64_t cols, int64_t x_stride, int64_t grad_out_stride, float eps,
+                   bool centered, int threads) {
+  // Each thread sums over its rows in two levels, so that the error does not grow with their number.
+  constexpr int64_t kRowsPerSum = 256;
+  int64_t width = grad_weight || grad_bias ? (centered ? 2 : 1) * cols : 0;
+  threads = useful_threads(rows, rows * cols, threads);
+  Scratch recent(threads, width, 0.0f), earlier(rows > kRowsPerSum ? threads : 0, width, 0.0f);
+  Writer writer(grad_x, rows * cols, cols, threads);
+  parallel_for(rows, rows * cols, threads, [=, &recent, &earlier](int64_t begin, int64_t end, int thread) {
+    float* sums = width ? recent[thread] : nullptr;
+    for (int64_t row = begin; row < end; ++row) {
+      const T *x_row = x + row * x_stride, *upstream = grad_out + row * grad_out_stride;
+      const T* added = grad_sum ? grad_sum + row * cols : nullptr;
+      if (centered) backward_row<true>(x_row, weight, upstream, added, grad_x + row * cols, sums, cols, eps, writer);
+      else backward_row<false>(x_row, weight, upstream, added, grad_x + row * cols, sums, cols, eps, writer);
+      if (rows <= kRowsPerSum || ((row + 1) % kRowsPerSum && row + 1 < end)) continue;
+      for (int64_t col = 0; col < width; ++col) earlier[thread][col] += sums[col], sums[col] = 0;
+    }
+    writer.finish();
+  });
+  Scratch& parts = rows > kRowsPerSum ? earlier : recent;
+  auto add_parts = [&](W* gradient, int64_t offset) {
+    for_vectors(gradient ? cols : 0, [&](int64_t col, auto count) {
+      Floats total = {};
+      for (int thread = 0; thread < threads; ++thread) total += load(parts[thread] + offset + col, count);
+      store(gradient + col, total, count);
+    });
+  };
+  add_parts(grad_weight, 0);
+  add_parts(grad_bias, cols);
+}

@@ -1,0 +1,100 @@
+"""What the norms' Triton, CUDA and C++ backends share: one pair of kernels, its checks and its layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.layout import as_rows, empty_contiguous
+
+KERNELS = "opbench.ops.norms.norm"
+FORWARD_PARAMETERS = (
+    "T* x, T* residual, W* weight, W* bias, T* sum, T* out, "
+    "int64_t rows, int64_t cols, int64_t x_stride, int64_t residual_stride, float eps, bool centered"
+)
+BACKWARD_PARAMETERS = (
+    "T* x, W* weight, T* grad_out, T* grad_sum, T* grad_x, W* grad_weight, W* grad_bias, "
+    "int64_t rows, int64_t cols, int64_t x_stride, int64_t grad_out_stride, float eps, bool centered"
+)
+
+
+class Kernels(Protocol):
+    """A backend's module. Tensors with no stride among the parameters are contiguous, and none is empty.
+
+    `centered` makes it a LayerNorm, which may have a `bias`. An RMSNorm may have a `residual`, and then
+    has a `sum` and maybe a `grad_sum`. What is absent or not wanted is None.
+    """
+
+    def forward(self, tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, centered: bool) -> None:
+        """Takes FORWARD_PARAMETERS."""
+
+    def backward(self, tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, centered: bool) -> None:
+        """Takes BACKWARD_PARAMETERS."""
+
+
+def accepts(x: Tensor, weight: Tensor, eps: float) -> bool | str:
+    if reason := unreadable(x, weight):
+        return reason
+    if x.ndim == 0 or weight.ndim != 1 or weight.shape[0] != x.shape[-1]:
+        return f"weight {tuple(weight.shape)} does not match the last dimension of x {tuple(x.shape)}"
+    if weight.dtype is not x.dtype and weight.dtype is not torch.float32:
+        return f"weight must be float32 or have the dtype of x, {x.dtype}, not {weight.dtype}"
+    if not isinstance(eps, (float, int)) or abs(eps) > 1e38:
+        return f"eps must be a Python number that float32 holds, not {eps!r}"
+    return True
+
+
+def forward(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    bias: Tensor | None = None,
+    centered: bool = False,
+) -> Tensor:
+    out = empty_contiguous(x)
+    if elements := x.numel():
+        cols = weight.numel()
+        x, x_stride = as_rows(x, cols)
+        tensors = (x, None, weight.contiguous(), None if bias is None else bias.contiguous(), None, out)
+        kernels.forward(tensors, (elements // cols, cols, x_stride, 0), eps, centered)
+    return out
+
+
+def backward(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    grad_out: Tensor,
+    eps: float,
+    needed: Sequence[bool],
+    grad_sum: Tensor | None = None,
+    centered: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `x`, and of the weight and the bias where `needed`."""
+    elements, cols = x.numel(), weight.numel()
+    allocate = empty_contiguous if elements else torch.zeros_like
+    grads = allocate(x), allocate(weight) if needed[0] else None, allocate(weight) if needed[1] else None
+    if elements:
+        (x, x_stride), (grad_out, grad_out_stride) = as_rows(x, cols), as_rows(grad_out, cols)
+        tensors = (
+            x,
+            weight.contiguous(),
+            grad_out,
+            None if grad_sum is None else grad_sum.contiguous(),
+            *grads,
+        )
+        kernels.backward(tensors, (elements // cols, cols, x_stride, grad_out_stride), eps, centered)
+    return grads
+
+
+def with_partial_sums(tensors: tuple[Any, ...], workers: int, launch: Callable[..., None]) -> None:
+    """For a GPU's `backward`. Each worker adds to a zeroed float32 row in place of the last two gradients."""
+    gradients = tensors[-2:]
+    parts = [None if g is None else g.new_zeros((workers, len(g)), dtype=torch.float32) for g in gradients]
+    launch(*tensors[:-2], *parts)
+    for gradient, part in zip(gradients, parts, strict=True):
+        if part is not None:
+            gradient.copy_(part.sum(0))

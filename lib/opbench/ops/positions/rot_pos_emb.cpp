@@ -1,0 +1,72 @@
+// rot_pos_emb on the CPU. The angles of each row or column number are computed once, and then copied.
+#include <algorithm>
+#include <vector>
+
+#include "opbench/parallel.h"
+#include "opbench/simd.h"
+#include "opbench/streaming.h"
+
+using namespace opbench;
+
+struct Image { int64_t first_patch, height, width; };
+
+// Walks over an image's patches, and on into its next frame, without dividing.
+struct Cursor {
+  int64_t top, left, down, across;  // the square's corner, and the place in it
+
+  Cursor(int64_t number, int64_t height, int64_t width, int64_t merge) {
+    int64_t square = number % (height * width) / (merge * merge), corner = number % (merge * merge);
+    top = square / (width / merge) * merge, left = square % (width / merge) * merge;
+    down = corner / merge, across = corner % merge;
+  }
+
+  OPBENCH_INLINE void advance(int64_t height, int64_t width, int64_t merge) {
+    if (++across < merge) return;
+    if (across = 0; ++down < merge) return;
+    if (down = 0; (left += merge) < width) return;
+    if (left = 0; (top += merge) == height) top = 0;
+  }
+};
+
+// In whole vectors, so both sides need that much room after their end.
+template <class T> OPBENCH_INLINE void copy_and_overrun(T* to, const T* from, int64_t size) {
+  for (int64_t at = 0; at < size; at += sizeof(Floats) / sizeof(T)) std::memcpy(to + at, from + at, sizeof(Floats));
+}
+
+template <class T>
+void rot_pos_emb(const T* inv_freq, T* out, uint64_t table, int64_t images, int64_t patches, int64_t width,
+                 int64_t merge, int threads) {
+  constexpr int64_t kBatch = 64, kRoom = sizeof(Floats);  // patches are put together in the cache, a batch at a time
+  const Image *first = reinterpret_cast<const Image*>(table), *last = first + images;
+  int64_t freqs = width / 2, longest = 0;
+  for (const Image* image = first; image < last; ++image) longest = std::max({longest, image->height, image->width});
+  std::vector<T> angles(longest * freqs + kRoom);
+  for (int64_t place = 0; place < longest; ++place) {
+    for_vectors(freqs, [&](int64_t i, auto count) {
+      store(&angles[place * freqs + i], load(inv_freq + i, count) * float(place));
+    });
+  }
+  Scratch batches(threads, kBatch * width + kRoom);
+  Writer writer(out, patches * width, kBatch * width, threads);
+  parallel_for((patches + kBatch - 1) / kBatch, patches * width, threads, [&](int64_t begin, int64_t end, int thread) {
+    T* batch = reinterpret_cast<T*>(batches[thread]);
+    const T* known = angles.data();
+    const Image* image = first;
+    for (int64_t start = begin * kBatch; start < std::min(end * kBatch, patches); start += kBatch) {
+      int64_t stop = std::min(start + kBatch, patches);
+      for (int64_t patch = start; patch < stop;) {
+        while (image + 1 < last && image[1].first_patch <= patch) ++image;
+        int64_t until = image + 1 < last ? std::min(stop, image[1].first_patch) : stop, size = freqs, side = merge;
+        auto [first_patch, rows, cols] = *image;
+        T* to = batch + (patch - start) * width;
+        for (Cursor at(patch - first_patch, rows, cols, side); patch < until; ++patch, at.advance(rows, cols, side)) {
+          copy_and_overrun(to, known + (at.top + at.down) * size, size);
+          copy_and_overrun(to + size, known + (at.left + at.across) * size, size);
+          to += 2 * size;
+        }
+      }
+      writer.copy(out + start * width, batch, (stop - start) * width);
+    }
+    writer.finish();
+  });
+}

@@ -1,0 +1,66 @@
+"""What rot_pos_emb's Triton, CUDA and C++ backends share: argument checks, sizes and autograd."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.gradients import KernelFunction
+from opbench.ops.common.grids import MERGE, NEGATIVE, unreadable_grids
+
+INDIVISIBLE = "spatial_merge_size must divide every height and width in grid_thw"
+
+Table = list[tuple[int, int, int]]  # for each image that has patches: its first patch, height and width
+
+
+class Kernels(Protocol):
+    """A backend's module."""
+
+    def angles(self, inv_freq: Tensor, out: Tensor, table: Table, merge: int) -> None:
+        """Both tensors are contiguous, and not empty."""
+
+
+def accepts(inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = MERGE) -> bool | str:
+    if reason := unreadable(inv_freq) or unreadable_grids(grid_thw, spatial_merge_size=spatial_merge_size):
+        return reason
+    return inv_freq.ndim == 1 or f"inv_freq must have one dimension, not {inv_freq.ndim}"
+
+
+def run(kernels: Kernels, inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = MERGE) -> Tensor:
+    table, patches = [], 0
+    for frames, height, width in grid_thw.tolist():
+        if frames < 0 or height < 0 or width < 0:
+            raise ValueError(NEGATIVE)
+        if height % spatial_merge_size or width % spatial_merge_size:
+            raise ValueError(INDIVISIBLE)
+        if size := frames * height * width:
+            table.append((patches, height, width))
+            patches += size
+    if inv_freq.requires_grad and torch.is_grad_enabled():
+        return RotPosEmb.apply(inv_freq, kernels, patches, table, spatial_merge_size)
+    return _angles(inv_freq, kernels, patches, table, spatial_merge_size)
+
+
+class RotPosEmb(KernelFunction):
+    @staticmethod
+    def forward(ctx: Any, inv_freq: Tensor, *rest: Any) -> Tensor:
+        ctx.rest = rest
+        return _angles(inv_freq, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        # At a frequency of 1, the angles are the rows and columns themselves.
+        one = torch.ones(1, dtype=torch.float32, device=grad_out.device)
+        places = _angles(one, *ctx.rest)
+        upstream = grad_out.float().reshape(places.numel(), grad_out.shape[1] // 2)
+        with torch.autocast(one.device.type, enabled=False):
+            return torch.mv(upstream.t(), places.view(-1)), None, None, None, None
+
+
+def _angles(inv_freq: Tensor, kernels: Kernels, patches: int, table: Table, merge: int) -> Tensor:
+    freqs = inv_freq.shape[0]
+    out = inv_freq.new_empty(patches, 2 * freqs)
+    if patches and freqs:
+        kernels.angles(inv_freq.contiguous(), out, table, merge)
+    return out
