@@ -9,9 +9,12 @@ from opbench.ops.loss.cross_entropy_op import cross_entropy
 from opbench.ops.norms.add_rmsnorm_op import add_rmsnorm
 from opbench.ops.norms.layernorm_op import layernorm
 from opbench.ops.norms.rmsnorm_op import rmsnorm
+from opbench.ops.peers.liger import register_liger
 from opbench.ops.positions.m_rope_op import m_rope
 from opbench.ops.positions.rope_op import rope
 from opbench.ops.positions.rot_pos_emb_op import rot_pos_emb
+
+register_liger(add_rmsnorm, cross_entropy, layernorm, m_rope, rmsnorm, rope, silu_and_mul)
 
 __all__ = [
     "add_rmsnorm",

@@ -63,10 +63,11 @@ def require_floating(dtype: torch.dtype) -> None:
         raise ValueError(f"needs float64, float32, float16 or bfloat16, not {dtype}")
 
 
-def require_index(dtype: torch.dtype) -> None:
-    """For input factories."""
-    if dtype not in INDICES:
+def index_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For the factories of ops on integers. Whatever its floating-point dtype, a model indexes in int64."""
+    if dtype not in INDICES and not dtype.is_floating_point:
         raise ValueError(f"needs int64 or int32, not {dtype}")
+    return dtype if dtype in INDICES else torch.int64
 
 
 def widened(tensor: Tensor) -> Tensor:

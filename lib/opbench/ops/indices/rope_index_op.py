@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opbench.dispatch import op
-from opbench.ops.common.arguments import require_index, require_sizes, require_values, widened
+from opbench.ops.common.arguments import index_dtype, require_sizes, require_values, widened
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.grids import MERGE, checked_grids, make_grids
 from opbench.ops.indices import rope_index_fused
@@ -28,7 +28,6 @@ def inputs(
     padded: bool = False,
 ) -> tuple[Any, ...]:
     """A row has `text` tokens, `images` images and a video of `frames` frames, with a token after each."""
-    require_index(dtype)
     require_sizes(batch=batch, text=text, frames=frames)
     image_grids = make_grids("cpu", images, 1, height, width)
     video_grids = make_grids("cpu", min(frames, 1), frames, height, width)
@@ -46,7 +45,7 @@ def inputs(
         types = pad(types, (0, 4), value=IMAGE).gather(1, shifted)
     grids = (grid.repeat(batch, 1).to(device) for grid in (image_grids, video_grids))
     seconds = 0.2 + 3 * torch.rand(batch * len(video_grids), device=device)
-    return types.to(device, dtype), *grids, seconds, mask, MERGE, 2.0
+    return types.to(device, index_dtype(dtype)), *grids, seconds, mask, MERGE, 2.0
 
 
 def bytes_moved(mm_token_type_ids: Tensor, *args: Any, **kwargs: Any) -> int:

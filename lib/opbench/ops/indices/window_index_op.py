@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opbench.dispatch import op
-from opbench.ops.common.arguments import require_index
+from opbench.ops.common.arguments import index_dtype
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.grids import MERGE, checked_grids, make_grids, number_within
 from opbench.ops.indices import window_index_fused
@@ -13,8 +13,7 @@ from opbench.ops.indices import window_index_fused
 def inputs(
     dtype: torch.dtype, device: str, images: int = 2, frames: int = 2, height: int = 6, width: int = 8
 ) -> tuple[Tensor, int, int, int]:
-    require_index(dtype)
-    return make_grids(device, images, frames, height, width).to(dtype), MERGE, 112, 14
+    return make_grids(device, images, frames, height, width).to(index_dtype(dtype)), MERGE, 112, 14
 
 
 def bytes_moved(
