@@ -101,9 +101,7 @@ def main():
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads. Speed-up, and over which peer\n")
-    print(
-        "| Op | dtype | 1 token | with backward | 256 | with backward | Large | with backward | Share of copy |"
-    )
+    print("| Op | dtype | 1 token | + backward | 256 | + backward | Large | + backward | Share of copy |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     small, large, copies = [], [], []
     for name, dtype in itertools.product(options.ops, DTYPES):
@@ -121,9 +119,8 @@ def main():
     print("\ne: the eager reference, c: torch.compile, t: the function in torch.nn.functional")
     print(f"Geometric mean at 1 and 256 tokens: {mean:.2f} (target: {MEAN_TARGET})")
     print(f"Lowest on large shapes: {min(large):.2f} (target: {1 / LARGEST_SLOWDOWN:.2f})")
-    print(
-        f"Lowest share of copy: {min(shares):.0%} (target: {COPY_SHARE:.0%}) of {statistics.median(rates):.0f} GB/s"
-    )
+    print(f"Lowest share of copy: {min(shares):.0%} (target: {COPY_SHARE:.0%})")
+    print(f"Median copy: {statistics.median(rates):.0f} GB/s")
     return (
         0 if mean >= MEAN_TARGET and min(large) >= 1 / LARGEST_SLOWDOWN and min(shares) >= COPY_SHARE else 1
     )

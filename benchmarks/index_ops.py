@@ -17,14 +17,15 @@ import qwen
 
 TARGET = 10
 IMAGE = {"height": 16, "width": 16}  # 448 pixels square
+PROMPT = {"batch": 1, "text": 64, "images": 0, "frames": 0, **IMAGE}
 CASES = [
-    (ops.get_rope_index, "one image", {"batch": 1, "text": 64, "images": 1, "frames": 0, **IMAGE}),
-    (ops.get_rope_index, "a video of 32 frames", {"batch": 1, "text": 64, "images": 0, "frames": 32, **IMAGE}),
-    (ops.get_rope_index, "8 padded rows of 4 images", {"batch": 8, "text": 512, "images": 4, "frames": 0, "padded": True, **IMAGE}),
+    (ops.get_rope_index, "one image", PROMPT | {"images": 1}),
+    (ops.get_rope_index, "a video of 32 frames", PROMPT | {"frames": 32}),
+    (ops.get_rope_index, "8 padded rows of 4 images", PROMPT | {"batch": 8, "images": 4, "padded": True}),
     (ops.get_window_index, "one image", {"images": 1, "frames": 1, **IMAGE}),
     (ops.get_window_index, "a video of 32 frames", {"images": 1, "frames": 32, **IMAGE}),
     (ops.get_window_index, "32 images", {"images": 32, "frames": 1, **IMAGE}),
-]  # fmt: skip
+]
 
 
 def main():
@@ -44,7 +45,8 @@ def main():
         ratios.append(result.ratio)
         (own_us, their_us), (low, high) = result.median_us, result.interval
         print(
-            f"| {op.name} | {label} | {own_us:.1f} | {their_us:.0f} | {result.ratio:.1f} | {low:.1f} to {high:.1f} |"
+            f"| {op.name} | {label} | {own_us:.1f} | {their_us:.0f} "
+            f"| {result.ratio:.1f} | {low:.1f} to {high:.1f} |"
         )
     print(f"\nLowest: {min(ratios):.1f} (target: {TARGET})")
     return 0 if min(ratios) >= TARGET else 1

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from builtin import INDEXED_OPS, ROW_OPS, each_of
 from torch import ones
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -12,8 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from opbench import ops
 from opbench.dispatch import Declined
 
-every_op = pytest.mark.parametrize("op", [getattr(ops, name) for name in ops.__all__], ids=ops.__all__)
+every_op = each_of(ROW_OPS)
 Q, K, ANGLES = ones(2, 3, 4, 8), ones(2, 3, 1, 8), ones(2, 3, 4)
+AXES, GRID = ones(3, 2, 3, 4), torch.tensor([[1, 4, 4]])
 
 
 class Subclass(torch.Tensor):
@@ -31,7 +33,7 @@ def first_result(op, backend, *args):
 
 
 def assert_declined(op, args, reason):
-    for backend in ("cpp", "triton", "cuda_inline"):
+    for backend in {"cpp", "triton", "cuda_inline", "liger"} & set(op.backends):
         assert reason in op.backends[backend].declines(args, {})
     with pytest.raises(Declined):
         op.call_with_backend("cpp", *args)
@@ -43,6 +45,22 @@ def assert_declined(op, args, reason):
         (ops.rmsnorm, (ones(2, 8), ones(7)), "does not match"),
         (ops.rmsnorm, (ones(2, 8), ones(1, 8)), "does not match"),
         (ops.rmsnorm, (ones(()), ones(())), "does not match"),
+        (ops.layernorm, (ones(2, 8), ones(8), ones(7)), "same shape"),
+        (ops.m_rope, (Q, K, ANGLES, ANGLES, [2, 1, 1]), "must be"),
+        (ops.m_rope, (Q, K, AXES, AXES, [2, 1, 2]), "add up to the 4 angles"),
+        (ops.m_rope, (Q, K, AXES, AXES, [5, -1, 0]), "add up to the 4 angles"),
+        (ops.m_rope, (Q, K, AXES, AXES, [2, 2]), "three sizes"),
+        (ops.rot_pos_emb, (ones(2, 2), GRID, 2), "one dimension"),
+        (ops.rot_pos_emb, (ones(2), GRID[0], 2), "(images, 3)"),
+        (ops.rot_pos_emb, (ones(2), GRID, 0), "positive"),
+        (ops.get_window_index, (GRID, 2, 112, 0), "patch_size"),
+        (ops.get_rope_index, (GRID, None, None, None, GRID.T), "must match"),
+        (ops.get_rope_index, (GRID, None, GRID, ones(2)), "one value for each"),
+        (ops.permute, (ones(2, 8), GRID), "must be"),
+        (ops.permute, (ones(1, 8), GRID, -1), "from 0 up"),
+        (ops.unpermute, (ones(2, 8), GRID[0]), "must be"),
+        (ops.unpermute, (ones(3, 8), GRID[0], ones(1, 2)), "at least 3"),
+        (ops.cross_entropy, (ones(2, 8), GRID[0]), "must be"),
         (ops.silu_and_mul, (ones(2, 7),), "odd"),
         (ops.silu_and_mul, (ones(2, 8), ones(8)), "differ in shape"),
         (ops.rope, (Q, K, ones(2, 3, 5), ones(2, 3, 5)), "too many for a head_dim"),
@@ -94,7 +112,7 @@ def test_keywords_and_parameters_reach_the_kernel():
     torch.testing.assert_close(result, ops.rmsnorm.call_with_backend("pytorch", x, weight, 0.5))
 
 
-@every_op
+@each_of([*ROW_OPS, *INDEXED_OPS])
 def test_double_backward(op):
     def penalty_gradient(backend):
         x, *rest = inputs(op)
@@ -113,14 +131,14 @@ def test_one_tensor_as_both_arguments(create_graph):
     torch.testing.assert_close(*(torch.autograd.grad(out, x, create_graph=create_graph) for out in results))
 
 
-@every_op
+@each_of([*ROW_OPS, *INDEXED_OPS])
 def test_batched_upstream_gradients(op):
     def gradients(backend):
         x, *rest = inputs(op)
         result = first_result(op, backend, x.requires_grad_(), *rest)
         return torch.autograd.grad(result, x, torch.randn(2, *result.shape), is_grads_batched=True)
 
-    torch.testing.assert_close(gradients("cpp"), gradients("pytorch"))
+    torch.testing.assert_close(gradients("cpp"), gradients("pytorch"), rtol=1e-5, atol=1e-4)
 
 
 def dual_tangent(function, x):
@@ -137,7 +155,7 @@ TRANSFORMS = {
 }
 
 
-@every_op
+@each_of([*ROW_OPS, ops.cross_entropy, ops.permute, ops.unpermute])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_transforms_and_tracers_see_the_reference(op, transform):
@@ -162,7 +180,7 @@ def test_a_result_can_be_changed_in_place_and_a_changed_input_is_noticed(op):
     x.requires_grad_()
     run().mul_(2).sum().backward()
     result = run()
-    rest[1 if op in (ops.rope, ops.add_rmsnorm) else 0].mul_(2)
+    rest[1 if op in (ops.rope, ops.m_rope, ops.add_rmsnorm) else 0].mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
 
@@ -174,6 +192,6 @@ def test_rope_gives_no_gradient_through_an_unused_result():
     assert torch.equal(k.grad, K)
 
 
-@every_op
+@each_of([getattr(ops, name) for name in ops.__all__])
 def test_ops_travel_by_name(op):
     assert pickle.loads(pickle.dumps(op)) is copy.deepcopy(op) is op

@@ -14,6 +14,8 @@ from opbench.dispatch import Declined
 
 CASES = {
     "add_rmsnorm": (ops.add_rmsnorm, {"rows": 2, "cols": 8}),
+    "layernorm": (ops.layernorm, {"rows": 2, "cols": 8}),
+    "m_rope": (ops.m_rope, {"head_dim": 8}),
     "rmsnorm": (ops.rmsnorm, {"rows": 2, "cols": 8}),
     "rmsnorm, float32 weight": (ops.rmsnorm, {"rows": 2, "cols": 8, "float32_weight": True}),
     "silu_and_mul": (ops.silu_and_mul, {"rows": 2, "cols": 8}),
@@ -100,6 +102,9 @@ def test_nested_vmap_is_one_launch_and_so_is_its_backward(case, launches):
     [
         (ops.add_rmsnorm, (randn(8), randn(8), randn(8))),
         (ops.add_rmsnorm, (randn(2, 8), randn(2, 8), randn(8), torch.tensor(9.0))),
+        (ops.layernorm, (randn(8), randn(8), None)),
+        (ops.layernorm, (randn(2, 3, 8), randn(8), randn(8))),
+        (ops.m_rope, (randn(2, 3, 2, 8), randn(1, 3, 1, 8), randn(3, 1, 3, 2), randn(3, 1, 3, 2), [1, 0, 1])),
         (ops.rmsnorm, (randn(8), randn(8))),
         (ops.rmsnorm, (randn(2, 3, 4, 8), randn(8))),
         (ops.rmsnorm, (randn(0, 8), randn(8))),

@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 import torch
+from builtin import INDEX_OPS, INDEXED_OPS, ROW_OPS, each_of
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -16,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from opbench import ops
 from opbench.dispatch.transforms import proxy_of
 
-every_op = pytest.mark.parametrize("op", [getattr(ops, name) for name in ops.__all__], ids=ops.__all__)
+every_op = each_of(ROW_OPS, slow=[ops.add_rmsnorm, ops.layernorm, ops.m_rope])
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -79,8 +80,24 @@ def test_one_dynamic_graph_runs_the_kernel_once_each_way(op, backend, launches):
         launches.clear()
         with torch.compiler.set_stance(stance):
             actual = with_gradients(compiled, args)
-        assert launches == ["forward", "forward" if op is ops.rope else "backward"]
+        assert launches == ["forward", "forward" if op in (ops.rope, ops.m_rope) else "backward"]
         torch.testing.assert_close(actual, with_gradients(loss_of(reference(op)), args), **CLOSE)
+
+
+@each_of([*INDEXED_OPS, *INDEX_OPS])
+def test_ops_on_indices_reach_their_kernels_from_compiled_code(op, launches):
+    """Those whose sizes depend on the values of a grid break the graph."""
+    first, *rest = op.spec.inputs(torch.float32, "cpu")
+    trained = first.is_floating_point()
+
+    def run(function):
+        result = tree_leaves(function(first.requires_grad_(trained), *rest))[0]
+        return result, torch.autograd.grad(result.sin().sum(), first) if trained else None
+
+    whole = op in (ops.cross_entropy, ops.permute, ops.unpermute)
+    actual = run(torch.compile(lambda *args: op(*args), fullgraph=whole, backend="aot_eager"))
+    assert len(launches) == 1 + trained
+    torch.testing.assert_close(actual, run(reference(op)), **CLOSE)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -168,7 +185,10 @@ class Calls(torch.nn.Module):
 def test_an_exported_program_keeps_the_op(op, strict, launches):
     args = inputs(op)
     tensors = tuple(arg for arg in args if isinstance(arg, torch.Tensor))
-    dynamic = tuple({0: torch.export.Dim.DYNAMIC} if tensor.ndim > 1 else None for tensor in tensors)
+    dynamic = tuple(
+        {int(op is ops.m_rope and i > 1): torch.export.Dim.DYNAMIC} if tensor.ndim > 1 else None
+        for i, tensor in enumerate(tensors)
+    )
     program = torch.export.export(
         Calls(op, args[len(tensors) :]), tensors, dynamic_shapes=(dynamic,), strict=strict
     )

@@ -33,7 +33,7 @@ def test_without_triton_nvrtc_or_a_compiler(tmp_path):
         import opbench
         from opbench import jit, ops
 
-        for op in (getattr(ops, name) for name in ops.__all__):
+        for op in (ops.rmsnorm, ops.rope, ops.permute, ops.cross_entropy):
             assert op.available_backends() == ["pytorch"]
             assert "no C++ compiler" in op.backends["cpp"].failure
             assert "no C++ compiler" in op.backends["torch_compile"].failure

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from builtin import INDEXED_OPS, ROW_OPS, each_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,12 +38,21 @@ LAYOUTS = {
 WIDTHS = st.sampled_from([0, 1, 2, 7, 16, 31, 64, 80, 129, 256])
 DIMENSIONS = {
     "rows": st.integers(0, 9),
+    "tokens": st.integers(0, 9),
     "cols": WIDTHS,
+    "freqs": WIDTHS,
+    "classes": WIDTHS.filter(bool),
+    "experts": st.sampled_from([1, 3, 64, 2**40]),
+    **dict.fromkeys(("topk", "images", "frames", "height", "width"), st.sampled_from([1, 2, 3, 5, 0])),
     "head_dim": WIDTHS,
     **dict.fromkeys(("batch", "seq", "heads", "kv_heads"), st.sampled_from([1, 2, 3, 1, 2, 3, 0])),
 }
 
-every_op = pytest.mark.parametrize("op", [getattr(ops, name) for name in ops.__all__], ids=ops.__all__)
+every_op = each_of([*ROW_OPS, *INDEXED_OPS])
+
+
+def is_real(value):
+    return torch.is_tensor(value) and value.is_floating_point()
 
 
 def reverse_dimensions(tensor):
@@ -61,6 +71,7 @@ def run(function, args, upstream_layout, needs_grad):
     results = results if isinstance(results, tuple) else (results,)
     inputs = [args[i] for i in needs_grad]
     outputs = [result for result in results if result.requires_grad]
+    upstream_layout = upstream_layout if outputs[0].ndim else LAYOUTS["contiguous"]
     generator = torch.Generator().manual_seed(1)
     upstream = [
         upstream_layout(torch.randn(out.shape, generator=generator).bfloat16().to(out)) for out in outputs
@@ -80,15 +91,18 @@ def in_float64(op, dtype):
     return rounding_its_sum if op is ops.add_rmsnorm else op.backends["pytorch"].loader()
 
 
-def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], needs_grad=(0, 1)):
+def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], needs_grad=None):
     backend, device = target
+    if backend not in op.backends:
+        pytest.skip(f"{op.name} has no {backend} backend")
     args = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
-    needs_grad = [i for i in needs_grad if i < len(args)] or [0]
-    exact_args = [arg.double() if torch.is_tensor(arg) else arg for arg in args]
+    needs_grad = needs_grad or (0, 1, *([2] if op in (ops.layernorm, ops.unpermute) else []))
+    needs_grad = [i for i in needs_grad if i < len(args) and is_real(args[i])] or [0]
+    exact_args = [arg.double() if is_real(arg) else arg for arg in args]
     assert op.backends[backend].declines(args, {}) is None
     with emulate() as emulation:
         actual = run(op.backends[backend].loader(), args, upstream_layout, needs_grad)
-    if backend in GPU_BACKENDS and device == "cpu" and args[0].numel():
+    if backend in GPU_BACKENDS and device == "cpu" and args[0].numel() and actual[0].numel():
         assert emulation.launches
     plain = run(op.backends["pytorch"].loader(), args, upstream_layout, needs_grad)
     exact = run(in_float64(op, args[0].dtype), exact_args, upstream_layout, needs_grad)
@@ -98,13 +112,16 @@ def assert_matches(op, target, args, upstream_layout=LAYOUTS["contiguous"], need
             theirs.shape,
             theirs.requires_grad,
         )
+        if not is_real(ours):
+            assert torch.equal(ours, theirs)
+            continue
         finite = theirs.isfinite()
         assert torch.equal(ours.isfinite(), finite)
         # One rounding to the dtype, plus float32 noise. In the narrowest rows, terms of any size cancel.
         scale = truth[finite].abs().max().item() if finite.any() else 0
-        noise = 4e-6 * max(scale, 1 if ours.shape[-1] > 2 else 1000)
+        noise = 4e-6 * max(scale, 1 if not ours.ndim or ours.shape[-1] > 2 else 1000)
         rounding = torch.finfo(ours.dtype).eps / 2
-        if op is ops.add_rmsnorm and not ours.requires_grad:  # a gradient is rounded, and then added to
+        if op is ops.add_rmsnorm and not ours.requires_grad:  # in float64 the sum keeps all its digits
             noise += 2 * rounding * scale
         torch.testing.assert_close(ours.double()[finite], truth[finite], rtol=rounding, atol=noise)
 
@@ -136,8 +153,14 @@ def test_any_shape_layout_and_choice_of_gradients(op, target, data):
     def any_layout():
         return LAYOUTS[data.draw(st.sampled_from(list(LAYOUTS)))]
 
-    args = [any_layout()(arg.to(target[1])) if torch.is_tensor(arg) else arg for arg in args]
-    assert_matches(op, target, args, any_layout(), data.draw(st.sampled_from([(0, 1), (0,), (1,)])))
+    args = [any_layout()(arg.to(target[1])) if is_real(arg) else arg for arg in args]
+    assert_matches(
+        op,
+        target,
+        args,
+        any_layout(),
+        data.draw(st.sampled_from([None, (0,), (1,), *[(2,)] * (op in (ops.layernorm, ops.unpermute))])),
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,6 +168,17 @@ def test_any_shape_layout_and_choice_of_gradients(op, target, data):
     [
         (ops.add_rmsnorm, {"rows": 5, "cols": 20_001}),
         (ops.add_rmsnorm, {"rows": 1100, "cols": 48}),
+        (ops.layernorm, {"rows": 5, "cols": 8192}),
+        (ops.layernorm, {"rows": 5, "cols": 20_001}),
+        (ops.layernorm, {"rows": 1100, "cols": 48}),
+        (ops.m_rope, {"seq": 19, "heads": 16, "head_dim": 128}),
+        (ops.rot_pos_emb, {"images": 9, "height": 7, "width": 9}),
+        (ops.permute, {"tokens": 3, "cols": 4099, "topk": 8}),
+        (ops.permute, {"tokens": 300, "cols": 72, "dropped": True}),
+        (ops.unpermute, {"tokens": 3, "cols": 4099, "topk": 8}),
+        (ops.unpermute, {"tokens": 300, "cols": 72, "probs": "float32"}),
+        (ops.cross_entropy, {"rows": 5, "classes": 20_001}),
+        (ops.cross_entropy, {"rows": 1100, "classes": 33, "reduction": "none"}),
         (ops.rmsnorm, {"rows": 5, "cols": 8192}),
         (ops.rmsnorm, {"rows": 5, "cols": 20_001}),
         (ops.rmsnorm, {"rows": 1100, "cols": 48}),
@@ -161,7 +195,7 @@ def test_shapes_beyond_one_block_or_thread(op, target, options):
     assert_matches(op, target, make(op, **options))
 
 
-@every_op
+@each_of(ROW_OPS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -200.0, 200.0, 1e-30])
 def test_a_special_value_spreads_as_in_the_reference(op, target, value):
     for position in (0, 1):
@@ -197,14 +231,25 @@ def test_rope_broadcasts_its_angles(target, tokens, angles):
     )
 
 
+def test_layernorm_without_a_bias_and_far_from_zero(target):
+    assert_matches(ops.layernorm, target, (torch.randn(3, 21) + 10, torch.randn(21), None))
+
+
+@pytest.mark.parametrize("sections", [[8, 0, 0], [0, 8, 0], [0, 0, 8], [1, 4, 3], [4, 0, 4]])
+def test_m_rope_with_any_sections_and_one_batch_of_angles(target, sections):
+    theta = torch.randn(3, 1, 5, 8)
+    q, k = torch.randn(2, 5, 3, 16), torch.randn(2, 5, 1, 16)
+    assert_matches(ops.m_rope, target, (q, k, theta.cos(), theta.sin(), sections))
+
+
 def test_rmsnorm_with_no_eps_and_a_partly_filled_tile(target):
     assert_matches(ops.rmsnorm, target, (torch.randn(3, 21), torch.randn(21), 0))
 
 
-@every_op
+@each_of([*ROW_OPS, ops.cross_entropy, ops.permute, ops.unpermute])
 def test_rows_more_than_2_to_the_31_elements_apart(op, target):
     """Only the pages that are touched take memory on the CPU."""
-    rows = {"rows": 3} if "rows" in op.spec.dimensions else {"batch": 3}
+    rows = {next(iter(op.spec.dimensions)): 3} | ({"topk": 1} if "topk" in op.spec.dimensions else {})
     first, *rest = make(op, torch.bfloat16, **rows)
     spread = torch.empty_strided(
         first.shape, (2**30 + 64, *first.stride()[1:]), dtype=first.dtype, device=target[1]
@@ -225,6 +270,11 @@ def test_older_cpus(flags):
     ("op", "options"),
     [
         (ops.add_rmsnorm, {"rows": 1025, "cols": 2050}),
+        (ops.add_rmsnorm, {"rows": 1025, "cols": 2048}),
+        (ops.permute, {"tokens": 513, "cols": 2048}),
+        (ops.unpermute, {"tokens": 1025, "cols": 2048, "probs": "float32"}),
+        (ops.rot_pos_emb, {"images": 3, "frames": 5, "height": 31, "width": 33}),
+        (ops.cross_entropy, {"rows": 105, "classes": 20_000}),
         (ops.rmsnorm, {"rows": 1025, "cols": 2048}),
         (ops.rmsnorm, {"rows": 1025, "cols": 2050}),
         (ops.silu_and_mul, {"rows": 615, "cols": 3421}),
@@ -244,8 +294,12 @@ def test_cpp_results_large_enough_to_stream(op, options, dtype, threads):
 @every_op
 def test_cpp_with_more_threads_than_divide_the_work(op, threads):
     threads(5)
-    sizes = {"rows": 701, "cols": 130} if "rows" in op.spec.dimensions else {"seq": 111}
-    assert_matches(op, ("cpp", "cpu"), make(op, **sizes))
+    sizes = {"rows": 701, "tokens": 701, "cols": 130, "seq": 111, "images": 19}
+    assert_matches(
+        op,
+        ("cpp", "cpu"),
+        make(op, **{name: size for name, size in sizes.items() if name in op.spec.dimensions}),
+    )
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from builtin import MEMORY_BOUND_OPS, ROW_OPS, each_of
 
 from opbench import ops
 
@@ -44,18 +45,28 @@ def test_rope_multiplies_complex_numbers(interleave, real, imaginary):
         assert torch.equal(result[..., 4:], x[..., 4:])
 
 
-@pytest.mark.parametrize("name", ops.__all__)
-def test_factories_and_cost_models(name):
-    op = getattr(ops, name)
+def test_layernorm_is_torchs():
+    x, weight, bias, _ = ops.layernorm.spec.inputs(F64, "cpu")
+    for given in (bias, None):
+        expected = torch.nn.functional.layer_norm(x, weight.shape, weight, given)
+        torch.testing.assert_close(ops.layernorm(x, weight, given), expected, rtol=0, atol=1e-13)
+
+
+@each_of(MEMORY_BOUND_OPS)
+def test_factories_and_cost_models(op):
     args = op.spec.inputs(torch.bfloat16, "cpu")
     results = op.call_with_backend("pytorch", *args)
     tensors = [
         t for t in (*args, *(results if isinstance(results, tuple) else [results])) if torch.is_tensor(t)
     ]
-    assert op.spec.bytes_moved(*args) == sum(tensor.nbytes for tensor in tensors)
-    assert op.spec.flops(*args) > args[0].numel()
+    # Two axes' angles of three, and the one row whose label is ignored.
+    unread = (
+        4 * args[2].nbytes // 3 if op is ops.m_rope else args[0][0].nbytes if op is ops.cross_entropy else 0
+    )
+    assert op.spec.bytes_moved(*args) == sum(tensor.nbytes for tensor in tensors) - unread
+    assert op.spec.flops(*args) >= (args[0].numel() if op in ROW_OPS else 0)
     for dimension in op.spec.dimensions:
         with pytest.raises(ValueError, match=dimension):
             op.spec.inputs(torch.float32, "cpu", **{dimension: -1})
-    with pytest.raises(ValueError, match="int32"):
-        op.spec.inputs(torch.int32, "cpu")
+    with pytest.raises(ValueError, match="int8"):
+        op.spec.inputs(torch.int8, "cpu")

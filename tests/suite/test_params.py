@@ -181,6 +181,22 @@ def test_a_users_notebook_must_declare_its_parameters(project):
         entry(project.notebook("untagged.ipynb", "eps = 0"), "{eps: 1}")
 
 
+@pytest.mark.parametrize(
+    ("device", "probes", "dtypes"), [("cpu", "quick", {"bfloat16"}), ("cuda", "full", {"float32"})]
+)
+def test_on_cpu_holds_only_without_a_gpu(load, monkeypatch, device, probes, dtypes):
+    monkeypatch.setattr(plan, "resolve_device", lambda _: device)
+    suite = load("ops: rmsnorm\nprobes: full\ndtypes: fp32\nbudget: 2\non-CPU: {probes: Quick, dtypes: bf16}")
+    target = suite.targets[0]
+    assert (suite.check_options(target).probes, suite.timing_options(target).budget) == (probes, 2)
+    assert {key["dtype"] for key in suite.keys("timings", target)} == dtypes
+    jobs = {job["name"]: job["parameters"] for job, _ in plan._jobs(suite)}
+    assert (jobs["validation-rmsnorm"]["probes"], set(jobs["benchmark-rmsnorm"]["dtypes"])) == (
+        probes,
+        dtypes,
+    )
+
+
 @pytest.mark.parametrize("name", ["quick", "pr", "nightly"])
 def test_bundled_files_plan(name):
     assert params.locate(name) == bundled.folder("params") / f"{name}.yaml"

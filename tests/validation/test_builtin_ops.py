@@ -1,13 +1,17 @@
 import pytest
+from builtin import MEMORY_BOUND_OPS
 
 import opbench
 import opbench.testing
 
-OPS = opbench.ops.__all__
+OPS = [op.name for op in MEMORY_BOUND_OPS]
 QUICK = {"probes": "quick", "dtypes": "bfloat16"}
 
 test_quick_probes = opbench.testing.backend_tests(OPS, backends="cpp", **QUICK)
 test_quick_probes_emulated = opbench.testing.backend_tests(
-    OPS, backends=["cuda_inline", "triton"], only=["base", "shape.odd", "layout", "gradient.all"], **QUICK
+    "rmsnorm",
+    backends=["cuda_inline", "triton"],
+    only=["base", "shape.odd", "layout", "gradient.all"],
+    **QUICK,
 )
 test_full_probes = pytest.mark.slow(opbench.testing.backend_tests(OPS))

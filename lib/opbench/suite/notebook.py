@@ -64,7 +64,9 @@ class Study:
             "check_shapes": {},
         }
         targets = [target for target in self.suite.targets if target.name in set(timed["op"])]
-        return self._measure(Suite(self.suite.params | chosen, targets), "checks"), None
+        return self._measure(
+            Suite(self.suite.params_here() | chosen | {"on_cpu": None}, targets), "checks"
+        ), None
 
     def with_whole_paths(self, checks: pd.DataFrame) -> pd.DataFrame:
         """A run's rows name saved tensors relative to its folder, so that the folder can be moved."""
@@ -112,7 +114,9 @@ def _suite(file: str | None, given: dict[str, Any]) -> Suite:
         return params.resolve(document.Document("parameters", given), Path.cwd())
     base = params.load(file)
     kept = {
-        name: value for name, value in base.params.items() if name in (*_KEYS["checks"], *_KEYS["timings"])
+        name: value
+        for name, value in base.params_here().items()
+        if name in (*_KEYS["checks"], *_KEYS["timings"])
     }
     if "shapes" in given:
         del kept["check_shapes"], kept["gpu_shapes"]

@@ -50,6 +50,13 @@ class Suite:
     def __reduce__(self) -> Any:
         return Suite, (self.params, self.targets)
 
+    def params_here(self) -> dict[str, Any]:
+        """With `on_cpu` applied. Only the machine that does the work can tell."""
+        lighter = self.params.get("on_cpu")
+        if not lighter or resolve_device(self.params["device"]) != "cpu":
+            return self.params
+        return self.params | {key: value for key, value in lighter.items() if value is not None}
+
     def check_options(self, target: Target, **more: Any) -> validation.CheckOptions:
         shapes = self.params.get("check_shapes", {}).get(target.name)
         chosen = self._options(target, ("probes", "backward", "huge"))
@@ -65,7 +72,8 @@ class Suite:
         return timing.TimingOptions(**chosen)
 
     def _options(self, target: Target, keys: tuple[str, ...]) -> dict[str, Any]:
-        values = {key: self.params.get(key) for key in (*SHARED_KEYS, *keys)}
+        params = self.params_here()
+        values = {key: params.get(key) for key in (*SHARED_KEYS, *keys)}
         values["backends"] = backends_of(target, values["backends"])
         for key in ("shapes", "variants"):
             values[key] = (values[key] or {}).get(target.name) or None
@@ -115,7 +123,7 @@ def _jobs(suite: Suite) -> Iterator[tuple[dict[str, Any], list[Row]]]:
         ("benchmark", "timings", TIMING_KEYS),
     ):
         for target in suite.targets:
-            parameters = _parameters_for(target, suite.params, (*SHARED_KEYS, *own_keys))
+            parameters = _parameters_for(target, suite.params_here(), (*SHARED_KEYS, *own_keys))
             with suite.at("ops", suite.targets.index(target)):
                 rows = suite.keys(table, target)
             yield _job(f"{notebook}-{slug(target.name)}", table, target.name, notebook, parameters), rows

@@ -91,6 +91,9 @@ Flag = Annotated[bool, BeforeValidator(spelling.flag)]
 Passed = Annotated[dict[str, Any], BeforeValidator(_typed)]
 Dtype = Annotated[str, BeforeValidator(dtype_name)]
 Names = BeforeValidator(_names)
+Dtypes = Annotated[list[Dtype], Names]
+Level = Annotated[str, _one_of("level of probes", ("quick", "full"))]
+Directions = Annotated[list[Annotated[str, _one_of("direction", DIRECTIONS)]], Names]
 
 
 class _Section(BaseModel):
@@ -130,11 +133,21 @@ class Slurm(_Section):
     sbatch: Passed = Field(default_factory=dict)
 
 
+class OnCpu(_Section):
+    """What takes the place of the keys of the same names when the run has no GPU."""
+
+    dtypes: Dtypes | None = None
+    probes: Level | None = None
+    directions: Directions | None = None
+    budget: Seconds | None = None
+    compile_shapes: Whole | None = None
+
+
 class Params(_Section):
     """None stands for the default of `check` or `bench`."""
 
     ops: Annotated[list[Text], Names]
-    dtypes: Annotated[list[Dtype], Names] | None = None
+    dtypes: Dtypes | None = None
     backends: Annotated[list[Text], Names] | None = None
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     shapes: dict[str, Any] = Field(default_factory=dict)
@@ -142,13 +155,13 @@ class Params(_Section):
     timeout: Seconds = 120.0
     seed: Annotated[int, Field(lt=2**32), BeforeValidator(spelling.size)] = 0
 
-    probes: Annotated[str, _one_of("level of probes", ("quick", "full"))] = "quick"
+    probes: Level = "quick"
     check_shapes: dict[str, Any] = Field(default_factory=dict)
     backward: Flag = True
     huge: Flag = False
 
     gpu_shapes: dict[str, Any] = Field(default_factory=dict)
-    directions: Annotated[list[Annotated[str, _one_of("direction", DIRECTIONS)]], Names] | None = None
+    directions: Directions | None = None
     clocks: Annotated[list[Annotated[str, _one_of("clock", GPU_CLOCKS)]], Names] | None = None
     budget: Seconds | None = None
     compile_shapes: Whole | None = None
@@ -158,6 +171,7 @@ class Params(_Section):
     notebooks: Annotated[
         list[Annotated[UserNotebook, BeforeValidator(_wrapped("path"))]], BeforeValidator(as_list)
     ] = Field(default_factory=list)
+    on_cpu: OnCpu | None = None
     workers: Positive | None = None
     slurm: Slurm = Field(default_factory=Slurm)
 

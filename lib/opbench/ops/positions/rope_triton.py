@@ -59,8 +59,9 @@ def rope_block(  # type: ignore[no-untyped-def]
     out_rows = out_ptr + row * HEAD_DIM
     if PAIRS > 0:
         angles = (b * angle_batch_stride + s * angle_seq_stride) * ANGLE_UNIT
+        axis_stride = tl.cast(angle_axis_stride, tl.int64) * ANGLE_UNIT
         rotate_rows(
-            x_rows, out_rows, cos_ptr + angles, sin_ptr + angles, b < batch, angle_axis_stride * ANGLE_UNIT,
+            x_rows, out_rows, cos_ptr + angles, sin_ptr + angles, b < batch, axis_stride,
             direction, PAIRS, SECOND_AXIS, THIRD_AXIS, INTERLEAVE, BLOCK_ROWS, BLOCK_PAIRS,
         )  # fmt: skip
     for start in range(2 * PAIRS, HEAD_DIM, 2 * BLOCK_PAIRS):

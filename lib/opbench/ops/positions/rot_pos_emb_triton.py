@@ -19,7 +19,7 @@ def rot_pos_emb(  # type: ignore[no-untyped-def]
     FREQS: tl.constexpr, MERGE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ):  # fmt: skip
     patch = indices(tl.program_id(0), BLOCK_ROWS)[:, None]
-    image = tl.zeros((BLOCK_ROWS, 1), tl.int32)
+    image = tl.zeros((BLOCK_ROWS, 1), tl.int64)
     for bit in range(bisections):
         later = tl.minimum(image + (1 << (bisections - 1 - bit)), images - 1)
         image = tl.where(tl.load(table_ptr + 3 * later) <= patch, later, image)
