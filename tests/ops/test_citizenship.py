@@ -96,7 +96,7 @@ def test_ops_on_indices_reach_their_kernels_from_compiled_code(op, launches):
 
     whole = op in (ops.cross_entropy, ops.permute, ops.unpermute)
     actual = run(torch.compile(lambda *args: op(*args), fullgraph=whole, backend="aot_eager"))
-    assert len(launches) == 1 + trained
+    assert len(launches) == 1 + trained + (op is ops.cross_entropy)  # which finds its rows' statistics again
     torch.testing.assert_close(actual, run(reference(op)), **CLOSE)
 
 

@@ -43,6 +43,17 @@ def run(
     return _forward(tokens, indices, num_out_tokens, kernels)
 
 
+def gradients(
+    kernels: Kernels,
+    upstream: tuple[Tensor, Any],
+    tokens: Tensor,
+    indices: Tensor,
+    num_out_tokens: int | None,
+) -> Tensor:
+    order = indices.flatten().argsort(stable=True)[:num_out_tokens]
+    return combine(kernels, upstream[0], order, None, len(tokens), topk_of(indices))
+
+
 class Permute(KernelFunction):
     @staticmethod
     def forward(

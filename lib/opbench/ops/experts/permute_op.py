@@ -52,4 +52,6 @@ def permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None) 
     return tokens.index_select(0, order // routing_fused.topk_of(indices)), order
 
 
-register_backends(permute, routing_fused.KERNELS, permute_fused.run, permute_fused.accepts)
+register_backends(
+    permute, routing_fused.KERNELS, permute_fused.run, permute_fused.accepts, permute_fused.gradients
+)

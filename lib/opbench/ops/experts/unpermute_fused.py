@@ -41,6 +41,13 @@ def run(kernels: Kernels, permuted: Tensor, sorted_indices: Tensor, probs: Tenso
     return _forward(permuted, as_int64(sorted_indices), probs, kernels)
 
 
+def gradients(
+    kernels: Kernels, grad_out: Tensor, permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    partner = permuted if probs is not None and probs.requires_grad else None
+    return _backward(kernels, grad_out, partner, as_int64(sorted_indices), probs)
+
+
 class Unpermute(KernelFunction):
     @staticmethod
     def forward(ctx: Any, permuted: Tensor, order: Tensor, probs: Tensor | None, kernels: Kernels) -> Tensor:
@@ -52,25 +59,33 @@ class Unpermute(KernelFunction):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         permuted, order, probs = ctx.saved_tensors
-        (tokens, cols), kept = grad_out.shape, order.shape[0]
-        if needs_reference(grad_out) or not (kept and cols):
-            from opbench.ops.experts.unpermute_op import unpermute
+        if not needs_reference(grad_out):
+            return *_backward(ctx.kernels, grad_out, permuted, order, probs), None
+        from opbench.ops.experts.unpermute_op import unpermute
 
-            if permuted is None:  # the op is linear in it, so any values serve
-                permuted = torch.zeros(
-                    kept, cols, dtype=grad_out.dtype, device=order.device, requires_grad=True
-                )
-            return *reference_gradients(
-                unpermute, (permuted, order, probs), ctx.needs_input_grad[:3], grad_out
-            ), None
-        grad_permuted, grad_probs, partner_stride = grad_out.new_empty(kept, cols), None, 0
-        if permuted is not None:
-            grad_probs, (permuted, partner_stride) = empty_contiguous(probs), as_rows(permuted, cols)
-        grad_out, stride = as_rows(grad_out, cols)
-        topk, probs = (1, None) if probs is None else (topk_of(probs), probs.contiguous())
-        tensors = (grad_out, order, probs, grad_permuted, permuted, grad_probs)
-        ctx.kernels.spread(tensors, (tokens, topk, kept, cols, stride, partner_stride))
-        return grad_permuted, None, grad_probs, None
+        if permuted is None:  # the op is linear in it, so any values serve
+            shape = (len(order), grad_out.shape[1])
+            permuted = torch.zeros(shape, dtype=grad_out.dtype, device=order.device, requires_grad=True)
+        return *reference_gradients(
+            unpermute, (permuted, order, probs), ctx.needs_input_grad[:3], grad_out
+        ), None
+
+
+def _backward(
+    kernels: Kernels, grad_out: Tensor, permuted: Any, order: Tensor, probs: Any
+) -> tuple[Tensor, None, Tensor | None]:
+    """Without `permuted`, there is no gradient for `probs`."""
+    (tokens, cols), kept = grad_out.shape, order.shape[0]
+    grad_permuted, grad_probs, partner_stride = grad_out.new_empty(kept, cols), None, 0
+    if not (kept and cols):
+        return grad_permuted, None, None if permuted is None else torch.zeros_like(probs)
+    if permuted is not None:
+        grad_probs, (permuted, partner_stride) = empty_contiguous(probs), as_rows(permuted, cols)
+    grad_out, stride = as_rows(grad_out, cols)
+    topk, probs = (1, None) if probs is None else (topk_of(probs), probs.contiguous())
+    tensors = (grad_out, order, probs, grad_permuted, permuted, grad_probs)
+    kernels.spread(tensors, (tokens, topk, kept, cols, stride, partner_stride))
+    return grad_permuted, None, grad_probs
 
 
 def _forward(permuted: Tensor, order: Tensor, probs: Tensor | None, kernels: Kernels) -> Tensor:

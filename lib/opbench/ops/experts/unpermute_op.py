@@ -57,4 +57,6 @@ def unpermute(permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None = N
     return slots.view(len(probs), routing_fused.topk_of(probs), permuted.shape[1]).sum(1).to(permuted.dtype)
 
 
-register_backends(unpermute, routing_fused.KERNELS, unpermute_fused.run, unpermute_fused.accepts)
+register_backends(
+    unpermute, routing_fused.KERNELS, unpermute_fused.run, unpermute_fused.accepts, unpermute_fused.gradients
+)

@@ -33,9 +33,17 @@ def layernorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float 
 def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     if up is None:
         return liger.swiglu.LigerFusedGateUpSiLUMulFunction.apply(gate, False)
-    if _is_trained(gate, up):  # its backward writes the gradients over them
-        gate, up = _copy(gate), _copy(up)
-    return liger.LigerSiLUMulFunction.apply(gate, up)
+    if not _is_trained(gate, up):
+        return liger.LigerSiLUMulFunction.apply(gate, up)
+    # Its backward writes the gradients over both. Telling autograd makes a second backward an error.
+    copies = _copy(gate), _copy(up)
+    result = liger.LigerSiLUMulFunction.apply(*copies)
+    result.grad_fn.register_hook(
+        lambda gradients, _: torch.autograd.graph.increment_version(
+            [gradient for gradient in gradients if gradient is not None]
+        )
+    )
+    return result
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False) -> tuple[Tensor, Tensor]:
