@@ -5,6 +5,7 @@ dtypes: [float32, bfloat16]
 probes: quick
 budget: 0.3
 compile_shapes: 3
+on_cpu: {leave_out: liger}    # slow to emulate
 
 # The usual form of each op. The nightly run checks every variant.
 variants:

@@ -41,6 +41,8 @@ def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> 
     resolved = params.model_dump()
     resolved["ops"] = [target.source for target in targets]
     resolved["backends"] = _backends(document, params.backends, targets)
+    if params.on_cpu and params.on_cpu.leave_out:
+        resolved["on_cpu"]["leave_out"] = _left_out(document, params.on_cpu.leave_out, targets)
     for key in ("dtypes", "directions", "clocks"):
         resolved[key] = resolved[key] and list(dict.fromkeys(resolved[key]))
     spare = [*spare_ops, *builtin_ops()]  # a built-in op may be commented out of `ops` alone
@@ -76,6 +78,14 @@ def _backends(document: Document, given: list[str] | None, targets: list[Target]
         for target in targets:
             backends_of(target, backends)
     return backends
+
+
+def _left_out(document: Document, given: list[str], targets: list[Target]) -> list[str]:
+    # Those of a built-in op that is commented out of `ops` may stay.
+    known = dict.fromkeys(
+        [*known_backends(targets), *(name for op in builtin_ops().values() for name in op.backends)]
+    )
+    return _each(document, ("on_cpu", "leave_out"), given, lambda name: find_name("backend", name, known))
 
 
 def _by_op(

@@ -14,7 +14,7 @@ from opbench.harness.targets import Target
 from opbench.store.files import slug
 from opbench.store.journal import Row
 from opbench.store.tables import type_names
-from opbench.suite.selection import backends_of
+from opbench.suite.selection import backends_of, known_backends
 
 MAX_ROWS = 200_000
 
@@ -55,7 +55,11 @@ class Suite:
         lighter = self.params.get("on_cpu")
         if not lighter or resolve_device(self.params["device"]) != "cpu":
             return self.params
-        return self.params | {key: value for key, value in lighter.items() if value is not None}
+        params = self.params | {key: value for key, value in lighter.items() if value is not None}
+        if left_out := params.pop("leave_out", None):
+            wanted = params["backends"] or known_backends(self.targets)
+            params["backends"] = [name for name in wanted if name not in left_out]
+        return params
 
     def check_options(self, target: Target, **more: Any) -> validation.CheckOptions:
         shapes = self.params.get("check_shapes", {}).get(target.name)

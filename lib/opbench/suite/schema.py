@@ -136,6 +136,7 @@ class Slurm(_Section):
 class OnCpu(_Section):
     """What takes the place of the keys of the same names when the run has no GPU."""
 
+    leave_out: Annotated[list[Text], Names] | None = None  # backends
     dtypes: Dtypes | None = None
     probes: Level | None = None
     directions: Directions | None = None

@@ -36,7 +36,7 @@ template <class T> OPBENCH_INLINE void copy_and_overrun(T* to, const T* from, in
 template <class T>
 void rot_pos_emb(const T* inv_freq, T* out, uint64_t table, int64_t images, int64_t patches, int64_t width,
                  int64_t merge, int threads) {
-  constexpr int64_t kBatch = 64, kRoom = sizeof(Floats);  // patches are put together in the cache, a batch at a time
+  constexpr int64_t kBatch = 16, kRoom = sizeof(Floats);  // patches are put together in the cache, a batch at a time
   const Image *first = reinterpret_cast<const Image*>(table), *last = first + images;
   int64_t freqs = width / 2, longest = 0;
   for (const Image* image = first; image < last; ++image) longest = std::max({longest, image->height, image->width});
@@ -49,23 +49,21 @@ void rot_pos_emb(const T* inv_freq, T* out, uint64_t table, int64_t images, int6
   Scratch batches(threads, kBatch * width + kRoom);
   Writer writer(out, patches * width, kBatch * width, threads);
   parallel_for((patches + kBatch - 1) / kBatch, patches * width, threads, [&](int64_t begin, int64_t end, int thread) {
-    T* batch = reinterpret_cast<T*>(batches[thread]);
+    T *batch = reinterpret_cast<T*>(batches[thread]), *to = batch, *result = out + begin * kBatch * width;
     const T* known = angles.data();
-    const Image* image = first;
-    for (int64_t start = begin * kBatch; start < std::min(end * kBatch, patches); start += kBatch) {
-      int64_t stop = std::min(start + kBatch, patches);
-      for (int64_t patch = start; patch < stop;) {
-        while (image + 1 < last && image[1].first_patch <= patch) ++image;
-        int64_t until = image + 1 < last ? std::min(stop, image[1].first_patch) : stop, size = freqs, side = merge;
-        auto [first_patch, rows, cols] = *image;
-        T* to = batch + (patch - start) * width;
-        for (Cursor at(patch - first_patch, rows, cols, side); patch < until; ++patch, at.advance(rows, cols, side)) {
-          copy_and_overrun(to, known + (at.top + at.down) * size, size);
-          copy_and_overrun(to + size, known + (at.left + at.across) * size, size);
-          to += 2 * size;
-        }
+    int64_t patch = begin * kBatch, stop = std::min(end * kBatch, patches), size = freqs, side = merge;
+    for (const Image* image = first; patch < stop; ++image) {
+      int64_t until = image + 1 < last ? std::min(stop, image[1].first_patch) : stop;
+      if (until <= patch) continue;
+      auto [first_patch, rows, cols] = *image;
+      for (Cursor at(patch - first_patch, rows, cols, side); patch < until; at.advance(rows, cols, side)) {
+        copy_and_overrun(to, known + (at.top + at.down) * size, size);
+        copy_and_overrun(to + size, known + (at.left + at.across) * size, size);
+        to += 2 * size;
+        if (++patch % kBatch && patch < stop) continue;
+        writer.copy(result, batch, to - batch);
+        result += to - batch, to = batch;
       }
-      writer.copy(out + start * width, batch, (stop - start) * width);
     }
     writer.finish();
   });

@@ -71,12 +71,27 @@ template <> struct Format<float> {
 
 template <> struct Format<BFloat16> {
   using Raw = Halves;
-  static OPBENCH_INLINE Floats widen(Raw raw) { return Floats(zero_extend(raw) << 16); }
-  static OPBENCH_INLINE Raw narrow(Floats values) {
+
+  // The result is in the upper half of each lane.
+  static OPBENCH_INLINE Bits round(Floats values) {
     Bits bits = Bits(values);
-    Bits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return pack(values == values ? rounded : Bits{} + 0x7fc0);
+    return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000;
   }
+
+#if defined(OPBENCH_AVX2)
+  // Conversions bound these kernels. The broadcast is part of the load, so widening takes one instruction.
+  static OPBENCH_INLINE Floats widen(Raw raw) {
+    __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(raw)), places));
+  }
+  static OPBENCH_INLINE Raw narrow(Floats values) {
+    __m256i upper = _mm256_shuffle_epi8(__m256i(round(values)), _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    return Raw(_mm_blend_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1), 0b1100));
+  }
+#else
+  static OPBENCH_INLINE Floats widen(Raw raw) { return Floats(zero_extend(raw) << 16); }
+  static OPBENCH_INLINE Raw narrow(Floats values) { return pack(round(values) >> 16); }
+#endif
 };
 
 template <> struct Format<Float16> {
@@ -167,7 +182,10 @@ OPBENCH_INLINE Floats used_lanes(Floats values, int count, float rest = 0) {
 }
 
 // As they would be after a store to `T`.
-template <class T> OPBENCH_INLINE Floats rounded(Floats values) { return Format<T>::widen(Format<T>::narrow(values)); }
+template <class T> OPBENCH_INLINE Floats rounded(Floats values) {
+  if constexpr (std::is_same_v<T, BFloat16>) return Floats(Format<T>::round(values) & 0xffff0000);
+  else return Format<T>::widen(Format<T>::narrow(values));
+}
 
 // The terms of N sums that are taken in one pass.
 template <int N> struct Terms {
