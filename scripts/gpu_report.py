@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -109,7 +110,8 @@ def run_steps(out: Path, jobs: list[dict[str, Any]], deadline: float) -> str:
 
 def gpu_test_files() -> list[str]:
     """Only these are collected: other tests import packages that may be absent."""
-    return [str(path) for path in sorted(ROOT.glob("tests/*/test_*.py")) if "mark.gpu" in path.read_text()]
+    files = sorted(ROOT.glob("tests/*/test_*.py"))
+    return [str(path) for path in files if re.search(r"mark\.gpu|each_backend\(", path.read_text())]
 
 
 def job_step(out: Path, job: dict[str, Any], seconds: float) -> None:
