@@ -45,7 +45,7 @@ def test_a_second_backward_through_its_swiglu_is_refused():
     with emulate():
         loss = ops.silu_and_mul.backends["liger"].loader()(gate, up).sum()
         torch.autograd.grad(loss, gate, retain_graph=True)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        with pytest.raises(RuntimeError, match="only once"):
             torch.autograd.grad(loss, gate)
 
 
@@ -73,5 +73,7 @@ def test_without_the_package_the_reason_says_what_to_install():
 
 
 test_quick_probes = pytest.mark.slow(
-    needs_liger(opbench.testing.backend_tests(WITH_LIGER, backends="liger", probes="quick", dtypes="bfloat16"))
+    needs_liger(
+        opbench.testing.backend_tests(WITH_LIGER, backends="liger", probes="quick", dtypes="bfloat16")
+    )
 )

@@ -5,6 +5,7 @@ import pytest
 
 from opbench.harness.errors import UsageError
 from opbench.suite import bundled, notebook, user_notebooks
+from opbench.suite.notebook import Study
 
 NAMES = ["status", "validation", "benchmark", "report", "history", "dispatch"]
 
@@ -76,3 +77,16 @@ def test_runs_on_its_defaults(project, name):
     assert code == 0, output
     cells = nbformat.read(project.folder / "out.ipynb", 4).cells
     assert all(cell.execution_count for cell in cells if cell.cell_type == "code")
+
+
+def test_a_parameter_overrules_what_the_params_file_says_for_the_cpu(tmp_path):
+    (tmp_path / "p.yaml").write_text(
+        "ops: rope\ndevice: cpu\non_cpu: {budget: 2, probes: full, leave_out: cpp}"
+    )
+
+    def here(**given):
+        return Study("timings", {"params": str(tmp_path / "p.yaml"), **given}).suite.params_here()
+
+    assert (here()["budget"], here(budget=3)["budget"], here(budget=3)["probes"]) == (2, 3, "full")
+    assert "cpp" not in here(ops="rmsnorm")["backends"]
+    assert here(backends="cpp")["backends"] == ["cpp"]

@@ -114,9 +114,11 @@ def _suite(file: str | None, given: dict[str, Any]) -> Suite:
         return params.resolve(document.Document("parameters", given), Path.cwd())
     base = params.load(file)
     kept = {
-        name: value
-        for name, value in base.params_here().items()
-        if name in (*_KEYS["checks"], *_KEYS["timings"])
+        name: value for name, value in base.params.items() if name in (*_KEYS["checks"], *_KEYS["timings"])
+    }
+    overruled = {*given, *(["leave_out"] if "backends" in given else [])}
+    kept["on_cpu"] = {
+        key: value for key, value in (base.params["on_cpu"] or {}).items() if key not in overruled
     }
     if "shapes" in given:
         del kept["check_shapes"], kept["gpu_shapes"]

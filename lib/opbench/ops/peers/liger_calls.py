@@ -4,6 +4,7 @@ Liger saves memory by overwriting inputs and upstream gradients. Our ops may not
 for that it gets copies, and its timings include them.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,14 +36,16 @@ def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
         return liger.swiglu.LigerFusedGateUpSiLUMulFunction.apply(gate, False)
     if not _is_trained(gate, up):
         return liger.LigerSiLUMulFunction.apply(gate, up)
-    # Its backward writes the gradients over both. Telling autograd makes a second backward an error.
-    copies = _copy(gate), _copy(up)
-    result = liger.LigerSiLUMulFunction.apply(*copies)
-    result.grad_fn.register_hook(
-        lambda gradients, _: torch.autograd.graph.increment_version(
-            [gradient for gradient in gradients if gradient is not None]
-        )
-    )
+    result = liger.LigerSiLUMulFunction.apply(_copy(gate), _copy(up))
+    passes = itertools.count()
+
+    def refuse_a_second_pass(upstream: Any) -> None:
+        if next(passes):
+            raise RuntimeError(
+                "Liger's SwiGLU writes its gradients over its inputs, so backward can run only once"
+            )
+
+    result.grad_fn.register_prehook(refuse_a_second_pass)
     return result
 
 
