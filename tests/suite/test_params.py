@@ -187,7 +187,8 @@ def test_a_users_notebook_must_declare_its_parameters(project):
 def test_on_cpu_holds_only_without_a_gpu(load, monkeypatch, device, probes, dtypes):
     monkeypatch.setattr(plan, "resolve_device", lambda _: device)
     suite = load(
-        "ops: rmsnorm\nprobes: full\ndtypes: fp32\nbudget: 2\non-CPU: {probes: Quick, dtypes: bf16, leave_out: Liger}"
+        "ops: rmsnorm\nprobes: full\ndtypes: fp32\nbudget: 2\n"
+        "on-CPU: {probes: Quick, dtypes: bf16, leave_out: Liger}"
     )
     target = suite.targets[0]
     assert (suite.check_options(target).probes, suite.timing_options(target).budget) == (probes, 2)
