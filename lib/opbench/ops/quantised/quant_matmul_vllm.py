@@ -1,0 +1,193 @@
+"""`quant_matmul` by the kernel that vLLM has for each scheme: ExLlama, AWQ, AllSpark and CUTLASS."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opbench.ops.quantised import vllm_install
+from opbench.ops.quantised.formats import PackedWeight, to_words, unpack
+from opbench.ops.quantised.operands import as_matrix, require_quant_matmul, result_dtype, unfit
+from opbench.ops.quantised.vllm_install import wrappers
+from opbench.ops.quantised.vllm_tensors import HALVES, dense, gpu_of, repacked, too_large
+
+AWQ_SPLITS = 8  # of k; this and the next are what vLLM's own layers pass
+ALLSPARK_CUBLAS_ROWS = 1024
+
+
+def _for_exllama(packed: PackedWeight) -> tuple[Tensor, Tensor, Tensor]:
+    shuffled = packed.qweight.clone(memory_format=torch.contiguous_format)
+    no_order = shuffled.new_empty(0)
+    wrappers().gptq_shuffle(q_weight=shuffled, q_perm=no_order, bit=4)
+    # Its v1 mode adds 1 without wrapping, and so reads a zero point of 0 as 16. v2 takes the true ones.
+    zeros = unpack(packed)[1]
+    assert zeros is not None
+    return shuffled, to_words(zeros, dim=1), no_order
+
+
+def _gptq(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
+    qweight, qzeros, no_order = repacked(_for_exllama, packed)
+    return wrappers().gptq_gemm(
+        a=x,
+        b_q_weight=qweight,
+        b_gptq_qzeros=qzeros,
+        b_gptq_scales=dense(packed.scales),
+        b_g_idx=no_order,
+        use_exllama=True,
+        use_v2_format=True,
+        bit=4,
+    )
+
+
+def _awq(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
+    qweight, scales, qzeros = map(dense, packed.tensors)
+    return wrappers().awq_gemm(
+        input=x, qweight=qweight, scales=scales, qzeros=qzeros, split_k_iters=AWQ_SPLITS
+    )
+
+
+def _for_allspark(packed: PackedWeight) -> tuple[Tensor, Tensor]:
+    offset = packed.qweight.view(torch.uint8) ^ 128  # it reads code + 128
+    return wrappers().allspark_repack_weight(qweight=dense(offset), scale=dense(packed.scales))[:2]
+
+
+def _w8a16(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
+    (qweight, scales), (capability, multiprocessors) = repacked(_for_allspark, packed), gpu_of(x)
+    return wrappers().allspark_w8a16_gemm(
+        a=x,
+        b_qweight=qweight,
+        b_scales=scales,
+        b_qzeros=None,
+        n=packed.shape[1],
+        group_size=-1,
+        sm_count=multiprocessors,
+        sm_version=capability,
+        CUBLAS_M_THRESHOLD=ALLSPARK_CUBLAS_ROWS,
+        has_zp=False,
+        n32k16_reorder=True,
+    )
+
+
+def _for_cutlass(packed: PackedWeight) -> tuple[Tensor, Tensor, Tensor]:
+    assert packed.group_scales is not None
+    return (
+        wrappers().cutlass_encode_and_reorder_int4b(b=dense(packed.qweight.T).T),
+        wrappers().cutlass_pack_scale_fp8(scales=dense(packed.group_scales)),
+        dense(packed.scales.reshape(-1).float()),
+    )
+
+
+def _w4a8(x: Tensor, packed: PackedWeight, x_scale: Tensor) -> Tensor:
+    qweight, group_scales, channel_scales = repacked(_for_cutlass, packed)
+    return wrappers().cutlass_w4a8_mm(
+        a=x,
+        b_q=qweight,
+        b_group_scales=group_scales,
+        b_group_size=packed.group_size,
+        b_channel_scales=channel_scales,
+        a_token_scales=dense(x_scale.reshape(-1).float().expand(len(x))),
+    )
+
+
+class Adapter(NamedTuple):
+    multiply: Callable[[Tensor, PackedWeight, Any], Tensor]
+    dtypes: tuple[torch.dtype, ...]
+    fits: Callable[[int, int, int], bool]  # of k, n and the group size
+    needs: str  # `fits` in words
+    calls: dict[str, str]
+
+
+ADAPTERS = {
+    "gptq": Adapter(
+        _gptq,
+        (torch.float16,),
+        lambda k, n, group: group % 32 == 0,
+        "groups of a multiple of 32 rows",
+        {
+            "gptq_gemm": "a b_q_weight b_gptq_qzeros b_gptq_scales b_g_idx use_exllama use_v2_format bit",
+            "gptq_shuffle": "q_weight q_perm bit",
+        },
+    ),
+    "awq": Adapter(
+        _awq,
+        (torch.float16,),
+        lambda k, n, group: group % 32 == n % 64 == n % group == 0,
+        "groups of a multiple of 32 rows, and n a multiple of that size and of 64",
+        {"awq_gemm": "input qweight scales qzeros split_k_iters"},
+    ),
+    "w8a16": Adapter(
+        _w8a16,
+        HALVES,
+        lambda k, n, group: group == k and k % 16 == n % 16 == 0,
+        "one group, and k and n in multiples of 16",
+        {
+            "allspark_w8a16_gemm": "a b_qweight b_scales b_qzeros n group_size sm_count sm_version "
+            "CUBLAS_M_THRESHOLD has_zp n32k16_reorder",
+            "allspark_repack_weight": "qweight scale",
+        },
+    ),
+    "w4a8": Adapter(
+        _w4a8,
+        (torch.bfloat16,),
+        lambda k, n, group: group == 128 and n % 128 == 0,
+        "groups of 128 rows, and n a multiple of 128",
+        {
+            "cutlass_w4a8_mm": "a b_q b_group_scales b_group_size b_channel_scales a_token_scales",
+            "cutlass_encode_and_reorder_int4b": "b",
+            "cutlass_pack_scale_fp8": "scales",
+        },
+    ),
+}
+
+
+class Adapters:
+    """A backend of `quant_matmul` that has an adapter for each of some schemes."""
+
+    def __init__(self, by_scheme: dict[str, Adapter]) -> None:
+        self.by_scheme = by_scheme
+
+    def accepts(
+        self,
+        x: Tensor,
+        qweight: Tensor,
+        scales: Tensor,
+        qzeros: Tensor | None = None,
+        group_scales: Tensor | None = None,
+        scheme: str = "gptq",
+        x_scale: Tensor | None = None,
+    ) -> bool | str:
+        packed = PackedWeight(qweight, scales, qzeros, group_scales, scheme)
+        if reason := unfit(require_quant_matmul, x, packed, x_scale):
+            return reason
+        if scheme not in self.by_scheme:
+            return f"has no kernel for {scheme}"
+        adapter, (k, n) = self.by_scheme[scheme], packed.shape
+        kernel = next(iter(adapter.calls))
+        if scales.dtype not in adapter.dtypes or result_dtype(x, packed) != scales.dtype:
+            return f"{kernel} needs a result and scales of {' or '.join(map(str, adapter.dtypes))}"
+        if not x.numel() or not n:
+            return "vLLM takes no empty tensor"
+        if not adapter.fits(k, n, packed.group_size):
+            return f"{kernel} needs {adapter.needs}"
+        if scales.dtype == torch.bfloat16 and gpu_of(x)[0] < 80:
+            return "bfloat16 needs compute capability 8.0"
+        sizes = x.numel(), k * n, x.numel() // k * n
+        return too_large(*sizes) or vllm_install.cannot_call(adapter.calls, gpu_of(x)[0]) or True
+
+    def run(
+        self,
+        x: Tensor,
+        qweight: Tensor,
+        scales: Tensor,
+        qzeros: Tensor | None = None,
+        group_scales: Tensor | None = None,
+        scheme: str = "gptq",
+        x_scale: Tensor | None = None,
+    ) -> Tensor:
+        packed = PackedWeight(qweight, scales, qzeros, group_scales, scheme)
+        out = self.by_scheme[scheme].multiply(dense(as_matrix(x)), packed, x_scale)
+        return out.view(*x.shape[:-1], packed.shape[1])
+
+
+BACKEND = Adapters(ADAPTERS)

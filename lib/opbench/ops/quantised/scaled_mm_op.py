@@ -1,0 +1,104 @@
+"""The matmul of two scaled 8-bit operands: the op, its inputs and its backends."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench.dispatch import op
+from opbench.jit import register_torch_compile
+from opbench.ops.common.arguments import widened
+from opbench.ops.quantised import backends, samples, scaled_mm_vllm
+from opbench.ops.quantised.formats import FP8
+from opbench.ops.quantised.operands import EIGHT_BIT, may_overflow, require_scaled_mm, total_bytes, unfit
+from opbench.ops.quantised.rounding import quantise_8bit
+
+SCALINGS = ("per_channel", "per_tensor")
+
+
+def inputs(
+    dtype: torch.dtype,
+    device: str,
+    m: int = 16,
+    n: int = 64,
+    k: int = 256,
+    operands: str = "fp8",
+    scaling: str = "per_channel",
+) -> tuple[Any, ...]:
+    """`dtype` is the result's. The per-channel variant has a bias too."""
+    args = arguments(*samples.layer(dtype, device, m, n, k), operands, scaling)
+    return *args, torch.randn(n, dtype=dtype, device=device) if scaling == "per_channel" else None
+
+
+def arguments(x: Tensor, weight: Tensor, operands: str, scaling: str) -> tuple[Any, ...]:
+    """The op's arguments for `x @ weight`. Tensor cores read 8-bit weights column by column."""
+    if operands not in EIGHT_BIT or scaling not in SCALINGS:
+        raise ValueError(f"operands must be fp8 or int8, and scaling {' or '.join(SCALINGS)}")
+    per_channel = scaling == "per_channel"
+    a, scale_a = quantise_8bit(x, EIGHT_BIT[operands], 1 if per_channel else None)
+    b, scale_b = quantise_8bit(weight, EIGHT_BIT[operands], 0 if per_channel else None)
+    return a, b.T.contiguous().T, scale_a, scale_b, x.dtype
+
+
+def flops(a: Tensor, b: Tensor, *rest: Any) -> int:
+    return 2 * a.numel() * b.shape[1]
+
+
+def bytes_moved(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    out_dtype: torch.dtype = torch.bfloat16,
+    bias: Tensor | None = None,
+) -> int:
+    return total_bytes(a, b, scale_a, scale_b, bias) + a.shape[:-1].numel() * b.shape[1] * out_dtype.itemsize
+
+
+@op(
+    inputs=inputs,
+    variants={"operands": tuple(EIGHT_BIT), "scaling": SCALINGS},
+    dtypes=(torch.bfloat16, torch.float16),
+    constants=("scale_a", "scale_b", "bias"),
+    flops=flops,
+    bytes_moved=bytes_moved,
+)
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    out_dtype: torch.dtype = torch.bfloat16,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`(a @ b) * scale_a * scale_b + bias`, for `a` (..., k) and `b` (k, n), both int8 or both fp8.
+
+    A scale is one number, or one for each row of `a` (..., 1) or column of `b` (1, n).
+    """
+    require_scaled_mm(a, b, scale_a, scale_b, out_dtype, bias)
+    wide = torch.promote_types(out_dtype, torch.float32)
+    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+        result = a.to(wide) @ b.to(wide)
+    for scale in (scale_a, scale_b):
+        result = result * widened(scale.squeeze() if scale.numel() == 1 or a.ndim == 1 else scale)
+    return (result if bias is None else result + widened(bias)).to(out_dtype)
+
+
+def _triton_accepts(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    out_dtype: torch.dtype = torch.bfloat16,
+    bias: Tensor | None = None,
+) -> bool | str:
+    if reason := unfit(require_scaled_mm, a, b, scale_a, scale_b, out_dtype, bias):
+        return reason
+    if out_dtype == torch.float64:
+        return "needs float32, float16 or bfloat16, not torch.float64"
+    return may_overflow(b) or backends.too_old_for_triton(a, fp8=a.dtype == FP8) or True
+
+
+backends.register_triton(scaled_mm, _triton_accepts)
+register_torch_compile(scaled_mm)
+backends.register_vllm(scaled_mm, scaled_mm_vllm.run, scaled_mm_vllm.accepts)

@@ -1,0 +1,34 @@
+"""What the two Triton matmuls share: the choice and order of output tiles, and the loading of scales."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from opbench.ops.common.gpu import ceil_div, next_power_of_2
+
+BAND = tl.constexpr(8)  # rows of tiles that are worked on together
+
+
+@triton.jit
+def tile_position(m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):  # type: ignore[no-untyped-def]
+    """This program's place among the tiles. Neighbours share operands, which then stay in L2."""
+    in_band = BAND * tl.cdiv(n, BLOCK_N)
+    first, place = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
+    height = tl.minimum(tl.cdiv(m, BLOCK_M) - first, BAND)
+    return first + place % height, place // height
+
+
+def tiling(m: int, n: int) -> tuple[int, dict[str, int]]:
+    """The number of programs, and their options. With few rows, narrow tiles spread the weight's traffic."""
+    block_m = min(max(next_power_of_2(m), 16), 128)
+    block_n = 128 if block_m == 128 else 64
+    options = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8 if block_m == 128 else 4}
+    return ceil_div(m, block_m) * ceil_div(n, block_n), options | {"num_stages": 3}
+
+
+def vector(values: Tensor | None) -> tuple[Tensor | None, int]:
+    """Scales or a bias, and the step between channels: 0 where one number serves all."""
+    if values is None:
+        return None, 0
+    flat = values.reshape(-1)
+    return flat, 0 if len(flat) == 1 else flat.stride(0)

@@ -1,0 +1,85 @@
+"""The quantised Triton kernels, compiled for real cards. Nothing runs."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+from gpu_code import SHARED_BYTES, compile_launches, disassemble
+
+from opbench import ops, packing
+from opbench.ops.quantised import quant_matmul_triton, scaled_fp8_quant_triton, scaled_mm_triton
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+ROWS = [slow(1), slow(32), slow(64), 256]  # one for each tile
+
+
+def compiled(run, args, capability=90):
+    """The machine code and Triton IR of each launch, once it is known to fit its card."""
+    found = []
+    for kernel in compile_launches(lambda: run(*args), capability):
+        (function,) = disassemble(kernel.asm["cubin"])
+        assert function.spilled_bytes == 0
+        assert kernel.metadata.shared + function.static_shared_bytes <= SHARED_BYTES[capability]
+        offsets = re.findall(r"tt\.addptr .* : .*, (?:tensor<(?:\d+x)+)?(i\d+)", kernel.asm["ttir"])
+        assert set(offsets) == {"i64"}
+        found.append(function.sass)
+    assert found
+    return found
+
+
+def tensor_core_instructions(sass):
+    return set(re.findall(r"\b([HIQ]G?MMA)\b", sass))
+
+
+@pytest.mark.parametrize("m", ROWS)
+@pytest.mark.parametrize("scaling", ["per_channel", slow("per_tensor")])
+@pytest.mark.parametrize(("operands", "wide"), [("fp8", "QGMMA"), slow("int8", "IGMMA")])
+def test_scaled_mm_uses_tensor_cores(operands, wide, scaling, m):
+    args = ops.scaled_mm.spec.inputs(torch.bfloat16, "cpu", m, 256, 512, operands, scaling)
+    (sass,) = compiled(scaled_mm_triton.run, args)
+    found = tensor_core_instructions(sass)
+    assert found == {wide} if m >= 64 else found  # Hopper's own instructions need 64 rows
+
+
+@pytest.mark.parametrize("m", ROWS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)], ids=str)
+@pytest.mark.parametrize("scheme", ["gptq", slow("awq"), slow("w8a16"), slow("w4a8")])
+def test_quant_matmul_uses_tensor_cores(scheme, dtype, m):
+    args = ops.quant_matmul.spec.inputs(dtype, "cpu", m, 256, 512, scheme)
+    (sass,) = compiled(quant_matmul_triton.run, args)
+    found = tensor_core_instructions(sass)
+    assert found == {"QGMMA" if scheme == "w4a8" else "HGMMA"} if m >= 64 else found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 256])
+@pytest.mark.parametrize("scheme", ["gptq", "awq", "w8a16"])
+def test_ampere_and_small_groups(scheme, m):
+    args = torch.randn(m, 512).half(), *packing.quantise(torch.randn(512, 256).half(), scheme, 32)
+    for capability, name in ((80, "HMMA"), (90, "HGMMA" if m > 1 else "HMMA")):
+        assert tensor_core_instructions(*compiled(quant_matmul_triton.run, args, capability)) == {name}
+
+
+@pytest.mark.slow
+def test_int8_on_ampere():
+    args = ops.scaled_mm.spec.inputs(torch.float16, "cpu", 256, 256, 512, "int8")
+    assert tensor_core_instructions(*compiled(scaled_mm_triton.run, args, 80)) == {"IMMA"}
+
+
+@pytest.mark.slow
+def test_a_float32_result_avoids_the_short_sums_of_fp8_tensor_cores():
+    args = ops.scaled_mm.spec.inputs(torch.float32, "cpu", 256, 256, 512)
+    assert tensor_core_instructions(*compiled(scaled_mm_triton.run, args)) == {"HGMMA"}
+    args = ops.quant_matmul.spec.inputs(torch.float32, "cpu", 256, 256, 512, "w4a8")
+    assert tensor_core_instructions(*compiled(quant_matmul_triton.run, args)) == {"HGMMA"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cols", [128, 2048, 11008])
+@pytest.mark.parametrize("scaling", ["per_token", "per_tensor", "static"])
+def test_quantisation_reads_128_bits_and_saturates_in_hardware(scaling, cols):
+    args = ops.scaled_fp8_quant.spec.inputs(torch.bfloat16, "cpu", 32, cols, scaling)
+    sass = compiled(scaled_fp8_quant_triton.run, args)[-1]
+    assert "LDG.E.128" in sass
+    assert re.search(r"F2FP\.SATFINITE\.E4M3", sass)
