@@ -1,0 +1,3 @@
+from types import SimpleNamespace
+
+scalar_types = SimpleNamespace(uint4=object(), uint4b8=object())
