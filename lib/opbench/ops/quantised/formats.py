@@ -94,7 +94,7 @@ def dequantise(packed: PackedWeight) -> Tensor:
 
 
 def sort_act_order(packed: PackedWeight, g_idx: Tensor) -> tuple[PackedWeight, Tensor]:
-    """For GPTQ's `desc_act`: the weight with each group's rows together, and the `order` for `x[..., order]`."""
+    """For GPTQ's `desc_act`: the weight with each group's rows together, and the order for `x`'s columns."""
     codes, zeros = unpack(packed)
     if g_idx.shape != codes.shape[:1]:
         raise ValueError(f"g_idx {tuple(g_idx.shape)} must name a group for each of {len(codes)} rows")
@@ -122,7 +122,7 @@ def from_words(words: Tensor, dim: int, interleaved: bool = False) -> Tensor:
 
 
 def _shifts(device: torch.device, dim: int, interleaved: bool) -> Tensor:
-    """The lowest bit of each of a word's codes. Interleaved, even codes fill the low half and odd the high."""
+    """The lowest bit of each of a word's codes. Interleaved, the even ones fill its low half."""
     lane = torch.arange(PER_WORD, dtype=torch.int32, device=device)
     shifts = 4 * (lane // 2) + 16 * (lane % 2) if interleaved else 4 * lane
     return shifts[:, None] if dim == 0 else shifts
@@ -183,7 +183,7 @@ def _require_codes(name: str, codes: Tensor, scheme: str) -> None:
     low, high = CODES[scheme]
     if codes.ndim != 2 or codes.is_floating_point():
         raise ValueError(f"{name} must be a matrix of integers, not {tuple(codes.shape)} of {codes.dtype}")
-    if codes.numel() and not low <= int(codes.min()) <= int(codes.max()) <= high:
+    if codes.numel() and not codes.is_meta and not low <= int(codes.min()) <= int(codes.max()) <= high:
         raise ValueError(
             f"{name} of {scheme} must lie in {low} to {high}, not {int(codes.min())} to {int(codes.max())}"
         )

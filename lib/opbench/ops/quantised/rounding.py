@@ -72,13 +72,14 @@ def _peak(values: Tensor, dim: int) -> Tensor:
 
 def _usable(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """In `dtype`, never zero, and rounded up: a scale that was rounded down would clip the largest value."""
+    scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
     nearest = scales.to(dtype)
     above = torch.nextafter(nearest, torch.full_like(nearest, torch.inf))
-    return torch.where((nearest < scales) | (nearest == 0), above, nearest).contiguous()
+    return torch.where(nearest < scales, above, nearest).contiguous()
 
 
 def _require_finite_matrix(matrix: Tensor) -> None:
     if matrix.ndim != 2 or not matrix.is_floating_point() or matrix.dtype.itemsize == 1:
         raise ValueError(f"needs a matrix of floats, not {tuple(matrix.shape)} of {matrix.dtype}")
-    if not matrix.isfinite().all():
+    if not matrix.is_meta and not matrix.isfinite().all():
         raise ValueError("cannot quantise a matrix that holds NaN or infinity")

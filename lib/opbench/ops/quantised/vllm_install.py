@@ -89,7 +89,7 @@ def _not_compiled(operator: str) -> str | None:
 
 
 def cannot_call(calls: dict[str, str], capability: int) -> str | None:
-    """Why an adapter cannot make these calls, or None. Each function maps to the keywords that it is given."""
+    """Why an adapter cannot make these calls, or None. Each function maps to the keywords it is given."""
     for name, keywords in calls.items():
         kernel = KERNELS.get(name)
         if reason := (kernel and kernel.unsuited(capability)) or _unlike_release(name, keywords, wrappers()):
