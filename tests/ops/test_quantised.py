@@ -247,6 +247,13 @@ def test_the_full_validator_passes(op, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("op", "dtypes"), list(zip(OPS, ["fp32", ["fp32", "fp16"], "fp32"], strict=True)))
+def test_triton_passes_in_the_other_dtypes(op, dtypes):
+    report = opbench.check(op, backends="triton", dtypes=dtypes, probes="quick")
+    assert report.ok, report
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_an_op_is_on_the_roofline(op):
     (row,) = opbench.bench(op, backends="pytorch", dtypes="bfloat16", budget=0.05).frame.itertuples()

@@ -11,7 +11,7 @@ from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch
 from opbench.ops.quantised.formats import PackedWeight
 from opbench.ops.quantised.operands import as_matrix, result_dtype
-from opbench.ops.quantised.triton_tiles import tile_position, tiling, vector
+from opbench.ops.quantised.triton_tiles import fitted, tile_position, tiling, vector
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def run(
         return out
     x = as_matrix(x)
     programs, options = tiling(len(x), n)
-    block_k = 32 if out.dtype == torch.float32 else 128 if options["BLOCK_M"] == 16 else 64
+    block_k = 32 if out.dtype == torch.float32 else fitted(k, 32, 128 if options["BLOCK_M"] == 16 else 64)
     if packed.groups > 1:
         block_k = math.gcd(block_k, packed.group_size)
     steps_per_group = max(1, math.ceil(packed.group_size / block_k))

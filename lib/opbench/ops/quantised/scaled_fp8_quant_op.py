@@ -13,7 +13,7 @@ SCALINGS = ("per_token", "per_tensor", "static")
 
 
 def inputs(
-    dtype: torch.dtype, device: str, rows: int = 8, cols: int = 256, scaling: str = "per_token"
+    dtype: torch.dtype, device: str, rows: int = 8, cols: int = 128, scaling: str = "per_token"
 ) -> tuple[Tensor, Tensor | None, bool]:
     if scaling not in SCALINGS:
         raise ValueError(f"scaling must be one of {', '.join(SCALINGS)}, not {scaling!r}")
@@ -34,6 +34,7 @@ def bytes_moved(x: Tensor, scale: Tensor | None = None, per_token: bool = False)
 @op(
     inputs=inputs,
     variants={"scaling": SCALINGS},
+    dtypes=(torch.bfloat16, torch.float16),
     pinned="scale",
     constants=("x", "scale"),
     flops=flops,

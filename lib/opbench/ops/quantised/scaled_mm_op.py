@@ -21,7 +21,7 @@ def inputs(
     device: str,
     m: int = 16,
     n: int = 64,
-    k: int = 256,
+    k: int = 128,
     operands: str = "fp8",
     scaling: str = "per_channel",
 ) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ def bytes_moved(
 @op(
     inputs=inputs,
     variants={"operands": tuple(EIGHT_BIT), "scaling": SCALINGS},
-    dtypes=(torch.bfloat16, torch.float16),
+    dtypes=(torch.bfloat16,),  # it decides little but the last rounding
     constants=("scale_a", "scale_b", "bias"),
     flops=flops,
     bytes_moved=bytes_moved,

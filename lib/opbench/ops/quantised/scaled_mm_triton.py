@@ -8,7 +8,7 @@ from torch import Tensor
 from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch
 from opbench.ops.quantised.operands import as_matrix
-from opbench.ops.quantised.triton_tiles import tile_position, tiling, vector
+from opbench.ops.quantised.triton_tiles import fitted, tile_position, tiling, vector
 
 
 @triton.jit
@@ -56,6 +56,6 @@ def run(
         programs, options = tiling(len(a), n)
         args = (a, b, out, len(a), n, k, *a.stride(), *b.stride())
         channels = (*vector(scale_a), *vector(scale_b), *vector(bias))
-        block_k = 256 if options["BLOCK_M"] == 16 else 128  # few rows leave room for more of the weight
+        block_k = fitted(k, 32, 256 if options["BLOCK_M"] == 16 else 128)  # few rows leave more room
         launch(scaled_matmul, programs, *args, *channels, BLOCK_K=block_k, **options)
     return out

@@ -20,10 +20,15 @@ def tile_position(m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):  # type: 
 
 def tiling(m: int, n: int) -> tuple[int, dict[str, int]]:
     """The number of programs, and their options. With few rows, narrow tiles spread the weight's traffic."""
-    block_m = min(max(next_power_of_2(m), 16), 128)
-    block_n = 128 if block_m == 128 else 64
-    options = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8 if block_m == 128 else 4}
+    block_m = fitted(m, 16, 128)
+    block_n = fitted(n, 16, 128 if block_m == 128 else 64)
+    options = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 8 if block_n == 128 else 4}
     return ceil_div(m, block_m) * ceil_div(n, block_n), options | {"num_stages": 3}
+
+
+def fitted(size: int, least: int, most: int) -> int:
+    """A side of a tile. `least` is what `tl.dot` needs."""
+    return min(max(next_power_of_2(size), least), most)
 
 
 def vector(values: Tensor | None) -> tuple[Tensor | None, int]:
