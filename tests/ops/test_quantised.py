@@ -247,7 +247,9 @@ def test_the_full_validator_passes(op, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "dtypes"), list(zip(OPS, ["fp32", ["fp32", "fp16"], "fp32"], strict=True)))
+@pytest.mark.parametrize(
+    ("op", "dtypes"), list(zip(OPS, [["fp32", "fp16"], ["fp32", "fp16"], "fp32"], strict=True))
+)
 def test_triton_passes_in_the_other_dtypes(op, dtypes):
     report = opbench.check(op, backends="triton", dtypes=dtypes, probes="quick")
     assert report.ok, report

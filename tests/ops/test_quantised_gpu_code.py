@@ -83,3 +83,15 @@ def test_quantisation_reads_128_bits_and_saturates_in_hardware(scaling, cols):
     sass = compiled(scaled_fp8_quant_triton.run, args)[-1]
     assert "LDG.E.128" in sass
     assert re.search(r"F2FP\.SATFINITE\.E4M3", sass)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 256])
+def test_the_narrowest_tiles_compile(m):
+    """The interpreter takes products that are too small for the compiler."""
+    for operands in ("fp8", "int8"):
+        compiled(scaled_mm_triton.run, ops.scaled_mm.spec.inputs(torch.bfloat16, "cpu", m, 8, 8, operands))
+    for scheme in ops.quant_matmul.spec.variants["scheme"]:
+        compiled(
+            quant_matmul_triton.run, ops.quant_matmul.spec.inputs(torch.bfloat16, "cpu", m, 8, 8, scheme)
+        )

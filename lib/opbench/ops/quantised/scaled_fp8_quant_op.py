@@ -34,7 +34,7 @@ def bytes_moved(x: Tensor, scale: Tensor | None = None, per_token: bool = False)
 @op(
     inputs=inputs,
     variants={"scaling": SCALINGS},
-    dtypes=(torch.bfloat16, torch.float16),
+    dtypes=(torch.bfloat16,),  # it decides only what is loaded
     pinned="scale",
     constants=("x", "scale"),
     flops=flops,
