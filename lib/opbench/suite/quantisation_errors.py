@@ -109,13 +109,11 @@ def _run(name: str, layer: Layer, device: str) -> Row:
 
 
 def _call(backend: Backend, args: Sequence[Any], device: str) -> Tensor:
-    if backend.wrong_device(torch.device(device).type):
-        if backend.executor != "triton":
-            backend.resolve()
-            raise Declined(backend.failure or backend.wrong_device(torch.device(device).type))
-        kernel = backend.loader()  # as the validator does, to emulate it
-    elif (kernel := backend.resolve()) is None:
-        raise Declined(backend.failure)
+    elsewhere = backend.wrong_device(torch.device(device).type)
+    emulated = elsewhere and backend.executor == "triton"
+    kernel = backend.loader() if emulated else backend.resolve()  # resolving would ask for a GPU
+    if kernel is None or (elsewhere and not emulated):
+        raise Declined(backend.failure or elsewhere)
     if reason := backend.declines(tuple(args), {}):
         raise Declined(reason)
     return kernel(*args)

@@ -40,6 +40,9 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Study:
+    x: Tensor
+    weight: Tensor
+
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._given = notebook.parameters(namespace, _PARAMETERS)
         pd.set_option("display.max_colwidth", 200, "display.max_rows", 120, "display.html.use_mathjax", False)
