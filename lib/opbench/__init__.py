@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         set_strict_mode,
     )
     from opbench.harness.availability import status
+    from opbench.harness.vendor_kernels import add_vendor_kernel, vendor_status
     from opbench.models.bisection import bisect
     from opbench.models.fusion import FusionExecutor
     from opbench.store import load_run
@@ -34,6 +35,7 @@ __all__ = [
     "OpsProxy",
     "Rule",
     "TuningWarning",
+    "add_vendor_kernel",
     "bench",
     "bisect",
     "check",
@@ -45,19 +47,22 @@ __all__ = [
     "replacing",
     "set_strict_mode",
     "status",
+    "vendor_status",
 ]
 
 _HOMES = {
     "FusionExecutor": "models.fusion",
     "Rule": "validation",
+    "add_vendor_kernel": "harness.vendor_kernels",
     "bench": "timing",
     "bisect": "models.bisection",
     "check": "validation",
     "compare": "timing",
     "load_run": "store",
     "status": "harness.availability",
+    "vendor_status": "harness.vendor_kernels",
 }
-_PUBLIC_MODULES = ("executors", "jit", "ops", "testing")
+_PUBLIC_MODULES = ("executors", "jit", "ops", "packing", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -16,15 +16,25 @@ if TYPE_CHECKING:
 
 def status_options(parser: ArgumentParser) -> None:
     parser.add_argument("targets", nargs="*", metavar="TARGET", help="default: the built-in ops")
+    parser.add_argument(
+        "--kernels",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .py file that adds vendor kernels to the table; repeatable",
+    )
 
 
 def status(given: Namespace) -> int:
     """Ops by backends: available, or why not."""
     from opbench.cli.terminal import print_table
+    from opbench.cli.vendor import print_vendor_kernels
     from opbench.harness import availability
 
     frame = availability.status(*given.targets)
     print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
+    if given.kernels or not given.targets or "vllm" in set(frame["backend"]):
+        print_vendor_kernels(given.kernels)
     return 0
 
 

@@ -16,7 +16,7 @@ from opbench.dispatch.devices import device_name, proc_field
 from opbench.harness.errors import UsageError
 from opbench.jit import BuildError, host_compiler
 
-_PACKAGES = ("triton", "numpy", "cuda-bindings", "nvidia-cuda-nvrtc", "external_accel", "papermill")
+_PACKAGES = ("triton", "numpy", "cuda-bindings", "nvidia-cuda-nvrtc", "external_accel", "vllm", "papermill")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
-OPTIONAL_NOTEBOOKS = ("dispatch", "history")  # a params file may list these by name
+OPTIONAL_NOTEBOOKS = ("dispatch", "history", "quantisation")  # a params file may list these by name
 
 
 def folder(name: str) -> Path:

@@ -17,8 +17,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy, functional
 
 
-def unreadable(*tensors: Any) -> str | None:
-    """Why a kernel cannot read these as plain float32, float16 or bfloat16 memory, or None."""
+def unreadable(*tensors: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> str | None:
+    """Why a kernel cannot read these as plain memory, or None. `dtypes` may add storage formats to FLOATS."""
     # A tracer or transform cannot see into a kernel, and would record or differentiate nothing.
     if _in_compile() or _in_func_transform() or _in_jit_trace() or forward_ad._current_level >= 0:
         return "does not run under torch.compile, tracing, torch.func or forward-mode autograd"
@@ -27,7 +27,7 @@ def unreadable(*tensors: Any) -> str | None:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
             return f"needs plain tensors, not {type(tensor).__name__}"
-        if tensor.dtype not in FLOATS:
+        if tensor.dtype not in dtypes:
             return f"needs float32, float16 or bfloat16, not {tensor.dtype}"
         if not _has_storage(tensor) or tensor.is_nested or tensor.is_neg():
             return "needs dense tensors, not sparse, nested, batched or lazily negated ones"
