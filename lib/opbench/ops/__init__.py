@@ -13,6 +13,9 @@ from opbench.ops.peers.liger import register_liger
 from opbench.ops.positions.m_rope_op import m_rope
 from opbench.ops.positions.rope_op import rope
 from opbench.ops.positions.rot_pos_emb_op import rot_pos_emb
+from opbench.ops.quantised.quant_matmul_op import quant_matmul
+from opbench.ops.quantised.scaled_fp8_quant_op import scaled_fp8_quant
+from opbench.ops.quantised.scaled_mm_op import scaled_mm
 
 register_liger(add_rmsnorm, cross_entropy, layernorm, m_rope, rmsnorm, rope, silu_and_mul)
 
@@ -24,9 +27,12 @@ __all__ = [
     "layernorm",
     "m_rope",
     "permute",
+    "quant_matmul",
     "rmsnorm",
     "rope",
     "rot_pos_emb",
+    "scaled_fp8_quant",
+    "scaled_mm",
     "silu_and_mul",
     "unpermute",
 ]
