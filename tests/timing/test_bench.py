@@ -257,3 +257,15 @@ def test_torch_compile_is_timed_within_its_budget_of_shapes(bench):
         timeout=600,
     )
     assert rows["status"].tolist() == ["skipped", "skipped", "ok", "ok"]
+
+
+def test_an_8_bit_input_doubles_the_compute_ceiling(bench):
+    def ceiling(storage):
+        def inputs(dtype, device):
+            return (torch.ones(8, device=device).to(storage),)
+
+        op = opbench.op(inputs=inputs, flops=lambda x: 8)(lambda x: x.float())
+        return bench(op).loc["pytorch", "ceiling_tflop_per_s"]
+
+    ceiling(torch.int16)  # measures the ceiling, which is then kept
+    assert ceiling(torch.int8) == 2 * ceiling(torch.int16)

@@ -41,6 +41,12 @@ class Traffic:
     forward_bytes: float
     backward_bytes: float
     forward_flops: float | None
+    pace: int = 1  # how many times as fast as in the row's dtype the hardware may do these FLOPs
+
+    @property
+    def plain_flops(self) -> float | None:
+        """As many FLOPs in the row's dtype as take the same time."""
+        return self.forward_flops and self.forward_flops / self.pace
 
 
 class Problem:
@@ -109,6 +115,7 @@ class Problem:
             distinct_bytes(args) + self.output_bytes if declared is None else declared,
             distinct_bytes((self.arguments.upstream, self.arguments.leaves)),
             _declared("flops", spec.flops, args),
+            2 if any(t.itemsize == 1 and t.dtype != torch.bool for t in self.arguments.tensors) else 1,
         )
 
     def require_room(self, device: str, backends: int) -> None:

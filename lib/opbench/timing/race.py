@@ -110,7 +110,7 @@ class _Race:
     def _measure_ceilings(self, ceilings: Ceilings, traffic: Traffic, series: list[list[float]]) -> None:
         dtype, fastest = self.heat.case.dtype, min(statistics.median(seconds).value for seconds in series)
         ceilings.cover(self.rig, None if traffic.forward_flops is None else dtype)
-        ceilings.question(self.rig, fastest, traffic.forward_bytes, traffic.forward_flops, dtype)
+        ceilings.question(self.rig, fastest, traffic.forward_bytes, traffic.plain_flops, dtype)
 
     def _problem(self, seed: int) -> Problem:
         mark(INPUTS_MARK)

@@ -88,7 +88,7 @@ def rates(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str, cold
     # Ops declare forward FLOPs only, and no factor gives backward's for every op.
     if (flops := traffic.forward_flops) is not None and not traffic.backward_bytes:
         row |= {"flops": flops, "tflop_per_s": flops / seconds / 1e12}
-        if compute := ceilings.flops_a_second.get(dtype):
+        if compute := traffic.pace * ceilings.flops_a_second.get(dtype, 0):
             row["ceiling_tflop_per_s"] = compute / 1e12
             least_seconds = max(least_seconds, flops / compute)
     return row | {"ceiling_share": least_seconds / seconds}
@@ -96,7 +96,7 @@ def rates(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str, cold
 
 def suspicion(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str) -> dict[str, str]:
     """A note, if even forward's work, the least that the call can have done, is too much for that time."""
-    excess = ceilings.beaten(seconds, traffic.forward_bytes, traffic.forward_flops, dtype)
+    excess = ceilings.beaten(seconds, traffic.forward_bytes, traffic.plain_flops, dtype)
     return {"suspect": f"{excess}: it skips work, or the op overstates its bytes or FLOPs"} if excess else {}
 
 
