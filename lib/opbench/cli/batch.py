@@ -105,7 +105,7 @@ def tune_options(parser: ArgumentParser) -> None:
 def tune(given: Namespace) -> int:
     """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
     from opbench.cli.terminal import print_table
-    from opbench.report.findings import plural, printable
+    from opbench.report.markdown import plural, printable
     from opbench.store import load_run
     from opbench.store.noise import read_threshold
     from opbench.suite import tune as tuner

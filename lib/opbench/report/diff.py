@@ -5,7 +5,7 @@ import pandas as pd
 
 from opbench.plots.units import format_us
 from opbench.report import findings
-from opbench.report.findings import plural, printable
+from opbench.report.markdown import plural, printable
 from opbench.report.news import change_in_words
 from opbench.report.past import change
 from opbench.store import Run, changes

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from opbench.report.markdown import plural, printable
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.store import Run, ranking
@@ -216,18 +217,9 @@ def some(lines: list[str]) -> list[str]:
     return lines if rest <= 0 else [*lines[:_LINES_OF_A_KIND], f"and {rest} more"]
 
 
-def printable(text: str) -> str:
-    """A terminal obeys the control characters in a user's text."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
-
-
 def first_line(text: str, limit: int = 200) -> str:
     line = printable(text.partition("\n")[0]).removesuffix(" The log ends:")
     return line if len(line) <= limit else f"{line[:limit]}..."
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def machine_in_words(meta: dict[str, Any]) -> str:

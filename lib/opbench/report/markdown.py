@@ -1,4 +1,4 @@
-"""Users' text and tables as Markdown."""
+"""Users' text, counts and tables, as lines and as Markdown."""
 
 import re
 from typing import TYPE_CHECKING
@@ -12,7 +12,12 @@ def table(frame: "pd.DataFrame") -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(line: str) -> str:
+    """A terminal obeys the control characters in a user's text."""
     return line if line.isprintable() else "".join(c if c.isprintable() else " " for c in line)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from opbench.harness.errors import UsageError, describe_error
 from opbench.report import dispatch, findings
+from opbench.report.markdown import printable
 from opbench.report.past import Past
 from opbench.report.slowdowns import Slowdown, slowdowns
 from opbench.store import Run, changes, environment
@@ -94,7 +95,7 @@ class News:
         lines = list(self.warnings)
         for title, own in self.sections().items():
             lines += [f"{title}:", *(f"  {line}" for line in findings.some(own))]
-        return [findings.printable(line) for line in lines]
+        return [printable(line) for line in lines]
 
 
 def of_run(run: Run) -> News:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from opbench.plots.units import format_us
-from opbench.report.markdown import printable, text
+from opbench.report.markdown import plural, printable, text
 from opbench.report.pr.outcome import (
     ADDED,
     NEW_FAILURE,
@@ -54,7 +54,7 @@ def verdict(outcome: Outcome) -> str:
     if not outcome.changes:
         parts.append("no timings could be compared")
     elif not outcome.changed:
-        parts.append(f"no change confirmed in {_rows(len(outcome.changes))}")
+        parts.append(f"no change confirmed in {plural(len(outcome.changes), 'row')}")
     return f"{'Passed' if outcome.passed else 'Failed'}: {', '.join(parts)}"
 
 
@@ -160,7 +160,7 @@ class _Comment:
 
     def _unmeasured(self) -> str:
         findings = self.outcome.of_kind(UNMEASURED)
-        return _folded(f"Not measured: {_rows(sum(f.rows for f in findings))}", self._items(findings))
+        return _folded(f"Not measured: {plural(sum(f.rows for f in findings), 'row')}", self._items(findings))
 
     def _method(self) -> str:
         passed = sum(finding.rows for finding in self.outcome.of_kind(PASSED))
@@ -182,10 +182,8 @@ def _about(finding: Finding) -> str:
     if not finding.rows:
         return reason
     if finding.kind in (NEW_FAILURE, OLD_FAILURE):
-        return (
-            f"{_cut(finding.status)} in {_rows(finding.rows)}, first at {_cut(finding.case, 160)}: {reason}"
-        )
-    return f"{_rows(finding.rows)}, {reason}"
+        return f"{_cut(finding.status)} in {plural(finding.rows, 'row')}, first at {_cut(finding.case, 160)}: {reason}"
+    return f"{plural(finding.rows, 'row')}, {reason}"
 
 
 def _never_ran(outcome: Outcome) -> set[str]:
@@ -200,10 +198,6 @@ def _inconclusive(outcome: Outcome) -> list[Change]:
 
 def _interval(change: Change) -> str:
     return f"{percent(change.low)} to {percent(change.high)}"
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'' if count == 1 else 's'}"
 
 
 def _cut(line: str, limit: int = 100) -> str:
