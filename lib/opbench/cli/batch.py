@@ -129,13 +129,16 @@ def tune(given: Namespace) -> int:
 
 def _print_ending(run: "Run") -> None:
     from opbench.cli.terminal import print_table
-    from opbench.report import findings, news
+    from opbench.report import findings, news, savings
+    from opbench.report.markdown import printable
 
     found = news.of_run(run)
     print()
     print_table(findings.overview(run.checks, run.timings, run.missing))
     print()
     print(*findings.in_words(run, found.verdict), *found.in_words(), sep="\n")
+    if saved := savings.of_run(run):
+        print(*map(printable, [saved.headline, *findings.some(saved.notes)]), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
 

@@ -19,7 +19,7 @@ from opbench.dispatch.call_sites import stack_level
 from opbench.dispatch.devices import device_name
 from opbench.dispatch.fingerprints import fingerprint
 from opbench.dispatch.signatures import bind, signature_of
-from opbench.dispatch.tuning_table import Entry, bucket, read_entries
+from opbench.dispatch.tuning_table import Entry, bucket, contiguous, read_entries
 
 if TYPE_CHECKING:
     from opbench.dispatch.proxy import OpsProxy
@@ -97,7 +97,10 @@ def entry_for(proxy: "OpsProxy", args: tuple[Any, ...], kwargs: Mapping[str, Any
     if not tensors or tensors[0].device.type not in ("cpu", "cuda") or not _has_sizes(tensors):
         return None
     direction = "forward+backward" if needs_gradient(tensors) else "forward"
-    entry = entries.get((device_name(str(tensors[0].device)), direction, bucket_of(proxy, args, kwargs)))
+    hardware, own = device_name(str(tensors[0].device)), bucket_of(proxy, args, kwargs)
+    entry = entries.get((hardware, direction, own)) or entries.get((hardware, direction, contiguous(own)))
+    if entry and str(entry.descriptor) == entry.default:  # measured on this layout, and nothing beat it
+        return None
     if entry and (problem := _why_stale(proxy, entry)):
         table.notice(f"entries for {proxy.name} are ignored: {problem}; run opbench tune on a new run")
         return None

@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from opbench.dispatch.runners import Descriptor
 
 FORMAT_VERSION = 1
+_STRIDED = " strided]"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Entry:
 def bucket(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     """Each tensor's dtype, rows and last dimension, both rounded up to a power of two; and the flags.
 
+    A tensor that is not contiguous is marked, since a backend may have to copy it.
     Leading dimensions fold into rows, so a model's (batch, seq, hidden) finds what (rows, cols) measured.
     """
     words = []
@@ -37,10 +40,17 @@ def bucket(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
         if isinstance(value, Tensor):
             cols = value.shape[-1] if value.ndim else 1
             dtype = str(value.dtype).removeprefix("torch.")
-            words.append(f"{dtype}[{_round_up(value.numel() // max(cols, 1))}x{_round_up(cols)}]")
+            size = f"{_round_up(value.numel() // max(cols, 1))}x{_round_up(cols)}"
+            is_strided = value.layout is torch.strided and not value.is_contiguous()
+            words.append(f"{dtype}[{size}{_STRIDED if is_strided else ']'}")
         elif value is None or isinstance(value, (bool, int, str)):
             words.append(str(value))
     return " ".join(words)
+
+
+def contiguous(bucket: str) -> str:
+    """The bucket of the same call on contiguous tensors."""
+    return bucket.replace(_STRIDED, "]")
 
 
 def _round_up(size: int) -> int:

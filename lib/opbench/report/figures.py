@@ -12,6 +12,7 @@ import pandas as pd
 
 import opbench
 from opbench.harness.errors import describe_error
+from opbench.report import savings
 from opbench.store import Run, ranking
 from opbench.store.files import slug, write_atomically
 
@@ -51,11 +52,21 @@ def of_run(run: Run, past: "Past | None" = None) -> list[Plot]:
         for op, rows in frame.groupby("op", sort=False)
         for draw in draws
     ]
+    plots += _one_pass(run)
     plots += _over_the_nights(run, past) if past else []
     for stale in set((run.path / "plots").glob("*.png")) - {plot.file for plot in plots}:
         if _MARK.encode() in stale.read_bytes():  # ours, of rows that no longer rank; not a user's own plot
             stale.unlink()
     return plots
+
+
+def _one_pass(run: Run) -> list[Plot]:
+    from opbench.plots.savings import one_pass
+
+    if (found := savings.of_run(run)) is None or found.frame.empty:
+        return []
+    file = run.path / "plots" / "pass.png"
+    return [_plot("", "pass", "pass", lambda: _write(file, one_pass(found.by_op), _MARK))]
 
 
 def _over_the_nights(run: Run, past: "Past") -> list[Plot]:

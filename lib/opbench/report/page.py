@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from opbench.report import findings
+from opbench.report import findings, savings
 from opbench.report.figures import Plot
 from opbench.report.news import News
 from opbench.report.past import Past
@@ -35,6 +35,9 @@ def render(run: Run, plots: list[Plot], news: News) -> str:
         unfinished=_unfinished(run),
         resume=findings.resume_command(run) if "code" in run.meta else "",
         overview=findings.overview(run.checks, run.timings, run.missing),
+        savings=savings.of_run(run),
+        pass_plots=[plot for plot in plots if plot.table == "pass"],
+        about_savings=savings.EXPLANATION,
         ops=[_op_section(run, op, [plot for plot in plots if plot.op == op], news.past) for op in ops],
         unavailable=run.availability[~run.availability["available"].astype(bool)].drop(columns="available"),
         devices=findings.devices(run),

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from opbench.report import findings
+from opbench.report import findings, savings
 from opbench.report.figures import Plot
 from opbench.report.markdown import table, text
 from opbench.report.news import News
@@ -22,6 +22,11 @@ def render(run: Run, plots: list[Plot], news: News) -> str:
         blocks += ["## Unfinished jobs", _items(lines)]
     for title, lines in news.sections().items():
         blocks += [f"## {title}", _items([text(line) for line in lines])]
+    if saved := savings.of_run(run):
+        blocks += ["## One pass of the model", text(saved.headline)]
+        blocks += [_items([text(note) for note in saved.notes])] if saved.notes else []
+        blocks += [table(saved.for_reading()), savings.EXPLANATION] if len(saved.frame) else []
+        blocks += [f"![One pass](plots/{p.file.name})" for p in plots if p.file and p.table == "pass"]
     blocks += [
         "## Backends",
         table(findings.overview(run.checks, run.timings, run.missing)),

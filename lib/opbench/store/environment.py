@@ -57,7 +57,11 @@ def _described(meta: Meta) -> dict[str, dict[str, Any]]:
     return {
         "hardware": {"device": meta["device"]} | meta["hardware"],
         "versions": meta["versions"],
-        "params": {name: value for name, value in meta["params"].items() if name not in _HOW_IT_RUNS},
+        "params": {
+            name: value
+            for name, value in meta["params"].items()
+            if name not in _HOW_IT_RUNS and value not in ([], {})
+        },
     }
 
 

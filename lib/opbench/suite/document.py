@@ -7,7 +7,7 @@ Every scalar stays text, and the schema says what it means: YAML's own guesses r
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from opbench.harness.errors import UsageError
+from opbench.harness.errors import UsageError, find_name
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -62,6 +62,21 @@ class Document:
             raise
         except UsageError as error:
             raise self.error(where, str(error)) from None
+
+    def named(
+        self, where: Where, given: Any, kind: str, known: Collection[str]
+    ) -> Iterator[tuple[str, Where, Any]]:
+        """The entries of a mapping whose keys must be `known` names."""
+        if not isinstance(given, Mapping):
+            raise self.error(where, f"expected values by {kind} ({', '.join(known)}), not {given!r:.60}")
+        seen = set()
+        for spelled, value in given.items():
+            with self.at(*where, spelled):
+                name = find_name(kind, spelled, known)
+                if name in seen:
+                    raise UsageError(f"duplicate key: {name!r} is already given")
+            seen.add(name)
+            yield name, (*where, spelled), value
 
 
 def read(path: Path) -> Document:

@@ -38,7 +38,7 @@ class Study:
         self.folder = Path(folder) if folder else None
         self.table = table
         self.suite = _suite(file, {name: value for name, value in given.items() if value is not None})
-        _show_whole_tables()
+        show_whole_tables()
 
     def plan(self) -> pd.DataFrame:
         """The rows to come, counted by backend and dtype."""
@@ -62,6 +62,7 @@ class Study:
             "probes": "quick",
             "shapes": {},
             "check_shapes": {},
+            "calls": {},
         }
         targets = [target for target in self.suite.targets if target.name in set(timed["op"])]
         return self._measure(Suite(self.suite.params | chosen, targets), "checks"), None
@@ -86,7 +87,7 @@ class Study:
         return _frame(list(with_progress(measuring.produce(suite, table, {}), total, table)), table)
 
 
-def _show_whole_tables() -> None:
+def show_whole_tables() -> None:
     pd.set_option("display.max_colwidth", 200, "display.max_rows", 120, "display.html.use_mathjax", False)
 
 
@@ -115,14 +116,14 @@ def _suite(file: str | None, given: dict[str, Any]) -> Suite:
         name: value for name, value in base.params.items() if name in (*_KEYS["checks"], *_KEYS["timings"])
     }
     if "shapes" in given:
-        del kept["check_shapes"], kept["gpu_shapes"]
+        del kept["check_shapes"], kept["gpu_shapes"], kept["calls"]
     spare = [target.name for target in base.targets]
     return params.resolve(document.Document("parameters", kept | given), Path.cwd(), spare)
 
 
 def open_run(namespace: Mapping[str, Any]) -> Run:
     """The run at `run_folder`, or else the latest here or one folder up, or else a small new one."""
-    _show_whole_tables()
+    show_whole_tables()
     if folder := parameters(namespace, ("run_folder",))["run_folder"]:
         return load_run(folder)
     for results in (Path("results"), Path("../results")):

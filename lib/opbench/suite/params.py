@@ -1,7 +1,7 @@
 """A params file, resolved: every name checked against the ops and spelled one way."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from opbench.harness.cases import as_list, expand_shapes
 from opbench.harness.errors import UsageError, find_name, unknown
 from opbench.harness.loading import builtin_ops
 from opbench.harness.targets import Target, resolve_targets
-from opbench.suite import bundled, schema, spelling, user_notebooks
+from opbench.suite import bundled, calls, schema, spelling, user_notebooks
 from opbench.suite.document import Document, Where, read
 from opbench.suite.plan import BY_OP_KEYS, Suite
 from opbench.suite.selection import backends_of, known_backends
@@ -45,7 +45,7 @@ def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> 
         resolved[key] = resolved[key] and list(dict.fromkeys(resolved[key]))
     spare = [*spare_ops, *builtin_ops()]  # a built-in op may be commented out of `ops` alone
     for key in BY_OP_KEYS:
-        parse = _variants if key == "variants" else _grids
+        parse: Any = {"variants": _variants, "calls": calls.resolve}.get(key, _grids)
         resolved[key] = _by_op(document, key, getattr(params, key), targets, spare, parse)
     for index, entry in enumerate(resolved["notebooks"]):
         if (name := entry["path"].lower()) in bundled.OPTIONAL_NOTEBOOKS:
@@ -90,26 +90,10 @@ def _by_op(
     known = [*by_name, *(name for name in spare if name.lower() not in map(str.lower, by_name))]
     parsed = {
         name: parse(document, where, value, by_name[name])
-        for name, where, value in _named(document, (key,), given, "op", list(dict.fromkeys(known)))
+        for name, where, value in document.named((key,), given, "op", list(dict.fromkeys(known)))
         if name in by_name and value is not None
     }
     return {name: parsed[name] for name in by_name if name in parsed}
-
-
-def _named(
-    document: Document, where: Where, given: Any, kind: str, known: Collection[str]
-) -> Iterator[tuple[str, Where, Any]]:
-    """The entries of a mapping whose keys must be `known` names."""
-    if not isinstance(given, Mapping):
-        raise document.error(where, f"expected values by {kind} ({', '.join(known)}), not {given!r:.60}")
-    seen = set()
-    for spelled, value in given.items():
-        with document.at(*where, spelled):
-            name = find_name(kind, spelled, known)
-            if name in seen:
-                raise UsageError(f"duplicate key: {name!r} is already given")
-        seen.add(name)
-        yield name, (*where, spelled), value
 
 
 def _each(document: Document, where: Where, given: Any, meaning: Callable[[Any], Any]) -> list[Any]:
@@ -128,7 +112,7 @@ def _grids(document: Document, where: Where, given: Any, target: Target) -> list
         place = where if isinstance(given, Mapping) else (*where, index)
         axes = {
             name: _each(document, at, sizes, spelling.size)
-            for name, at, sizes in _named(document, place, grid, "dimension", target.dimensions)
+            for name, at, sizes in document.named(place, grid, "dimension", target.dimensions)
         }
         grids.append({name: axes[name] for name in target.dimensions if name in axes})
     with document.at(*where):
@@ -138,7 +122,7 @@ def _grids(document: Document, where: Where, given: Any, target: Target) -> list
 
 def _variants(document: Document, where: Where, given: Any, target: Target) -> dict[str, list[str]]:
     chosen = {}
-    for name, at, values in _named(document, where, given, "variant", target.variants):
+    for name, at, values in document.named(where, given, "variant", target.variants):
         labels = target.variants[name]
         chosen[name] = _each(document, at, values, functools.partial(spelling.variant_label, labels=labels))
     return {name: chosen[name] for name in target.variants if name in chosen}

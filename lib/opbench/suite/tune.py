@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from opbench.dispatch import tuning_table
 from opbench.dispatch.runners import Descriptor
 from opbench.dispatch.tuning_table import Entry
+from opbench.harness.calls import WITH
 from opbench.harness.errors import UsageError, find_name
 from opbench.store import Run, ranking
 from opbench.store.files import write_atomically
@@ -28,6 +29,7 @@ class Tuned:
     source: str = ""
     buckets: dict[tuple[str, ...], Entry | None] = field(default_factory=dict)  # None: the default stays
     notes: list[str] = field(default_factory=list)
+    defaults: dict[tuple[str, ...], str] = field(default_factory=dict)  # by bucket
 
     @property
     def entries(self) -> list[Entry]:
@@ -36,6 +38,16 @@ class Tuned:
     @property
     def judged(self) -> int:
         return len(self.buckets)
+
+    def _exceptions(self) -> list[Entry]:
+        """A strided call follows the contiguous bucket's winner, unless an entry names its default."""
+        entries = []
+        for key, entry in self.buckets.items():
+            if entry is None and (usual := self.buckets.get((*key[:-1], tuning_table.contiguous(key[-1])))):
+                name = self.defaults[key]
+                kept = replace(usual, descriptor=Descriptor(name), default=name, speedup=1.0, fingerprints={})
+                entries.append(replace(kept, bucket=key[-1]))
+        return entries
 
     def frame(self) -> pd.DataFrame:
         rows = [
@@ -48,7 +60,7 @@ class Tuned:
         try:
             if path.exists() and path.stat().st_size:
                 tuning_table.read_entries(path)
-            write_atomically(path, tuning_table.as_text(self.entries, self.source))
+            write_atomically(path, tuning_table.as_text([*self.entries, *self._exceptions()], self.source))
         except ValueError as error:
             raise UsageError(f"will not overwrite it: {error}") from None
         except OSError as error:
@@ -63,6 +75,7 @@ def from_runs(runs: Sequence[Run], clock: str, threshold: float) -> Tuned:
             raise UsageError(f"{run.path} compares two revisions; tune from a run of `opbench run`")
         own = from_rows(run.checks, run.timings, run.missing, clock=clock, threshold=threshold)
         whole.buckets |= own.buckets
+        whole.defaults |= own.defaults
         whole.notes += own.notes + ([] if run.complete else [f"{run.path.name} is incomplete."])
     return whole
 
@@ -92,7 +105,7 @@ def from_rows(
             why = barred.get((key[0], absent[0]), "it was not both checked and timed")
             tuned.notes.append(f"{key[0]} is not tuned where its default is {absent[0]}: {why}.")
         else:
-            tuned.buckets[key] = _winner(cases, defaults, threshold)
+            tuned.buckets[key], tuned.defaults[key] = _winner(cases, defaults, threshold), defaults[0]
     tuned.notes = list(dict.fromkeys(tuned.notes))
     return tuned
 
@@ -101,11 +114,13 @@ def _passed(checks: pd.DataFrame) -> set[tuple[Any, ...]]:
     """What ran for real and was right. An emulated check says nothing of the GPU's code."""
     rows = checks[(checks["status"] == "ok") & (checks["mode"] == "native")]
     gradients = rows["probe"].str.startswith("gradient.")
-    return set(zip(rows["op"], rows["backend"], rows["dtype"], rows["variant"], gradients, strict=True))
+    variants = [variant.partition(WITH)[0] for variant in rows["variant"]]
+    return set(zip(rows["op"], rows["backend"], rows["dtype"], variants, gradients, strict=True))
 
 
 def _checked_by(row: Row) -> tuple[Any, ...]:
-    return row["op"], row["backend"], row["dtype"], row["variant"], row["direction"] != "forward"
+    variant = row["variant"].partition(WITH)[0]  # a model's call counts under the op's own variant
+    return row["op"], row["backend"], row["dtype"], variant, row["direction"] != "forward"
 
 
 def _winner(cases: list[_Case], defaults: list[str], threshold: float) -> Entry | None:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ class TimingOptions:
     seed: int = 0
     isolate: bool = True
     margin: float = MARGIN
+    calls: Sequence[Mapping[str, Any]] = ()  # of a params file; timed in place of the default shape
 
     def require_valid_numbers(self) -> None:
         require_seconds("budget", self.budget)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from opbench.harness.calls import cases_of
 from opbench.harness.cases import CASE_KEY, Case, expand_shapes, expand_variants, label, resolve_device
 from opbench.harness.errors import UsageError, find_name
 from opbench.harness.targets import BackendInfo, Target
@@ -31,21 +32,28 @@ def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
     find_name("cache", options.cache, CACHES)
     device = resolve_device(options.device)
     backends, dtypes = target.select_backends(options.backends), target.select_dtypes(options.dtypes)
-    shapes = expand_shapes(target.dimensions, options.shapes)
+    shapes = [] if options.calls and not options.shapes else expand_shapes(target.dimensions, options.shapes)
     if not (backends and dtypes):
         raise UsageError(f"nothing to time: the list of {'dtypes' if backends else 'backends'} is empty")
     variants = expand_variants(target.variants, options.variants, first_only=True)
     directions = select_names("direction", options.directions, DIRECTIONS)
     clocks = select_clocks(options.clocks, device)
-    compiled = _spread(shapes, options.compile_shapes)
+    cases = [
+        (Case(target.name, dtype, device, shape, variant), directions)
+        for dtype, variant, shape in itertools.product(dtypes, variants, shapes)
+    ]
+    cases += [(case, [case.call["direction"]]) for case in cases_of(target.name, options.calls, device)]
+    compiled = _spread(
+        list({label(case.shape): case.shape for case, _ in cases}.values()), options.compile_shapes
+    )
 
-    planned = []
-    for dtype, variant, shape in itertools.product(dtypes, variants, shapes):
-        case = Case(target.name, dtype, device, shape, variant)
-        for direction, clock, backend in itertools.product(directions, clocks, backends):
+    planned: dict[tuple[str, ...], PlannedTiming] = {}  # a call may be one of the grid's cases
+    for case, own_directions in cases:
+        for direction, clock, backend in itertools.product(own_directions, clocks, backends):
             skip = _reason_to_skip(target.backends[backend], case, compiled)
-            planned.append(PlannedTiming(case, backend, direction, clock, skip))
-    return planned
+            item = PlannedTiming(case, backend, direction, clock, skip)
+            planned.setdefault(tuple(item.key().values()), item)
+    return list(planned.values())
 
 
 def _reason_to_skip(backend: BackendInfo, case: Case, compiled: set[str]) -> str:

@@ -181,9 +181,10 @@ def _about(finding: Finding) -> str:
     reason = _cut(first, 300)
     if not finding.rows:
         return reason
+    rows = plural(finding.rows, "row")
     if finding.kind in (NEW_FAILURE, OLD_FAILURE):
-        return f"{_cut(finding.status)} in {plural(finding.rows, 'row')}, first at {_cut(finding.case, 160)}: {reason}"
-    return f"{plural(finding.rows, 'row')}, {reason}"
+        return f"{_cut(finding.status)} in {rows}, first at {_cut(finding.case, 160)}: {reason}"
+    return f"{rows}, {reason}"
 
 
 def _never_ran(outcome: Outcome) -> set[str]:
