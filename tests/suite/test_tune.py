@@ -218,3 +218,18 @@ def test_a_backend_that_compiles_each_shape_gets_only_a_buckets_first_shapes(dou
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(("strided", "expected"), [(None, FAST), (20, "mine"), (2, FAST)])
+def test_a_strided_call_follows_the_contiguous_winner_unless_it_was_timed(
+    double, tmp_path, strided, expected
+):
+    x = torch.ones(8, 8)
+    checks, timings = frames(double, {"mine": 10, FAST: 5})
+    if strided:
+        own = frames(double, {"mine": 10, FAST: strided})[1]
+        own = own.assign(variant="default with x strided", bucket=tuning.bucket_of(double, (x.T,), {}))
+        timings = pd.concat([timings, own], ignore_index=True)
+    tune.from_rows(checks, timings).write(tmp_path / "tuning.json")
+    opbench.load_tuning(tmp_path / "tuning.json")
+    assert (double.explain(x).chosen, double.explain(x.T).chosen) == (FAST, expected)

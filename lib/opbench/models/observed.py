@@ -1,7 +1,7 @@
 """What is kept of a call's arguments: all that a kernel can tell apart, but for the tensors' values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,8 +49,7 @@ class Other:
     """What a params file cannot hold. It is reproduced only where the factory gives the same."""
 
     text: str
-    identity: int = 0
-    kept: Any = field(default=None, compare=False)  # so that its id is not used again
+    key: Hashable = None  # None: it cannot be compared, so it is never taken for the factory's
 
     def __str__(self) -> str:
         return self.text
@@ -84,15 +83,20 @@ def _observe(leaf: Any) -> Leaf:
     if leaf is None or type(leaf) in (bool, int, str) or (type(leaf) is float and math.isfinite(leaf)):
         return Value(repr(leaf), leaf)
     if isinstance(leaf, (float, complex, torch.dtype, torch.device)):
-        return Other(str(leaf))
-    return Other(getattr(leaf, "__name__", f"a {type(leaf).__name__}"), id(leaf), leaf)
+        return Other(str(leaf), str(leaf))
+    text = getattr(leaf, "__name__", f"a {type(leaf).__name__}")
+    try:
+        hash(leaf)
+    except TypeError:
+        return Other(text)
+    return Other(text, (leaf,))
 
 
 def _tensor(tensor: Tensor) -> Leaf:
     if type(tensor) not in (Tensor, torch.nn.Parameter):
-        return Other(f"a {type(tensor).__name__}", -1)
+        return Other(f"a {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return Other("a sparse, nested or quantized tensor", -1)
+        return Other("a sparse, nested or quantized tensor")
     size, dense = tuple(tensor.shape), dense_strides(tensor.shape)
     if not tensor.numel():
         return Layout(value_label(tensor.dtype), size, dense)

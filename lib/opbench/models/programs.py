@@ -33,7 +33,9 @@ def of_generation(
     """Greedy generation after a prompt of `tokens` random tokens."""
     model = load_model(name, dtype, device)
     prompt = torch.randint(
-        model.config.vocab_size, (batch, tokens), generator=torch.Generator().manual_seed(0)
+        model.get_input_embeddings().num_embeddings,
+        (batch, tokens),
+        generator=torch.Generator().manual_seed(0),
     )
     with warnings.catch_warnings(action="ignore"):
         swapped = swap(model)

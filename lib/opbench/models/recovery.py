@@ -20,6 +20,7 @@ from opbench.harness.errors import describe_error
 from opbench.models.observed import Layout, Leaf, Other, Value, observe
 
 _MOST_GUESSES = 64  # for one dtype and variant
+_SEEDS = 3
 _SMALL = 1 << 22  # elements; above it the meta device is worth the seconds that it takes to start
 
 Leaves = Mapping[str, Leaf]
@@ -50,7 +51,8 @@ class Factory:
                     reasons.append(str(reason))
         for case, changes in sorted(found, key=lambda each: _weight(each[1])):
             try:
-                if self._leaves(case, changes) == wanted:
+                # A run draws its inputs from several seeds, on which a factory's sizes may depend.
+                if all(self._leaves(case, changes, seed) == wanted for seed in range(_SEEDS)):
                     shape, variant = dict(case.shape), dict(case.variant)
                     return {"dtype": case.dtype, "shape": shape, "variant": variant, "arguments": changes}
             except NotReproducible as reason:
@@ -70,8 +72,8 @@ class Factory:
             yield Case(self.proxy.name, dtype, "cpu", self.defaults, variant)
 
     def _guesses(self, start: Case, wanted: Leaves, fixed: dict[str, int]) -> Iterator[Case]:
-        case = replace(start, shape=self.defaults | fixed)
         free = [name for name in self.defaults if name not in fixed]
+        case = self._accepted(replace(start, shape=self.defaults | fixed), free, fixed)
         if not free or (before := self._sizes(case)) is None:
             yield case
             return
@@ -95,6 +97,13 @@ class Factory:
             self.unseen.update(grown)
             yield case
 
+    def _accepted(self, case: Case, free: list[str], fixed: Mapping[str, int]) -> Case:
+        """`case`, with a free dimension moved if the factory wants it to match or divide a fixed one."""
+        moves = [{name: size} for name in free for size in (*fixed.values(), 1)]
+        moves += [dict.fromkeys(free, size) for size in fixed.values()]
+        tries = (replace(case, shape={**case.shape, **move}) for move in ({}, *moves))
+        return next((each for each in tries if self._sizes(each) is not None), case)
+
     def _grow(self, case: Case, name: str, before: Sizes) -> tuple[int, Sizes] | None:
         """Another size of this dimension that the factory accepts, and the sizes that it then gives."""
         now = case.shape[name]
@@ -109,12 +118,12 @@ class Factory:
             return _sizes_of(made := self._leaves(case), made)
         return None
 
-    def _leaves(self, case: Case, changes: Mapping[str, Any] | None = None) -> Leaves:
-        if (key := repr((case, changes))) not in self._made:
+    def _leaves(self, case: Case, changes: Mapping[str, Any] | None = None, seed: int = 0) -> Leaves:
+        if (key := repr((case, changes, seed))) not in self._made:
             is_small = math.prod(max(size, 1) for size in case.shape.values()) <= _SMALL
             for device in ("cpu",) if is_small else ("meta", "cpu"):  # a factory may need real values
                 try:
-                    args = replace(case, device=device).make_inputs(self.proxy, 0)
+                    args = replace(case, device=device).make_inputs(self.proxy, seed)
                     self._made[key] = observe(
                         leaves_of(self.proxy, rearranged(self.proxy, args, changes or {}), {})
                     )
@@ -159,7 +168,8 @@ def _changes(made: Leaves, wanted: Leaves) -> dict[str, Any]:
     ]
     tied = {name for pair in pairs if pair[1] and made != wanted for name in pair}
     for name, leaf in wanted.items():
-        if (own := made[name]) == leaf and name not in tied:
+        is_opaque = isinstance(leaf, Other) and leaf.key is None
+        if (own := made[name]) == leaf and name not in tied and not is_opaque:
             continue
         if isinstance(leaf, Value):
             changes[name] = leaf.value

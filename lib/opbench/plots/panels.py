@@ -62,7 +62,7 @@ class Sheet:
 
     def sweeps(self) -> list[Panel]:
         """Panels along the dimension with the most sizes, where the shapes form such lines."""
-        if not self.varying:
+        if not self.varying or any(panel.rows["shape"].nunique() < 2 for panel in self.panels()):
             return self.panels()
         dimension = max(self.varying, key=lambda name: len({s.get(name) for s in self.shapes.values()}))
         rest = {

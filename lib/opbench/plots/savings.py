@@ -17,7 +17,7 @@ def one_pass(lines: pd.DataFrame) -> Figure:
     subtitle = f"Each call's time multiplied by its count. Only backends that passed are drawn.{some}"
     groups = list(shown.groupby("op", sort=False))
     figure = style.new_figure(
-        "One pass of the model", subtitle, size=(8.6, 1.2 + 0.25 * (len(shown) + len(groups)))
+        "Time in one pass, by op and backend", subtitle, size=(8.6, 1.2 + 0.25 * (len(shown) + len(groups)))
     )
     axes = style.style_axes(figure.subplots())
     ticks: dict[float, str] = {}
