@@ -180,6 +180,11 @@ def test_dimensions_of_a_users_factory(inputs, args, shape):
     assert (call["shape"], call["arguments"]) == (shape, {})
 
 
+def test_a_dtype_that_shows_in_no_tensor():
+    op = op_with(lambda dtype, device: (torch.ones(2).to(torch.float8_e4m3fn), dtype))
+    assert recovered(op, torch.ones(2).to(torch.float8_e4m3fn), torch.bfloat16)["dtype"] == "bfloat16"
+
+
 def test_a_variant_is_found_by_the_object_that_it_passes():
     op = op_with(lambda d, _, act=None: (torch.ones(2), act), variants={"act": [torch.relu, torch.tanh]})
     assert recovered(op, torch.ones(2), torch.tanh)["variant"] == {"act": "tanh"}
@@ -244,6 +249,22 @@ def test_a_training_step_is_timed_with_its_backward(tmp_path):
         [],
         ["forward+backward"],
     )
+
+
+def test_a_transform_is_recorded_as_its_kernel_sees_it(tmp_path):
+    with opbench.capture() as captured:
+        torch.vmap(ops.rmsnorm, (0, None))(torch.ones(4, 3, 8), torch.ones(8))
+    _, made, _ = written(captured, tmp_path)
+    assert [args[0].shape for args in made["rmsnorm"]] == [(12, 8)]
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_hides_the_backward_pass_and_that_is_said(tmp_path):
+    norm, x = torch.compile(ops.rmsnorm, backend="aot_eager"), torch.ones(3, 8, requires_grad=True)
+    with opbench.capture() as captured:
+        norm(x, torch.ones(8)).sum().backward()
+    (note,) = written(captured, tmp_path)[0]
+    assert "hides whether it needs a backward pass" in note
 
 
 def test_only_an_earlier_capture_is_overwritten(tmp_path):

@@ -10,8 +10,9 @@ from opbench.dispatch import routes
 if TYPE_CHECKING:
     from opbench.dispatch.proxy import OpsProxy
 
-# Takes the op and its arguments. Makes the call with `op._dispatch`, and returns the result.
-Listener = Callable[["OpsProxy", tuple[Any, ...], dict[str, Any]], Any]
+# Takes the op, its arguments, and whether the call came through a compiled graph or a transform.
+# Makes the call with `op._dispatch`, and returns the result.
+Listener = Callable[["OpsProxy", tuple[Any, ...], dict[str, Any], bool], Any]
 
 
 class Recorder:
@@ -24,10 +25,10 @@ class Recorder:
         """False within an op: whatever its backend calls is part of its time."""
         return not getattr(self._thread, "inside", False)
 
-    def run(self, proxy: "OpsProxy", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, proxy: "OpsProxy", args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
         self._thread.inside = True
         try:
-            return self._listener(proxy, args, kwargs)
+            return self._listener(proxy, args, kwargs, traced)
         finally:
             self._thread.inside = False
 

@@ -30,8 +30,8 @@ class CallCase(Case):
         key = super().key(backend)
         return key | {"variant": key["variant"] + WITH + self.changes} if self.changes else key
 
-    def make_inputs(self, proxy: OpsProxy, seed: int) -> tuple[Any, ...]:
-        args = super().make_inputs(proxy, seed)
+    def make_inputs(self, proxy: OpsProxy, seed: int, *more: Any, **options: Any) -> tuple[Any, ...]:
+        args = super().make_inputs(proxy, seed, *more, **options)
         # Shrinking a failure tries other shapes, at which the call's sizes and strides mean nothing.
         is_resized = any(self.shape.get(name, size) != size for name, size in self.call["shape"].items())
         return args if is_resized else rearranged(proxy, args, self.call["arguments"])
@@ -69,7 +69,7 @@ def leaves_of(proxy: OpsProxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     """Each tensor and plain value of a call by name, such as `x` or `sizes[0]`, defaults included."""
     leaves: dict[str, Any] = {}
     positional, keywords = _by_name(proxy, args, kwargs)
-    for name, value in (positional | keywords).items():
+    for name, value in {**positional, **keywords}.items():
         _walk(name, value, leaves.setdefault)
     return leaves
 
@@ -96,7 +96,8 @@ def rearranged(proxy: OpsProxy, args: tuple[Any, ...], changes: Mapping[str, Any
     """The factory's `args`, with a call's own plain values, and its tensors' dtypes and layouts."""
     if not changes:
         return args
-    positional, made = _by_name(proxy, args, {})[0], {}
+    positional = _by_name(proxy, args, {})[0]
+    made: dict[str, Any] = {}
     for name, value in positional.items():
         _walk(name, value, made.setdefault)
     layouts = {name: change for name, change in changes.items() if isinstance(change, Mapping)}

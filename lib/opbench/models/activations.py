@@ -62,8 +62,8 @@ def check(tallies: Mapping[Kind, Tally], options: Mapping[str, Any]) -> validati
                 f"{kind.proxy.name} was given a keyword-only argument, which a check cannot pass"
             )
         dtypes = [tensor.dtype for tensor in tensors_in(tally.examples[0])]
-        dtype = next((each for each in dtypes if each in kind.proxy.spec.dtypes), (*dtypes, torch.float32)[0])
-        groups.setdefault((kind.proxy, value_label(dtype), kind.device), []).extend(tally.examples)
+        main = next((each for each in dtypes if each in kind.proxy.spec.dtypes), (*dtypes, torch.float32)[0])
+        groups.setdefault((kind.proxy, value_label(main), kind.device), []).extend(tally.examples)
     known = list(dict.fromkeys(name for proxy, _, _ in groups for name in proxy.backends))
     given = options.get("backends")
     wanted = known if given is None else [find_name("backend", name, known) for name in as_list(given)]

@@ -131,6 +131,7 @@ class Kind:
 class Tally:
     count: int = 0
     backward: int = 0  # calls that a backward pass then went through
+    traced: bool = False  # some came through a compiled graph or a transform, which hides autograd
     examples: list[tuple[Any, ...]] = field(default_factory=list)
 
     def count_backward(self, gradients: Any) -> None:

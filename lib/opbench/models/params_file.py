@@ -113,6 +113,8 @@ def _differences(kind: Kind, tally: Tally) -> Iterator[str]:
     if kind.autocast is not None:
         yield "it was called under autocast, and is timed without"
     if not kind.gradients:
+        if tally.traced:
+            yield "a compiled graph or a transform hides whether it needs a backward pass, so it is timed without"
         return
     if tally.backward < tally.count:
         yield (

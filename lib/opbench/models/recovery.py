@@ -66,7 +66,7 @@ class Factory:
         own = [value_label(dtype) for dtype in spec.dtypes]
         seen = [leaf.dtype for leaf in wanted.values() if isinstance(leaf, Layout)]
         floats = [name for name in seen if getattr(torch, name).is_floating_point]
-        dtypes = [name for name in seen if name in own] or floats or own
+        dtypes = [name for name in seen if name in own] or [*floats, *own]  # fp8 operands show no dtype
         labels = {name: list(map(value_label, values)) for name, values in spec.variants.items()}
         for dtype, variant in itertools.product(dict.fromkeys(dtypes), expand_variants(labels, None)):
             yield Case(self.proxy.name, dtype, "cpu", self.defaults, variant)

@@ -30,8 +30,9 @@ def source_of(proxy: OpsProxy) -> Source | None:
         if type(module) is not ModuleType or not (file := _file_of(module)):
             continue
         if attribute := next((name for name, value in vars(module).copy().items() if value is proxy), None):
-            is_packaged = module.__package__ and module.__spec__
-            return Source(f"{module.__spec__.name}:{attribute}") if is_packaged else Source(proxy.name, file)
+            if module.__package__ and module.__spec__:  # its relative imports need the package
+                return Source(f"{module.__spec__.name}:{attribute}")
+            return Source(proxy.name, file)
     return None
 
 

@@ -100,7 +100,7 @@ def swap(model: nn.Module, /, *ops: OpsProxy | str) -> Swap:
 
 
 def _class_for(module: nn.Module, op: str) -> type[nn.Module]:
-    kind = type(module)
+    kind: Any = type(module)
     if hasattr(kind, _ORIGINAL):
         raise Unsupported("it is swapped already")
     if kind.__module__ not in [f"transformers.models.{name}.modeling_{name}" for name in FAMILIES]:

@@ -64,7 +64,7 @@ class Capture:
             raise UsageError(NOTHING)
         return dict(self._tallies)
 
-    def _hear(self, proxy: OpsProxy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _hear(self, proxy: OpsProxy, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
         try:
             leaves = leaves_of(proxy, args, kwargs)
         except TypeError:  # the op will say what is wrong with the call
@@ -80,6 +80,7 @@ class Capture:
         with self._lock:
             tally = self._tallies.setdefault(kind, Tally())
             tally.count += 1
+            tally.traced |= traced
             tally.examples += [] if example is None else [example]
             if proxy not in self._sources:  # now, while a script is still the main module
                 self._sources[proxy] = source_of(proxy)

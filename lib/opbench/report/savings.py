@@ -131,7 +131,7 @@ def _lines(
 ) -> list[Row]:
     """The reference, and then the greatest saving first."""
     backends = dict.fromkeys([REFERENCE, *(name for call in calls for name in call.rows), *more])
-    reference, *lines = ({"op": op} | _line(name, calls, barred.get((op, name), "")) for name in backends)
+    reference, *lines = (_line(name, calls, barred.get((op, name), "")) | {"op": op} for name in backends)
     return [reference, *sorted(lines, key=lambda line: (bool(line["reason"]), -line.get("saved_us", 0)))]
 
 
