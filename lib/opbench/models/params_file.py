@@ -114,7 +114,7 @@ def _differences(kind: Kind, tally: Tally) -> Iterator[str]:
         yield "it was called under autocast, and is timed without"
     if not kind.gradients:
         if tally.traced:
-            yield "a compiled graph or a transform hides whether it needs a backward pass, so it is timed without"
+            yield "a graph or transform hides whether it needs a backward pass, so it is timed without one"
         return
     if tally.backward < tally.count:
         yield (
