@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from opbench.harness.availability import status
     from opbench.models.bisection import bisect
     from opbench.models.fusion import FusionExecutor
+    from opbench.models.swapping import swap
+    from opbench.models.workload import capture
     from opbench.store import load_run
     from opbench.timing import bench, compare
     from opbench.validation import Rule, check
@@ -36,6 +38,7 @@ __all__ = [
     "TuningWarning",
     "bench",
     "bisect",
+    "capture",
     "check",
     "compare",
     "is_strict_mode",
@@ -45,6 +48,7 @@ __all__ = [
     "replacing",
     "set_strict_mode",
     "status",
+    "swap",
 ]
 
 _HOMES = {
@@ -52,10 +56,12 @@ _HOMES = {
     "Rule": "validation",
     "bench": "timing",
     "bisect": "models.bisection",
+    "capture": "models.workload",
     "check": "validation",
     "compare": "timing",
     "load_run": "store",
     "status": "harness.availability",
+    "swap": "models.swapping",
 }
 _PUBLIC_MODULES = ("executors", "jit", "ops", "testing")
 

@@ -9,7 +9,7 @@ from torch._C import _len_torch_dispatch_stack as dispatch_modes
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from opbench.dispatch import choice, order, registry, routes, substitutions
+from opbench.dispatch import choice, order, recording, registry, routes, substitutions
 from opbench.dispatch.backend import REFERENCE, Backend, Declined
 from opbench.dispatch.devices import default_device, device_of
 from opbench.dispatch.external import ExternalBackend
@@ -77,6 +77,10 @@ class OpsProxy(Transforms):
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], route_key: Any) -> Any:
         self.backends  # noqa: B018 - gives this proxy routes of its own
         known_routes = self._routes  # taken first: whatever changes the choice from here on discards them
+        if (recorder := recording.recorder) is not None:
+            if recorder.is_listening:
+                return recorder.run(self, args, kwargs, traced=route_key is None)
+            route_key = None
         tank = substitutions.tank
         if tank is not None and tank.is_counting and self._stands_in_for_reference(args, kwargs):
             return tank.run(

@@ -18,11 +18,11 @@ from opbench.suite.selection import backends_of
 
 MAX_ROWS = 200_000
 
-SHARED_KEYS = ("dtypes", "backends", "device", "shapes", "variants", "timeout", "seed")
+SHARED_KEYS = ("dtypes", "backends", "device", "shapes", "variants", "calls", "timeout", "seed")
 CHECK_KEYS = ("probes", "check_shapes", "backward", "huge")
 _TIMING_OPTIONS = ("directions", "clocks", "budget", "compile_shapes", "threads", "cache")
 TIMING_KEYS = (*_TIMING_OPTIONS, "gpu_shapes")
-BY_OP_KEYS = ("shapes", "check_shapes", "gpu_shapes", "variants")
+BY_OP_KEYS = ("shapes", "check_shapes", "gpu_shapes", "variants", "calls")
 
 
 def tables() -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Suite:
         shapes = self.params.get("check_shapes", {}).get(target.name)
         chosen = self._options(target, ("probes", "backward", "huge"))
         if shapes is not None:
-            chosen["shapes"] = shapes or None
+            chosen |= {"shapes": shapes or None, "calls": ()}
         return validation.CheckOptions(**chosen | more)
 
     def timing_options(self, target: Target) -> timing.TimingOptions:
@@ -67,7 +67,7 @@ class Suite:
     def _options(self, target: Target, keys: tuple[str, ...]) -> dict[str, Any]:
         values = {key: self.params.get(key) for key in (*SHARED_KEYS, *keys)}
         values["backends"] = backends_of(target, values["backends"])
-        for key in ("shapes", "variants"):
+        for key in ("shapes", "variants", "calls"):
             values[key] = (values[key] or {}).get(target.name) or None
         return {key: value for key, value in values.items() if value is not None}
 

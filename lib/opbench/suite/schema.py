@@ -51,12 +51,12 @@ def _device(value: Any) -> str:
     return f"cuda:{int(index)}" if colon else kind
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     """For values that only pass through: unquoted numbers and true or false, as JSON reads them."""
     if isinstance(value, Mapping):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_typed(item) for item in value]
+        return [typed(item) for item in value]
     if not isinstance(value, Bare):
         return value
     if value.lower() in ("true", "false"):
@@ -88,7 +88,7 @@ Whole = Annotated[int, BeforeValidator(spelling.size)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(spelling.size)]
 Seconds = Annotated[float, BeforeValidator(spelling.seconds)]
 Flag = Annotated[bool, BeforeValidator(spelling.flag)]
-Passed = Annotated[dict[str, Any], BeforeValidator(_typed)]
+Passed = Annotated[dict[str, Any], BeforeValidator(typed)]
 Dtype = Annotated[str, BeforeValidator(dtype_name)]
 Names = BeforeValidator(_names)
 
@@ -139,6 +139,8 @@ class Params(_Section):
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     shapes: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, Any] = Field(default_factory=dict)
+    calls: dict[str, Any] = Field(default_factory=dict)
+    not_reproduced: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
     timeout: Seconds = 120.0
     seed: Annotated[int, Field(lt=2**32), BeforeValidator(spelling.size)] = 0
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from opbench.harness.calls import CallCase
 from opbench.harness.cases import label
 from opbench.harness.targets import Target
 from opbench.harness.tensors import total_bytes
@@ -85,6 +86,8 @@ def _loadable(value: Any) -> Any:
 
 def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], options: CheckOptions) -> str:
     case = planned.case
+    if isinstance(case, CallCase) and case.changes and shape == case.shape:
+        return f"# no option gives these arguments ({case.changes}): run the params file again"
     if target.source is None or options.rule is not None:
         keywords: dict[str, Any] = {"backends": planned.backend, "dtypes": case.dtype, "device": case.device}
         keywords |= {"variants": dict(case.variant)} if case.variant else {}

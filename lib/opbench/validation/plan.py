@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opbench.dispatch import REFERENCE
+from opbench.harness.calls import cases_of
 from opbench.harness.cases import (
     CASE_KEY,
     Case,
@@ -73,6 +74,7 @@ class CheckOptions:
     huge: bool = False
     artifacts: str | os.PathLike[str] | None = None
     isolate: bool = True
+    calls: Any = ()  # of a params file
 
     @property
     def level(self) -> str:
@@ -101,6 +103,7 @@ def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
     device = resolve_device(options.device)
     probes = list(_probes(target, options, device))
     variants = expand_variants(target.variants, options.variants)
+    given_calls = cases_of(target.name, options.calls, device)
     planned = []
     for backend in target.select_backends(options.backends):
         budgeted = target.backends[backend].compiles_per_shape and options.only is None
@@ -114,7 +117,9 @@ def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
                     )
                     case = Case(target.name, dtype, device, shape, variant)
                     planned.append(PlannedCheck(case, backend, probe, over or ""))
-    return planned
+        if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
+            planned += [PlannedCheck(case, backend, "shape.given") for case in given_calls]
+    return list({tuple(check.key().values()): check for check in planned}.values())
 
 
 def _validate(target: Target, options: CheckOptions) -> None:
