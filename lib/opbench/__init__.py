@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from opbench.harness.vendor_kernels import add_vendor_kernel, vendor_status
     from opbench.models.bisection import bisect
     from opbench.models.fusion import FusionExecutor
+    from opbench.models.swapping import swap
+    from opbench.models.workload import capture
     from opbench.store import load_run
     from opbench.timing import bench, compare
     from opbench.validation import Rule, check
@@ -38,6 +40,7 @@ __all__ = [
     "add_vendor_kernel",
     "bench",
     "bisect",
+    "capture",
     "check",
     "compare",
     "is_strict_mode",
@@ -47,6 +50,7 @@ __all__ = [
     "replacing",
     "set_strict_mode",
     "status",
+    "swap",
     "vendor_status",
 ]
 
@@ -56,11 +60,13 @@ _HOMES = {
     "add_vendor_kernel": "harness.vendor_kernels",
     "bench": "timing",
     "bisect": "models.bisection",
+    "capture": "models.workload",
     "check": "validation",
     "compare": "timing",
     "load_run": "store",
     "status": "harness.availability",
     "vendor_status": "harness.vendor_kernels",
+    "swap": "models.swapping",
 }
 _PUBLIC_MODULES = ("executors", "jit", "ops", "packing", "testing")
 

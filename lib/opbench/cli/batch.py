@@ -105,7 +105,7 @@ def tune_options(parser: ArgumentParser) -> None:
 def tune(given: Namespace) -> int:
     """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
     from opbench.cli.terminal import print_table
-    from opbench.report.findings import plural, printable
+    from opbench.report.markdown import plural, printable
     from opbench.store import load_run
     from opbench.store.noise import read_threshold
     from opbench.suite import tune as tuner
@@ -129,13 +129,16 @@ def tune(given: Namespace) -> int:
 
 def _print_ending(run: "Run") -> None:
     from opbench.cli.terminal import print_table
-    from opbench.report import findings, news
+    from opbench.report import findings, news, savings
+    from opbench.report.markdown import printable
 
     found = news.of_run(run)
     print()
     print_table(findings.overview(run.checks, run.timings, run.missing))
     print()
     print(*findings.in_words(run, found.verdict), *found.in_words(), sep="\n")
+    if saved := savings.of_run(run):
+        print(*map(printable, [saved.headline, *findings.some(saved.notes)]), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
 
