@@ -10,10 +10,17 @@ from opbench.suite import spelling
 if TYPE_CHECKING:
     from opbench.harness.targets import Target
 
+_TARGET = (
+    "an op's name, a module, module:attribute, file.py, file.py:op, or a KernelBench problem.py solution.py"
+)
+
 
 def add_shared(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("targets", nargs="+", metavar="TARGET", help="an op's name, module:attribute, file.py or file.py:op")
+    add("targets", nargs="+", metavar="TARGET", help=_TARGET)
+    add(
+        "--inputs", metavar="OP|FILE", help="for proxies: a built-in op's input factory, or a file's `inputs`"
+    )
     add("-b", "--backend", action="append", default=[], help="repeatable; default: all")
     add("-d", "--dtype", action="append", default=[], help="repeatable; default: the op's own")
     add("-s", "--shape", action="append", help="rows=3,cols=17, or a grid: rows=1,4k,cols=64; repeatable")
@@ -74,7 +81,7 @@ def selections(given: Namespace) -> list[tuple["Target", dict[str, Any]]]:
         "timeout": seconds("--timeout", given.timeout),
         "isolate": given.isolate,
     }
-    targets = resolve_targets(given.targets)
+    targets = resolve_targets(given.targets, inputs=given.inputs)
     wanted = [find_name("backend", name, known_backends(targets)) for name in spelling.names(given.backend)]
     selected = []
     for target in targets:

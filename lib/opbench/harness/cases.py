@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from opbench.dispatch import OpsProxy, default_device
+from opbench.dispatch.spec import argument_names
 from opbench.harness.errors import UsageError, find_name
+from opbench.harness.examples import Examples, varied
 
 CASE_KEY = ("op", "backend", "dtype", "device", "shape", "variant")
 STATUSES = ("ok", "wrong", "error", "crashed", "timeout", "skipped")
@@ -45,8 +47,11 @@ class Case:
         values = (self.op, backend, self.dtype, self.device, label(self.shape), label(self.variant))
         return dict(zip(CASE_KEY, values, strict=True))
 
-    def make_inputs(self, proxy: OpsProxy, seed: int) -> tuple[Any, ...]:
-        """Call the op's factory, seeded, leaving the caller's random state alone."""
+    def make_inputs(self, proxy: OpsProxy, seed: int, fresh: bool = False) -> tuple[Any, ...]:
+        """Call the op's factory, seeded, leaving the caller's random state alone.
+
+        `fresh` asks for other values than a first draw's, which no seed gives example arguments.
+        """
         assert proxy.spec.inputs is not None
         variant = {
             name: next(value for value in proxy.spec.variants[name] if value_label(value) == wanted)
@@ -60,6 +65,9 @@ class Case:
                 with torch.cuda.device(device):
                     torch.cuda.manual_seed(seed)
             made = proxy.spec.inputs(getattr(torch, self.dtype), self.device, **self.shape, **variant)
+            if fresh and isinstance(proxy.spec.inputs, Examples):
+                names = argument_names(proxy._pytorch_fallback)
+                made = varied(made, [names.index(name) for name in proxy.spec.pinned])
         return tuple(made) if isinstance(made, (tuple, list)) else (made,)
 
 
@@ -110,6 +118,8 @@ def expand_shapes(dimensions: Mapping[str, int], shapes: Shapes | None) -> list[
     for grid in as_list(shapes or {}):
         if not isinstance(grid, Mapping):
             raise UsageError(f"shapes must map dimensions to sizes, as in {{'rows': [1, 64]}}; got {grid!r}")
+        if grid and not dimensions:
+            raise UsageError("this op has no dimensions: shapes need an input factory with int keywords")
         axes = {name: [default] for name, default in dimensions.items()}
         for name, sizes in grid.items():
             axes[find_name("dimension", name, dimensions)] = _sizes(name, sizes)

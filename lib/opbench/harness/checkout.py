@@ -55,6 +55,8 @@ class Checkout:
             builtins = loading.builtin_ops()
         except (Exception, SystemExit) as error:
             raise UsageError(f"cannot load opbench.ops: {describe_error(error)}") from error
+        if loading.names_a_module(source, builtins):
+            return loading.load_source(source)
         return [builtins[find_name("op", source, builtins)]]
 
     def enter(self) -> None:

@@ -1,147 +1,183 @@
-"""Turn what a user has (a file, an import path, two functions, a foreign proxy) into proxies."""
+"""Turn what a user has (a file, a module, two functions) into proxies."""
 
 import dataclasses
 import functools
-import hashlib
 import importlib
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opbench.dispatch import REFERENCE, OpsProxy, op
-from opbench.dispatch.decorator import FunctionOp
-from opbench.dispatch.registration import make_backends
-from opbench.dispatch.runners import Ready
+from opbench.dispatch import OpsProxy, op
+from opbench.harness import foreign, kernelbench
 from opbench.harness.errors import UsageError, describe_error, find_name
+from opbench.harness.factories import builtin_ops, is_factory, with_inputs
+from opbench.harness.foreign import as_proxy
+from opbench.harness.scripts import module_for
+from opbench.harness.sources import Source, is_file
 
 CANDIDATE = "candidate"
 _CANDIDATE_OPTIONS = ("checker", "backward", "deviations")
 _OP_OPTIONS = ("variants", "dtypes", "pinned", "constants", "mutates", "rule", "flops", "bytes_moved")
 
 
-def builtin_ops() -> dict[str, OpsProxy]:
-    from opbench import ops
-
-    return {name: getattr(ops, name) for name in ops.__all__}
-
-
-def pair_op(reference: Callable[..., Any], candidate: Callable[..., Any], **options: Any) -> OpsProxy:
+def pair_op(
+    reference: Callable[..., Any], candidate: Callable[..., Any], inputs: Any = None, **options: Any
+) -> OpsProxy:
     for_candidate: Any = {name: options.pop(name) for name in _CANDIDATE_OPTIONS if name in options}
-    proxy = op(**options)(reference)
-    # It only ever gets what the factory makes, so it need not take the reference's other arguments.
-    proxy._replace_backends(
-        CANDIDATE, make_backends(proxy, CANDIDATE, Ready(candidate), for_candidate, checked=False)
-    )
-    vars(proxy)["explain"] = _no_dispatch
+    proxy = op(inputs=inputs if is_factory(inputs) else None, **options)(reference)
+    foreign.add_unchecked(proxy, CANDIDATE, candidate, for_candidate)
+    vars(proxy)["explain"] = foreign.no_dispatch
+    if inputs is None or is_factory(inputs):
+        return proxy
+    stated = {name: getattr(proxy.spec, name) for name in _OP_OPTIONS if name in options}
+    proxy = with_inputs(proxy, inputs)
+    proxy.spec = dataclasses.replace(proxy.spec, **stated)
     return proxy
-
-
-def _no_dispatch(*args: Any, **kwargs: Any) -> dict[str, str]:
-    """For a proxy made only to hold someone's functions: its order says nothing of what their calls get."""
-    return {}
-
-
-def as_proxy(thing: Any, inputs: Callable[..., Any] | None = None) -> OpsProxy:
-    """`thing` as one of our proxies, with `inputs` as its factory if given. `thing` is left as it is."""
-    if isinstance(thing, OpsProxy):
-        return thing if inputs is None else _with_inputs(thing, inputs)
-    if not (hasattr(thing, "available_backends") and hasattr(thing, "call_with_backend")):
-        raise UsageError(
-            f"{thing!r} is not an op: give an op, a proxy with available_backends and call_with_backend, "
-            "or a reference and a candidate"
-        )
-    listed = thing.available_backends
-    names = list(listed() if callable(listed) else listed)
-    if REFERENCE not in names:
-        raise UsageError(f"{thing!r} has no {REFERENCE!r} backend to serve as the reference; it has {names}")
-    name = getattr(thing, "__name__", None) or type(thing).__name__
-    proxy = op(inputs=inputs, name=name)(functools.partial(thing.call_with_backend, REFERENCE))
-    for backend in names:
-        if backend != REFERENCE:
-            proxy.register(backend)(functools.partial(thing.call_with_backend, backend))
-    vars(proxy)["explain"] = getattr(thing, "explain", _no_dispatch)
-    return proxy
-
-
-def _with_inputs(proxy: OpsProxy, inputs: Callable[..., Any]) -> OpsProxy:
-    # The variants belong to the factory that is being replaced.
-    variants = proxy.spec.variants if inputs is proxy.spec.inputs else {}
-    spec = dataclasses.replace(proxy.spec, inputs=inputs, variants=variants)
-    copy = FunctionOp(proxy._pytorch_fallback, spec, proxy.name)
-    copy._backends = dict(proxy.backends)
-    vars(copy)["explain"] = proxy.explain
-    return copy
 
 
 def split_file_source(source: str) -> tuple[Path, str] | None:
-    """(path, op name or "") for "file.py" and "file.py:op"; None for any other source."""
-    if source.lower().endswith(".py"):
-        return Path(source), ""
-    path, _, name = source.rpartition(":")
-    return (Path(path), name) if path.lower().endswith(".py") else None
+    """(path, all that follows it) for a source that starts with a file; None for any other."""
+    place = Source.parse(source).place
+    return (Path(place), source[len(place) + 1 :]) if is_file(place) else None
 
 
-def load_source(source: str) -> list[OpsProxy]:
-    """The ops behind "file.py", "file.py:op" or "module:attribute". Runs the user's code."""
+def names_a_module(name: str, ops: Iterable[str]) -> bool:
+    """Whether a bare name that is none of `ops` can be imported. Runs no code."""
+    package = name.partition(".")[0]
+    if (
+        name.lower() in map(str.lower, ops)
+        or not package.isidentifier()
+        or package in sys.stdlib_module_names
+    ):
+        return False
+    return bool(
+        package in sys.modules or find_spec(package) or PathFinder.find_spec(package, [str(Path.cwd())])
+    )
+
+
+def load_source(text: str) -> list[OpsProxy]:
+    """The ops behind a `Source`. Runs the user's code."""
+    source = Source.parse(text)
     try:
-        if not (parts := split_file_source(source)):
-            return [_load_attribute(source)]
-        path, name = parts
-        ops = _load_file(path, path.read_bytes())
-        return [ops[find_name(f"op in {path.name}", name, ops)]] if name else list(ops.values())
+        if is_file(source.place) and (problem := kernelbench.load(source)):
+            return [problem]
+        if "problem" in source.options:
+            raise UsageError(f"{text}: problem= goes with the .py file of a solution")
+        inputs = _given_inputs(source)
+        if is_file(source.place):
+            return _ops_of_file(Path(source.place), source.op, inputs)
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        return ops_of_module(importlib.import_module(source.place), source.op, inputs)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot load {source}{_line_in(source, error)}: {describe_error(error)}") from error
+        raise UsageError(f"cannot load {text}{_line_in(source, error)}: {describe_error(error)}") from error
 
 
-def _line_in(source: str, error: BaseException) -> str:
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if source.startswith(f.filename)]
-    return f", line {lines[-1]}" if lines else ""
+def _line_in(source: Source, error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) in source.files]
+    if not frames:
+        return ""
+    other = "" if frames[-1].filename == source.place else f" of {Path(frames[-1].filename).name}"
+    return f", line {frames[-1].lineno}{other}"
 
 
-def _load_attribute(source: str) -> OpsProxy:
-    module_name, _, attribute = source.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    module = importlib.import_module(module_name)
-    thing = getattr(module, find_name(f"attribute of {module_name}", attribute, dir(module)))
-    has_inputs = isinstance(thing, OpsProxy) and thing.spec.inputs is not None
-    return as_proxy(thing, None if has_inputs else getattr(module, "inputs", None))
+def _given_inputs(source: Source) -> Any:
+    given = source.options.get("inputs")
+    if given is None or not is_file(given):
+        return given
+    namespace, _ = _execute(Path(given), Path(given).read_bytes())
+    if "inputs" not in namespace:
+        raise UsageError(f"{given} does not define `inputs`")
+    return namespace["inputs"]
+
+
+def ops_of_module(module: ModuleType, name: str = "", inputs: Any = None) -> list[OpsProxy]:
+    """Its ops and proxies, or the one of this attribute or name."""
+    place, namespace = module.__name__, vars(module)
+    own = _own_ops(namespace)
+    if name and (hasattr(module, name) or name not in [proxy.name for proxy in own]):
+        return [_attribute(module, find_name(f"attribute of {place}", name, dir(module)), inputs)]
+    if found := _chosen(place, namespace, own, name, inputs):
+        return found
+    raise UsageError(f"{place} holds no op, and no proxy with available_backends and call_with_backend")
+
+
+def _attribute(module: ModuleType, attribute: str, given: Any) -> OpsProxy:
+    thing = getattr(module, attribute)
+    if not foreign.is_proxy(thing) or (isinstance(thing, OpsProxy) and thing.spec.inputs and given is None):
+        return as_proxy(thing)
+    inputs = getattr(module, "inputs", None) if given is None else given
+    siblings = [each for each in foreign.proxies_in(vars(module)).values() if type(each) is type(thing)]
+    if given is None and is_factory(inputs) and (len(siblings) < 2 or hasattr(thing, "__name__")):
+        return as_proxy(thing, inputs)  # its own name tells it apart
+    return _one(module.__name__, attribute, thing, inputs)
+
+
+def _one(place: str, name: str, thing: Any, inputs: Any) -> OpsProxy:
+    if isinstance(inputs, Mapping):
+        inputs = next((own for key, own in inputs.items() if str(key).lower() == name.lower()), None)
+    return foreign.with_factories(place, {name: thing}, inputs)[0]
+
+
+def _own_ops(namespace: Mapping[str, Any]) -> list[OpsProxy]:
+    builtins = builtin_ops().values()
+    return [v for v in namespace.values() if isinstance(v, OpsProxy) and v not in builtins and v.spec.inputs]
+
+
+def _chosen(
+    place: str, namespace: Mapping[str, Any], own: list[OpsProxy], name: str, given: Any
+) -> list[OpsProxy]:
+    """Beside `own` ops, a proxy without a factory is only their helper, unless it is named."""
+    ops = {proxy.name: proxy for proxy in own}
+    if len(ops) < len(set(own)):
+        raise UsageError(f"{place} defines two ops of one name; give one another with opbench.op(name=...)")
+    others = {key: value for key, value in foreign.proxies_in(namespace).items() if key not in ops}
+    inputs = namespace.get("inputs") if given is None else given
+    if name and (ops or others):
+        name = find_name(f"op in {Path(place).name}", name, [*ops, *others])
+        return [
+            ops[name] if name in ops and given is None else _one(place, name, (others | ops)[name], inputs)
+        ]
+    if given is not None:
+        return foreign.with_factories(place, others | ops, given) if others or ops else []
+    if others and (not ops or isinstance(inputs, Mapping)):
+        return [*ops.values(), *foreign.with_factories(place, others, inputs)]
+    return list(ops.values())
+
+
+def _ops_of_file(path: Path, name: str, inputs: Any) -> list[OpsProxy]:
+    namespace, extended = _execute(path, path.read_bytes())
+    own = list(dict.fromkeys([*_own_ops(namespace), *extended]))
+    if CANDIDATE in namespace or not (own or foreign.proxies_in(namespace)):
+        if inputs is not None and not isinstance(inputs, Mapping):
+            namespace = namespace | {"inputs": inputs}
+        own.append(_three_functions(path, namespace))
+    return _chosen(str(path), namespace, own, name, inputs)
 
 
 @functools.cache
-def _load_file(path: Path, text: bytes) -> dict[str, OpsProxy]:
-    builtins = {proxy: proxy.backends for proxy in builtin_ops().values()}
-    namespace = vars(_execute(path, text))
-    found = [v for v in namespace.values() if isinstance(v, OpsProxy) and v not in builtins and v.spec.inputs]
-    found += [proxy for proxy, backends in builtins.items() if proxy.backends is not backends]
-    if CANDIDATE in namespace or not found:
-        found.append(_three_functions(path, namespace))
-    ops = {proxy.name: proxy for proxy in found}
-    if len(ops) < len(set(found)):
-        raise UsageError(f"{path} defines two ops of one name; give one another with opbench.op(name=...)")
-    return ops
-
-
-def _execute(path: Path, text: bytes) -> ModuleType:
-    module = ModuleType(f"opbench_target_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))  # as for a script: the file may import its neighbours
-    exec(compile(text, str(path), "exec"), vars(module))
-    return module
+def _execute(path: Path, text: bytes) -> tuple[dict[str, Any], list[OpsProxy]]:
+    """The file's names, and the built-in ops to which it adds backends."""
+    before = {proxy: proxy.backends for proxy in builtin_ops().values()}
+    namespace = vars(module_for(path))
+    exec(compile(text, str(path), "exec"), namespace)
+    return namespace, [proxy for proxy, backends in before.items() if proxy.backends is not backends]
 
 
 def _three_functions(path: Path, namespace: Mapping[str, Any]) -> OpsProxy:
-    missing = [name for name in ("inputs", "reference", CANDIDATE) if not callable(namespace.get(name))]
+    missing = ["inputs"] * (namespace.get("inputs") is None)
+    missing += [name for name in ("reference", CANDIDATE) if not callable(namespace.get(name))]
     if missing:
         raise UsageError(
-            f"{path} must define ops with opbench.op(inputs=...), or the functions inputs, reference "
-            f"and candidate; it lacks {', '.join(missing)}"
+            f"{path} must define ops with opbench.op(inputs=...), proxies, a KernelBench problem, "
+            f"or the functions inputs, reference and candidate; it lacks {', '.join(missing)}"
         )
     options = {name: namespace[name] for name in _OP_OPTIONS + _CANDIDATE_OPTIONS if name in namespace}
     return pair_op(

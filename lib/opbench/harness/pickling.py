@@ -3,13 +3,15 @@
 import importlib
 import io
 import linecache
+import marshal
 import sys
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from opbench.dispatch import REFERENCE, Backend, OpsProxy
+from opbench.jit.origin import cell_names
 
 
 def dumps(value: Any) -> bytes:
@@ -27,6 +29,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OpsProxy):
             return _reduce_proxy(value)
+        if isinstance(value, CodeType) and value.co_filename in cell_names():
+            # cloudpickle drops the file's name, by which errors and crashes name a cell.
+            return _rebuild_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         jit = sys.modules.get("triton.runtime.jit")
         if jit and isinstance(value, jit.JITFunction):
             return _reduce_triton_kernel(value)
@@ -35,6 +40,16 @@ class _Pickler(cloudpickle.Pickler):
             if home != "__main__" and home in sys.modules and not _on_the_path(home):
                 cloudpickle.register_pickle_by_value(sys.modules[home])
         return super().reducer_override(value)
+
+
+def _rebuild_code(marshalled: bytes, lines: list[str]) -> CodeType:
+    code = marshal.loads(marshalled)
+    _remember_source(code.co_filename, lines)
+    return code
+
+
+def _remember_source(filename: str, lines: list[str]) -> None:
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
 def _on_the_path(module: str) -> bool:
@@ -94,7 +109,6 @@ def _reduce_triton_kernel(kernel: Any) -> Any:
 def _rebuild_triton_kernel(function: Any, filename: str, lines: list[str], do_not_specialize: Any) -> Any:
     import triton
 
-    # Triton reads a kernel's source, and a notebook cell is not a file.
-    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+    _remember_source(filename, lines)  # Triton reads a kernel's source, and a notebook cell is not a file
     function.__code__ = function.__code__.replace(co_filename=filename)  # cloudpickle may drop it
     return triton.jit(function, do_not_specialize=do_not_specialize)

@@ -1,20 +1,28 @@
-"""A progress bar for long work, where tqdm is installed and someone is watching."""
+"""A progress bar for long work: in a notebook's output, or on a terminal where tqdm is installed."""
 
+import contextlib
+import html
 import sys
-from collections.abc import Iterable
-from typing import TypeVar
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _AFTER_SECONDS = 2.0
+_EVERY_SECONDS = 0.5
+_place: ContextVar[Any] = ContextVar("place", default=None)
 
 
 def with_progress(rows: Iterable[T], total: int, title: str) -> Iterable[T]:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        return _in_notebook(rows, total, title)
     try:
         from tqdm import tqdm
     except ImportError:
         return rows
-    watched = "ipykernel" in sys.modules or sys.stderr.isatty()
     return tqdm(
         rows,
         title,
@@ -22,6 +30,39 @@ def with_progress(rows: Iterable[T], total: int, title: str) -> Iterable[T]:
         leave=False,
         unit="row",
         delay=_AFTER_SECONDS,
-        mininterval=0.5,
-        disable=not watched,
+        mininterval=_EVERY_SECONDS,
+        disable=not sys.stderr.isatty(),
     )
+
+
+@contextlib.contextmanager
+def shown_in(place: Any) -> Iterator[None]:
+    """Bars go to this display handle. A widget's callback has no cell of its own to show them in."""
+    token = _place.set(place)
+    try:
+        yield
+    finally:
+        _place.reset(token)
+
+
+def _in_notebook(rows: Iterable[T], total: int, title: str) -> Iterator[T]:
+    """Shown from the start, since the first row may be the one that compiles or hangs."""
+    from IPython.display import display
+
+    place = _place.get() or display(_bar(title, 0, total, 0), raw=True, display_id=True)
+    place.update(_bar(title, 0, total, 0), raw=True)
+    start = shown = time.monotonic()
+    try:
+        for done, row in enumerate(rows, 1):
+            if (now := time.monotonic()) - shown > _EVERY_SECONDS:
+                place.update(_bar(title, done, total, now - start), raw=True)
+                shown = now
+            yield row
+    finally:
+        place.update({"text/plain": "", "text/html": ""}, raw=True)
+
+
+def _bar(title: str, done: int, total: int, seconds: float) -> dict[str, str]:
+    text = f"{title}: {done} of {total} rows, {seconds:.0f} s"
+    bar = f'<progress value="{done}" max="{total}" style="width:20em;vertical-align:middle"></progress>'
+    return {"text/plain": text, "text/html": f"{bar} {html.escape(text)}"}

@@ -1,18 +1,22 @@
 """A target: an op described in plain data, so that planning never runs the user's code in this process."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from opbench.dispatch import OpsProxy
-from opbench.harness import loading
-from opbench.harness.cases import as_list, dtype_name, value_label
+from opbench.harness import foreign, kernelbench, loading
+from opbench.harness.cases import as_list, dtype_name, resolve_device, value_label
 from opbench.harness.errors import UsageError, find_name
+from opbench.harness.examples import Examples
+from opbench.harness.sources import Source, is_file
 from opbench.harness.workers import WorkerDied, run_in_worker
 
 LOAD_TIMEOUT = 600.0  # a file may build an extension as it loads
+_TEXT = (str, os.PathLike)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,18 @@ class Target:
     backends: Mapping[str, BackendInfo]
     has_batch_rule: bool = False
     proxy: OpsProxy | None = field(default=None, compare=False, repr=False)
+    small_shape: Mapping[str, int] | None = None  # for probes, where `dimensions` are too large for them
+    fixed: tuple[str, ...] = ()  # dimensions that no probe changes
+    home: str | None = None  # the device that `auto` means, where example arguments have one
+
+    @property
+    def probed_shape(self) -> Mapping[str, int]:
+        """The shape at which most probes run, and from which the others derive theirs."""
+        return self.small_shape or self.dimensions
+
+    def select_device(self, device: Any) -> str:
+        is_auto = device is None or str(device).strip().lower() == "auto"
+        return resolve_device(self.home if is_auto else device)
 
     def load(self) -> OpsProxy:
         """The op itself. Call this in a worker: it may run the user's file."""
@@ -54,52 +70,59 @@ class Target:
 
 
 def resolve_targets(
-    given: Any,
-    candidate: Callable[..., Any] | None = None,
-    *,
-    inputs: Callable[..., Any] | None = None,
-    base: Path | None = None,
+    given: Any, candidate: Any = None, *, inputs: Any = None, base: Path | None = None
 ) -> list[Target]:
-    """Targets from ops, foreign proxies, names, "module:attribute", .py files, or a list of these.
+    """Targets from ops, foreign proxies, modules, names, the text of a `Source`, or a list of these.
 
     With `candidate`, `given` is its reference. Relative paths start at `base` (default: the current folder).
     """
+    if isinstance(given, _TEXT) and isinstance(candidate, _TEXT):
+        given, candidate = f"{os.fspath(candidate)}:problem={os.fspath(given)}", None
     if candidate is not None:
-        if not (callable(given) and callable(candidate)):
-            raise UsageError("the reference and the candidate must both be functions")
-        reference = given._pytorch_fallback if isinstance(given, OpsProxy) else given
-        pair = loading.pair_op(reference, candidate, inputs=inputs, name=getattr(given, "name", None))
-        if isinstance(given, OpsProxy):
-            pair.spec = loading.as_proxy(given, inputs).spec
-        return [describe(pair)]
-    items = given if isinstance(given, (list, tuple)) else [given]
+        return [describe(_pair(given, candidate, inputs))]
+    base = base or Path.cwd()
+    items = kernelbench.paired(list(given), base) if isinstance(given, (list, tuple)) else [given]
     return _without_repeats(target for item in items for target in _resolve(item, inputs, base))
 
 
-def _resolve(item: Any, inputs: Callable[..., Any] | None, base: Path | None) -> list[Target]:
+def _pair(given: Any, candidate: Any, inputs: Any) -> OpsProxy:
+    if not (callable(given) and callable(candidate)):
+        raise UsageError("the reference and the candidate must both be functions, or both KernelBench files")
+    if not isinstance(given, OpsProxy):
+        return loading.pair_op(given, candidate, inputs, name=getattr(given, "name", None))
+    proxy = loading.as_proxy(given, inputs)
+    pair = loading.pair_op(proxy._pytorch_fallback, candidate, name=proxy.name)
+    pair.spec = proxy.spec
+    return pair
+
+
+def _resolve(item: Any, inputs: Any, base: Path) -> list[Target]:
     if isinstance(item, Target):
         return [item]
+    if isinstance(item, ModuleType) and not foreign.is_proxy(item):
+        return [describe(proxy) for proxy in loading.ops_of_module(item, inputs=inputs)]
     builtins = loading.builtin_ops()
-    if isinstance(item, (str, os.PathLike)):
-        source = os.fspath(item).strip()
-        if ":" in source or loading.split_file_source(source):
-            if inputs is not None:
-                raise UsageError(
-                    f"{source} brings its own input factory; inputs= goes with functions and proxies"
-                )
-            return _describe_elsewhere(_absolute(source, base))
-        item = builtins[find_name("op", source, builtins)]
+    if isinstance(item, _TEXT):
+        text = os.fspath(item).strip()
+        if ":" in text or is_file(text) or loading.names_a_module(text, builtins):
+            return _describe_elsewhere(_located(text, inputs, base))
+        item = builtins[find_name("op", text, builtins)]
     proxy = loading.as_proxy(item, inputs)
     return [describe(proxy, proxy.name if builtins.get(proxy.name) is proxy else None)]
 
 
-def _absolute(source: str, base: Path | None) -> str:
-    if not (parts := loading.split_file_source(source)):
-        return source
-    path = ((base or Path.cwd()) / parts[0].expanduser()).resolve()
-    if not path.is_file():
-        raise UsageError(f"no such file: {path}")
-    return f"{path}:{parts[1]}" if parts[1] else str(path)
+def _located(text: str, inputs: Any, base: Path) -> str:
+    if inputs is not None and not isinstance(inputs, _TEXT):
+        raise UsageError(
+            f"{text} is loaded in another process, so inputs= must be a built-in op's name or a .py file. "
+            "With any other inputs, pass the module or the proxy itself"
+        )
+    source = Source.parse(text if inputs is None else f"{text}:inputs={os.fspath(inputs)}")
+    source = source.moved(lambda path: (base / path).resolve())
+    for path in source.files:
+        if not path.is_file():
+            raise UsageError(f"no such file: {path}")
+    return str(source)
 
 
 def _describe_elsewhere(source: str) -> list[Target]:
@@ -109,18 +132,21 @@ def _describe_elsewhere(source: str) -> list[Target]:
         raise UsageError(f"cannot load {source}: {death.reason}") from None
 
 
-def _describe_source(source: str) -> Iterator[Target]:
-    proxies = loading.load_source(source)
+def _describe_source(text: str) -> Iterator[Target]:
+    proxies, source = loading.load_source(text), Source.parse(text)
     for proxy in proxies:
-        target = describe(proxy, source if len(proxies) == 1 else f"{source}:{proxy.name}")
-        yield replace(target, proxy=None)
+        if len(proxies) > 1 or not (source.op or is_file(source.place)):
+            source = replace(source, op=proxy.name)
+            (proxy,) = loading.load_source(str(source))  # exactly what its workers will get
+        yield replace(describe(proxy, str(source)), proxy=None)
 
 
 def describe(proxy: OpsProxy, source: str | None = None) -> Target:
     spec = proxy.spec
     if spec.inputs is None:
         raise UsageError(
-            f"{proxy.name} has no input factory: pass inputs=, a function (dtype, device, **sizes)"
+            f"{proxy.name} has no input factory: pass inputs=, a function (dtype, device, **sizes), "
+            "a tuple of example arguments, or the name of a built-in op to borrow from"
         )
     variants = {name: tuple(map(value_label, values)) for name, values in spec.variants.items()}
     for name, labels in variants.items():
@@ -131,7 +157,13 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
         for name, b in proxy.backends.items()
     }
     dtypes, has_batch_rule = tuple(map(dtype_name, spec.dtypes)), spec.batch_rule is not None
-    return Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
+    target = Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
+    if isinstance(spec.inputs, kernelbench.Problem):
+        fixed = tuple(name for name in spec.dimensions if name not in spec.inputs.input_sizes)
+        return replace(target, small_shape=spec.inputs.small_sizes(), fixed=fixed)
+    if isinstance(spec.inputs, Examples) and source is None:
+        return replace(target, home=spec.inputs.device)
+    return target
 
 
 def _without_repeats(targets: Iterable[Target]) -> list[Target]:

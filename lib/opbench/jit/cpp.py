@@ -30,7 +30,8 @@ class CppKernel(SourceKernel):
         entries = (host_compiler.entry_point(*item) for item in enumerate(self._instances.values()))
         text = self._checked_text() + "".join(entries)
         flags = [*FLAGS, *host_compiler.cpu_flags(), *self._flags]
-        path = host_compiler.compile_library(self.name, text, flags)
+        with self._located():
+            path = host_compiler.compile_library(self.name, text, flags)
         try:
             library = ctypes.CDLL(str(path))
         except OSError as error:

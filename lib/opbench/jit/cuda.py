@@ -44,7 +44,9 @@ class CudaKernel(SourceKernel):
             return
         if emulation:
             emulation.admit_cuda(self.name, math.prod(geometry.grid))
-            self._emulated().launch(instance, geometry, packed, self._signature.tensors(args))
+            library = self._emulated()
+            with self._located():
+                library.launch(instance, geometry, packed, self._signature.tensors(args))
         else:
             index = self._device_index(tensors)
             stream = torch.cuda.current_stream(index).cuda_stream
@@ -60,7 +62,8 @@ class CudaKernel(SourceKernel):
 
     def _binary(self, capability: int) -> nvrtc.Binary:
         functions = list(self._instances.values())
-        return nvrtc.compile_cuda(self.name, self._checked_text(), functions, capability, self._flags)
+        with self._located():
+            return nvrtc.compile_cuda(self.name, self._checked_text(), functions, capability, self._flags)
 
     def _native(self, index: int) -> dict[str, Any]:
         if index not in self._loaded:
@@ -71,5 +74,8 @@ class CudaKernel(SourceKernel):
     def _emulated(self) -> EmulatedLibrary:
         if _EMULATED not in self._loaded:
             functions = list(self._instances.values())
-            self._loaded[_EMULATED] = EmulatedLibrary(self.name, self._checked_text(), functions, self._flags)
+            with self._located():
+                self._loaded[_EMULATED] = EmulatedLibrary(
+                    self.name, self._checked_text(), functions, self._flags
+                )
         return self._loaded[_EMULATED]

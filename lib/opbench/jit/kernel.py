@@ -1,10 +1,13 @@
 """What C++ and CUDA kernels have in common: a source, a signature and template instances."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
+from opbench.jit.errors import BuildError, KernelFault
+from opbench.jit.origin import find_origin
 from opbench.jit.signature import Signature
 from opbench.jit.source import INCLUDE, Source, as_source, flatten, include_stamp
 
@@ -49,6 +52,7 @@ class SourceKernel:
             raise TypeError(f"flags must be a list of options, as in [{flags!r}]")
         self.name = name
         self._source = as_source(source)
+        self._origin = find_origin(self._source) if isinstance(self._source, str) else None
         self._signature = Signature(name, signature)
         self._flags = tuple(flags)
         keys = [item if isinstance(item, tuple) else (item,) for item in templates]
@@ -79,6 +83,16 @@ class SourceKernel:
             known = ", ".join(map(repr, self._instances))
             raise ValueError(f"{self.name} has no instance for template={template!r}; it has: {known}")
         return instance
+
+    @contextlib.contextmanager
+    def _located(self) -> Iterator[None]:
+        """Messages name the line of the cell or file that holds the source, not the line of the string."""
+        try:
+            yield
+        except (BuildError, KernelFault) as error:
+            if self._origin:
+                error.args = (self._origin.translate(str(error)),)
+            raise
 
     def _checked_text(self) -> str:
         """The whole source, followed by a check of the stated signature against each instance."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from opbench.dispatch import REFERENCE
 from opbench.harness import machine
 from opbench.harness.errors import find_name
+from opbench.harness.places import with_cell_names
 from opbench.harness.targets import Target
 from opbench.harness.workers import WorkerDied, mark, run_in_worker
 from opbench.timing import rows
@@ -137,4 +138,4 @@ def _after_reference_died(heats: deque[Heat], death: WorkerDied) -> list[Row]:
 
 
 def _row(key: Row, measured: Row) -> Row:
-    return rows.complete(key | measured | {"device_name": _device_name(key["device"])})
+    return with_cell_names(rows.complete(key | measured | {"device_name": _device_name(key["device"])}))

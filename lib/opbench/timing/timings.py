@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from opbench.harness.errors import UsageError, find_name, unknown
@@ -56,17 +56,15 @@ class Timings:
 
 def bench(
     target: Any,
-    candidate: Callable[..., Any] | None = None,
+    candidate: Any = None,
     *,
-    inputs: Callable[..., Any] | None = None,
+    inputs: Any = None,
     **options: Any,
 ) -> Timings:
     """Time every backend of an op side by side, checking each answer before and after.
 
     Args:
-        target: an op, its name, "module:attribute", a .py file, a foreign proxy, or a list of these.
-            With `candidate`, the reference function.
-        inputs: the input factory, for functions and foreign proxies.
+        target, candidate, inputs: as for `opbench.check`.
         shapes: a grid such as {"rows": [1, 4096], "cols": 2048}, or a list of grids.
         backends, dtypes: default: all. `pytorch` is always measured, as the baseline.
         variants: as {"interleave": [False, True]}. Default: the first value of each.
@@ -86,7 +84,10 @@ def bench(
     for name in options.keys() - set(known):
         raise unknown("option of bench", name, known)
     chosen = TimingOptions(**options)
-    plans = [(each, plan_timings(each, chosen)) for each in resolve_targets(target, candidate, inputs=inputs)]
+    plans = [
+        (each, plan_timings(each, dataclasses.replace(chosen, device=each.select_device(chosen.device))))
+        for each in resolve_targets(target, candidate, inputs=inputs)
+    ]
     rows = (row for each, planned in plans for row in run_timings(each, planned, chosen))
     keys = [_key(item.key()) for _, planned in plans for item in planned]
     with contextlib.closing(rows):

@@ -1,7 +1,8 @@
 """`opbench.check`."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from opbench.harness.cases import Shapes
@@ -15,9 +16,9 @@ from opbench.validation.runner import run_checks
 
 def check(
     target: Any,
-    candidate: Callable[..., Any] | None = None,
+    candidate: Any = None,
     *,
-    inputs: Callable[..., Any] | None = None,
+    inputs: Any = None,
     backends: Any = None,
     dtypes: Any = None,
     device: Any = "auto",
@@ -36,9 +37,10 @@ def check(
     """Check every backend against the reference in float64.
 
     Args:
-        target: an op, a proxy, an op's name, "module:attribute", a .py file, or a list of these.
-            With `candidate`, the reference function.
-        inputs: the input factory, for functions and for proxies that have none.
+        target: an op, a proxy, an op's name, a module, "module:attribute", a .py file, or a list of these.
+            With `candidate`, the reference function, or the file of the KernelBench problem that it solves.
+        inputs: for functions and proxies: an input factory, an op to borrow one from, or a tuple of example
+            arguments. For a module, also a mapping of its proxies' names to these.
         backends, dtypes, variants: what to check. Default: all that the op has.
         probes: "quick" or "full".
         shapes: a grid of shapes to check besides the derived ones. With `only`, instead of them.
@@ -68,4 +70,6 @@ def check(
     )
     plans = [(each, plan_checks(each, options)) for each in resolve_targets(target, candidate, inputs=inputs)]
     rows = (row for each, planned in plans for row in run_checks(each, planned, options))
-    return CheckReport(frame_of(with_progress(rows, sum(len(planned) for _, planned in plans), "checking")))
+    total = sum(len(planned) for _, planned in plans)
+    with contextlib.closing(rows):
+        return CheckReport(frame_of(with_progress(rows, total, "checking")))

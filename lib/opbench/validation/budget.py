@@ -1,6 +1,7 @@
 """Which shapes would take too much memory or time to be worth running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -22,8 +23,14 @@ _BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
 class Budget:
     """For one backend. `measure(case)` runs it, and gives its seconds."""
 
-    def __init__(self, proxy: OpsProxy, options: CheckOptions, measure: Callable[[Case], float]) -> None:
-        self.proxy, self.options, self.defaults = proxy, options, proxy.spec.dimensions
+    def __init__(
+        self,
+        proxy: OpsProxy,
+        defaults: Mapping[str, int],
+        options: CheckOptions,
+        measure: Callable[[Case], float],
+    ) -> None:
+        self.proxy, self.options, self.defaults = proxy, options, defaults
         self.pace = Pace(measure)
         self._footprints: dict[str, Footprint] = {}
 
@@ -60,5 +67,5 @@ class Budget:
     def _footprint(self, case: Case) -> Footprint:
         if (variant := label(case.variant)) not in self._footprints:
             mark(IN_REFERENCE)
-            self._footprints[variant] = Footprint(self.proxy, case)
+            self._footprints[variant] = Footprint(self.proxy, replace(case, shape=self.defaults))
         return self._footprints[variant]

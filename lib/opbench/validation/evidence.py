@@ -83,9 +83,15 @@ def _loadable(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str, torch.dtype) else repr(value)
 
 
+def _only_here(target: Target, backend: str) -> bool:
+    """Whether a notebook or script added it to a built-in op, so that no other process has it."""
+    origins = target.proxy.backends[backend].origins if target.proxy else ()
+    return any(getattr(origin, "__module__", "") == "__main__" for origin in origins)
+
+
 def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], options: CheckOptions) -> str:
     case = planned.case
-    if target.source is None or options.rule is not None:
+    if target.source is None or options.rule is not None or _only_here(target, planned.backend):
         keywords: dict[str, Any] = {"backends": planned.backend, "dtypes": case.dtype, "device": case.device}
         keywords |= {"variants": dict(case.variant)} if case.variant else {}
         keywords |= {

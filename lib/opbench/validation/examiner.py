@@ -17,6 +17,7 @@ from opbench.dispatch.backend import Kernel
 from opbench.harness.allocator import steady_allocator
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error, shorten
+from opbench.harness.places import is_compile_error
 from opbench.harness.targets import Target
 from opbench.harness.workers import mark
 from opbench.validation import evidence
@@ -49,8 +50,14 @@ def examine(
 
 
 def _examine(examiner: "Examiner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
+    unbuilt: dict[tuple[str, str], str] = {}  # each further try would wait for the compiler again
     for planned in checks:
-        if reason := examiner.unavailable or examiner.budget.refusal(planned, planned.case):
+        group = planned.case.dtype, label(planned.case.variant)
+        if (
+            reason := examiner.unavailable
+            or unbuilt.get(group)
+            or examiner.budget.refusal(planned, planned.case)
+        ):
             kind = "unavailable" if examiner.unavailable else ""
             yield {"status": "skipped", "reason": shorten(reason), "kind": kind}, True
             continue
@@ -58,7 +65,10 @@ def _examine(examiner: "Examiner", checks: Sequence[PlannedCheck]) -> Iterator[t
         row = examiner.row(planned, outcome)
         if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
             examiner.budget.pace.record(planned.case, outcome.trial.backend_seconds)
-        if row["status"] in ("wrong", "error"):
+        if outcome.fault and is_compile_error(outcome.fault.__cause__):
+            if planned.probe == "base" and row["status"] == "error":
+                unbuilt[group] = "not run: it does not compile"
+        elif row["status"] in ("wrong", "error"):
             yield row, False
             if examiner.device_is_usable():
                 row |= examiner.investigate(planned, outcome)
@@ -90,7 +100,12 @@ class Examiner:
             raise UsageError(f"the rule of {target.name} must be an opbench.Rule, not {self.rule!r}")
         self.needs_emulation = self.backend.devices == ("cuda",) and not torch.cuda.is_available()
         self._kernel, self.unavailable = self._load()
-        self.budget = Budget(self.proxy, options, lambda case: self.run("base", case).trial.backend_seconds)
+        self.budget = Budget(
+            self.proxy,
+            target.probed_shape,
+            options,
+            lambda case: self.run("base", case).trial.backend_seconds,
+        )
         self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
@@ -126,11 +141,16 @@ class Examiner:
             poison=not self.backend.compiles_per_shape,  # the mode that poisons would change what is compiled
             before_call=before_call,
         )
-        programs = None if options.only is not None and options.shapes else EMULATED_PROGRAMS[options.level]
+        is_chosen = options.only is not None and (options.shapes or not case.shape)
+        programs = None if is_chosen else EMULATED_PROGRAMS[options.level]
         fault, emulation = None, None
         with contextlib.ExitStack() as stack:
             if case.device == "cpu":
                 emulation = stack.enter_context(jit.emulate(programs))
+                if probe == "base" and "triton" in sys.modules:
+                    from opbench.jit import triton_front_end
+
+                    stack.enter_context(triton_front_end.checking_launches())
             else:
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -191,7 +211,9 @@ class Examiner:
 
         if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
             group = (PROBES[planned.probe], label(case.variant), *_cause(fault))
-            shape = self._shrunk[group] = shrink(case.shape, fails, self._shrunk.get(group))
+            shape = self._shrunk[group] = shrink(
+                case.shape, fails, self._shrunk.get(group), self.target.fixed
+            )
         assert self.options.artifacts is not None
         path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)
         return {

@@ -30,8 +30,10 @@ class _Sizes(Watch):
 
 
 class Footprint:
+    """Extrapolated from the shape of `case`."""
+
     def __init__(self, proxy: OpsProxy, case: Case) -> None:
-        self.defaults = {name: max(size, 1) for name, size in proxy.spec.dimensions.items()}
+        self.defaults = {name: max(size, 1) for name, size in case.shape.items()}
         self._base = _trace(proxy, replace(case, shape=self.defaults)) or [math.prod(self.defaults.values())]
         self._doubled = {
             name: _trace(proxy, replace(case, shape=self.defaults | {name: 2 * size}))

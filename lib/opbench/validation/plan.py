@@ -15,7 +15,6 @@ from opbench.harness.cases import (
     expand_shapes,
     expand_variants,
     label,
-    resolve_device,
 )
 from opbench.harness.errors import UsageError, find_name, unknown
 from opbench.harness.targets import Target
@@ -98,7 +97,7 @@ def matches(probe: str, patterns: Any) -> bool:
 
 def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
     _validate(target, options)
-    device = resolve_device(options.device)
+    device = target.select_device(options.device)
     probes = list(_probes(target, options, device))
     variants = expand_variants(target.variants, options.variants)
     planned = []
@@ -146,24 +145,33 @@ def _probes(target: Target, options: CheckOptions, device: str) -> Iterator[tupl
     if given and options.only is not None:
         yield from ((name, shape) for name in names for shape in given)
         return
-    derived = _derived_shapes(target.dimensions, options, given)
+    derived = _derived_shapes(target, options, given)
     for name in names:
         if name.startswith("shape."):
             yield from ((name, shape) for kind, shape in derived if name == f"shape.{kind}")
             continue
-        yield name, target.dimensions
+        yield name, target.probed_shape
         if name in _ALSO_ON_WIDE_ROWS and options.level == "full":
-            for dimension, default in target.dimensions.items():
+            for dimension, default in _free(target).items():
                 if default < 512:
                     size = shapes.multiple_above(default, 1100)
-                    yield name, shapes.resized(target.dimensions, dimension, size, "quick")
+                    yield (
+                        name,
+                        {**target.probed_shape, **shapes.resized(_free(target), dimension, size, "quick")},
+                    )
+
+
+def _free(target: Target) -> dict[str, int]:
+    return {name: size for name, size in target.probed_shape.items() if name not in target.fixed}
 
 
 def _derived_shapes(
-    defaults: Mapping[str, int], options: CheckOptions, given: list[dict[str, int]]
+    target: Target, options: CheckOptions, given: list[dict[str, int]]
 ) -> list[tuple[str, dict[str, int]]]:
     unique = {label(shape): ("given", shape) for shape in given}
-    for kind, shape in shapes.probe_shapes(defaults, options.level, options.seed):
+    defaults = dict(target.probed_shape)
+    for kind, changes in shapes.probe_shapes(_free(target), options.level, options.seed):
+        shape = defaults | changes
         unique.setdefault(label(shape), (kind, shape))
     return [(kind, shape) for kind, shape in unique.values() if shape != defaults]
 
@@ -173,7 +181,7 @@ def _over_compile_budget(
 ) -> str | None:
     if options.level == "quick" and not first_variant:
         return "over the compile budget: quick probes compile the first variant only"
-    if shape == target.dimensions and matches(probe, _NO_NEW_GRAPH):
+    if shape == target.probed_shape and matches(probe, _NO_NEW_GRAPH):
         return None
     if options.level == "full" and first_variant and probe == "gradient.twice":
         return None

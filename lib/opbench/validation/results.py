@@ -132,7 +132,10 @@ class CheckReport:
         return texts
 
     def _notes(self) -> list[str]:
-        notes: dict[str, None] = {}
+        unbuilt = self.frame[
+            (self.frame.kind == "unavailable") & self.frame.reason.str.contains("did not compile")
+        ]
+        notes = {f"{row.op}/{row.backend} is {row.reason}": None for row in unbuilt.itertuples()}
         for row in (
             self.frame[["op", "backend", "oracle", "rule", "deviation"]]
             .drop_duplicates()

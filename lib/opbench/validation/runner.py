@@ -15,6 +15,7 @@ import torch.fx.experimental.symbolic_shapes
 from opbench.dispatch import REFERENCE
 from opbench.harness import machine
 from opbench.harness.cases import label
+from opbench.harness.places import with_cell_names
 from opbench.harness.targets import Target
 from opbench.harness.workers import WorkerDied, run_in_worker
 from opbench.validation import evidence
@@ -41,7 +42,7 @@ def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOp
         common["device_name"] = machine.device_name(device)
         with contextlib.closing(_BackendRun(target, checks, options).rows()) as rows:
             for check, row in rows:
-                yield blank | check.key() | common | row
+                yield with_cell_names(blank | check.key() | common | row)
 
 
 class _BackendRun:
@@ -95,7 +96,7 @@ class _BackendRun:
             group = (check.probe.partition(".")[0], death.cause)
             if not self.target.backends[check.backend].compiles_per_shape:
                 shape = self.shrunk[group] = shrink(
-                    shape, lambda s: self._dies(check, s), self.shrunk.get(group)
+                    shape, lambda s: self._dies(check, s), self.shrunk.get(group), self.target.fixed
                 )
             path = evidence.artifact_path(Path(self.options.artifacts or ""), check, self.options.seed)
             if self._dies(check, shape, path):

@@ -1,7 +1,7 @@
 """Find a small shape on which a failure persists."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from opbench.validation.shapes import Shape, volume
 
@@ -9,7 +9,10 @@ MAX_TRIES = 50
 
 
 def shrink(
-    shape: Mapping[str, int], fails: Callable[[Shape], bool], known: Mapping[str, int] | None = None
+    shape: Mapping[str, int],
+    fails: Callable[[Shape], bool],
+    known: Mapping[str, int] | None = None,
+    fixed: Collection[str] = (),
 ) -> Shape:
     """Greedy, the largest dimension first. `known` is where a failure of the same kind ended up."""
     best = dict(shape)
@@ -23,7 +26,7 @@ def shrink(
         (best if failed else passes)[name] = size
         return failed
 
-    names = sorted(best, key=best.__getitem__, reverse=True)
+    names = sorted((name for name in best if name not in fixed), key=best.__getitem__, reverse=True)
     for name in names:
         any(shrinks(name, size) for size in _smaller(best[name]))
     for name in names:  # the size at which it starts to fail often names the fault

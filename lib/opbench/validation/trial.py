@@ -12,6 +12,7 @@ from torch import Tensor
 from opbench.dispatch import Declined, OpsProxy
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error
+from opbench.harness.places import describe_located
 from opbench.harness.workers import mark
 from opbench.validation import contract, state
 from opbench.validation.arguments import Arguments, copy_tensors, is_real
@@ -73,7 +74,7 @@ class Trial:
             mark(IN_REFERENCE)
             try:
                 with state.Guard():
-                    args = self.case.make_inputs(self.proxy, self.seed + number)
+                    args = self.case.make_inputs(self.proxy, self.seed + number, fresh=number > 0)
             except Exception as error:
                 raise OutsideDomain(f"the input factory raises {describe_error(error)}") from error
             self._drawn[number] = Arguments.of(self.proxy, args).map(Tensor.detach)
@@ -231,7 +232,9 @@ class Trial:
         except Exception as error:
             if when == _IN_BACKWARD and isinstance(error, NotImplementedError):
                 raise Declined(f"it refuses a backward: {describe_error(error)}") from error
-            raise Fault("error", f"it raises {when}{': ' if when else ''}{describe_error(error)}") from error
+            raise Fault(
+                "error", f"it raises {when}{': ' if when else ''}{describe_located(error)}"
+            ) from error
         # A busy machine inflates the first, and many threads the second.
         self.backend_seconds += min(time.perf_counter() - wall, time.process_time() - cpu)
         if changed := [name for name in guard.changed if name not in oracle.changes_state]:

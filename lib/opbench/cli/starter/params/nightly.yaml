@@ -1,0 +1,12 @@
+# Every probe, every dtype and both directions: opbench run params/nightly.yaml
+ops:
+  - ../kernels/relu2.py
+probes: full
+directions: [forward, forward+backward]
+
+shapes:
+  relu2: {rows: [1, 16, 256, 4k], cols: [1k, 4k]}
+
+# Float64 copies of the largest shapes are slow to check, and timing checks its own outputs.
+check_shapes:
+  relu2: {rows: 16, cols: [1k, 4k]}

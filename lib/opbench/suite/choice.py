@@ -1,0 +1,31 @@
+"""What the explorer is asked to run, and what it offers first."""
+
+import math
+from dataclasses import dataclass
+
+from opbench.harness.targets import Target
+
+_LARGEST_OFFERED = 1 << 22  # the product of the sizes
+
+
+@dataclass(frozen=True)
+class Choice:
+    target: Target
+    dtype: str
+    shape: dict[str, list[int]]
+    variant: dict[str, str]
+    backends: list[str]
+
+
+def usual_shape(target: Target) -> dict[str, list[int]]:
+    """The op's own sizes, which are small, with the first one swept upwards."""
+    shape = {name: [size] for name, size in target.probed_shape.items()}
+    volume = math.prod(max(size, 1) for size in target.probed_shape.values())
+    if first := next((name for name in shape if name not in target.fixed), None):
+        shape[first] += [max(shape[first][0], 1) * k for k in (16, 256) if volume * k <= _LARGEST_OFFERED]
+    return shape
+
+
+def usual_backends(target: Target) -> list[str]:
+    """All but those that serve only on request, or spend seconds on compiling each shape."""
+    return [name for name, info in target.backends.items() if info.automatic and not info.compiles_per_shape]
