@@ -46,6 +46,7 @@ def folder(tmp_path, monkeypatch):
     Path("several.py").write_text(THEIRS + MORE)
     Path("factories.py").write_text(FACTORY + "inputs = {'rmsnorm': 'rmsnorm', 'double': vector}")
     Path("adapter.py").write_text(FACTORY + "from several import *\ninputs = {'double': vector}")
+    Path("lone.py").write_text(THEIRS + FACTORY + "inputs = vector")
     importlib.invalidate_caches()
     yield
     for name in ("theirs", "several"):
@@ -65,6 +66,8 @@ def test_a_proxy_borrows_its_namesakes_inputs_and_is_judged_by_its_own_reference
     ("source", "names"),
     [
         ("theirs", ["rmsnorm"]),
+        ("lone", ["rmsnorm"]),
+        ("lone:rmsnorm", ["Proxy"]),
         ("several:rmsnorm", ["rmsnorm"]),
         ("several.py:double:inputs=rope", ["double"]),
         ("several:inputs=factories.py", ["rmsnorm", "double"]),
@@ -113,7 +116,7 @@ def test_mistakes(source, words):
         resolve_targets(source)
 
 
-words = st.from_regex(r"[a-z]\w{0,5}", fullmatch=True).filter(lambda word: word != "py")
+words = st.sampled_from(["a", "py", "inputs", "Two_2", "package.module"])
 files = st.builds("{}/a b:c/{}.py".format, words, words)
 
 

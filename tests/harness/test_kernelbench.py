@@ -20,6 +20,7 @@ class Model(nn.Module):
     def __init__(self, features, hidden):
         super(Model, self).__init__()
         self.first, self.second = nn.Linear(features, hidden), nn.Linear(hidden, features)
+        self.rate = torch.linspace(0, 1, 2)[0].item()  # which the meta device cannot tell
 
     def forward(self, x):
         return self.second(self.first(x).tanh()) * table
@@ -98,7 +99,7 @@ def test_one_file_is_probed_at_small_sizes_and_a_fault_can_be_reproduced():
     Path("both.py").write_text(PROBLEM + SOLUTION.format(LAYERS, f"{PLAIN} + (len(x) == 3)"))
     (target,) = resolve_targets("both.py")
     assert target.dimensions == {"batch": 2**20, "features": 2**20}
-    assert max(target.probed_shape.values()) <= 256
+    assert 4 < min(target.probed_shape.values()) <= max(target.probed_shape.values()) <= 256
     failures = opbench.check(target, probes="quick", only=["base", "shape.odd"], device="cpu").failures
     assert failures[["probe", "shrunk_shape"]].values.tolist() == [["shape.odd", "batch=3 features=1"]]
     assert "--shape batch=3,features=1" in failures.reproduce.iloc[0]

@@ -10,7 +10,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 
 
 def install_this_python(folder):
-    """A kernelspec `python3` under a Jupyter data folder. One found elsewhere may be another environment's."""
+    """A kernelspec `python3` under a Jupyter data folder. Another may run another environment."""
     spec = folder / "kernels/python3/kernel.json"
     spec.parent.mkdir(parents=True)
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]

@@ -12,7 +12,10 @@ import os, torch, opbench
 from opbench.jit import CppKernel, CudaKernel
 os.environ["OPBENCH_WORKERS"] = {workers!r}
 
-@opbench.op(inputs=lambda dtype, device, n=64: torch.randn(n, dtype=dtype, device=device), dtypes=[torch.float32])
+def inputs(dtype, device, n=64):
+    return torch.randn(n, dtype=dtype, device=device)
+
+@opbench.op(inputs=inputs, dtypes=[torch.float32])
 def double(x):
     return x * 2
 """
@@ -173,7 +176,7 @@ def test_triton(kernel):
     # The interpreter alone would accept the second.
     for body, words in [
         ("return valeus * 2", "valeus is not defined"),
-        ("return [2 * v for v in [values]][n * 0]", ""),
+        ("return values * (2 if n else 0.5)", "Ternary expression"),
     ]:
         cell = kernel.run(TRITON.replace("BODY", body))
         text = check(kernel, "triton").text

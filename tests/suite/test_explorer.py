@@ -53,4 +53,7 @@ def test_the_tutorial_runs_under_papermill(project):
     )
     assert code == 0, output
     cells = nbformat.read(project.folder / "out.ipynb", 4).cells
+    shown = [each.data["text/plain"] for cell in cells for each in cell.get("outputs", []) if "data" in each]
+    verdicts = [text.partition(" (")[0] for text in shown if text.startswith(("OK", "FAILED", "NOT"))]
+    assert verdicts == ["FAILED: standardize/triton", "OK", "OK"]
     assert "image/png" in cells[-2].outputs[0].data

@@ -117,19 +117,25 @@ def test_from_an_empty_folder_to_a_comment_with_plots_in_under_20_lines(project,
 
     opbench("init")
     opbench("check", "kernels/relu2.py", "--probes", "quick")
-    project.write("kernels/softsign.py", OWN_OP)
-    project.write("params/pr.yaml", OWN_PARAMS)
     git("init", "--initial-branch=main")
     git("add", "-A")
     git("commit", "-m", "Start")
+    git("switch", "-c", "softsign")
+    project.write("kernels/softsign.py", OWN_OP)
+    project.write("params/pr.yaml", OWN_PARAMS)
+    opbench("pr", "--base", "main", "--post", "--pr", "7")
+    assert "![softsign" in github.comments[0]["body"]
+
+    git("add", "-A")
+    git("commit", "-m", "Add softsign")
     git("switch", "-c", "faster")
     project.write("kernels/softsign.py", "".join(OWN_OP.splitlines(True)[:-1]) + FASTER)
-    opbench("pr", "--base", "main", "--post", "--pr", "7")
+    opbench("pr", "--base", "softsign", "--post", "--pr", "7")
 
     assert len((OWN_OP + FASTER + OWN_PARAMS).splitlines()) < 20
     (comment,) = github.comments
-    ((path, picture),) = github.files("opbench-plots").items()
-    assert ("![softsign" in comment["body"], path in comment["body"]) == (True, True)
+    assert "faster" in comment["body"]
+    (picture,) = (data for path, data in github.files("opbench-plots").items() if path in comment["body"])
     assert base64.b64decode(picture).startswith(b"\x89PNG")
 
 

@@ -99,10 +99,15 @@ def _given_inputs(source: Source) -> Any:
 
 
 def ops_of_module(module: ModuleType, name: str = "", inputs: Any = None) -> list[OpsProxy]:
-    """Its ops and proxies, or the one of this attribute or name."""
+    """Its ops and proxies, or the one of this attribute or name.
+
+    By its attribute, a lone proxy goes by its class's name. After a second colon, it goes by the attribute's.
+    """
     place, namespace = module.__name__, vars(module)
     own = _own_ops(namespace)
-    if name and (hasattr(module, name) or name not in [proxy.name for proxy in own]):
+    if name.startswith(":"):
+        name = name[1:]
+    elif name and (hasattr(module, name) or name not in [proxy.name for proxy in own]):
         return [_attribute(module, find_name(f"attribute of {place}", name, dir(module)), inputs)]
     if found := _chosen(place, namespace, own, name, inputs):
         return found

@@ -137,7 +137,8 @@ def _describe_source(text: str) -> Iterator[Target]:
     for proxy in proxies:
         if len(proxies) > 1 or not (source.op or is_file(source.place)):
             source = replace(source, op=proxy.name)
-            (proxy,) = loading.load_source(str(source))  # exactly what its workers will get
+            if not is_file(source.place) and loading.load_source(str(source))[0].name != proxy.name:
+                source = replace(source, op=f":{proxy.name}")
         yield replace(describe(proxy, str(source)), proxy=None)
 
 

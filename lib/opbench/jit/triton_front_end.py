@@ -16,9 +16,12 @@ _TARGET = GPUTarget("cuda", 90, 32)
 
 
 @contextlib.contextmanager
-def checking_launches() -> Iterator[None]:
-    """Inside `emulate()`, a launch first raises the `CompilationError` that it would raise on a GPU."""
-    launch, passed = JITFunction.run, set()
+def checking_launches(passed: set[Any]) -> Iterator[None]:
+    """Inside `emulate()`, a launch first raises the `CompilationError` that it would raise on a GPU.
+
+    Kernels that pass are added to `passed`, and not tried again.
+    """
+    launch = JITFunction.run
 
     @functools.wraps(launch)
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from IPython.display import HTML, display
+from IPython.display import HTML, Image, display
 
 from opbench.harness import progress
 from opbench.harness.cases import FAILURES, as_list, dtype_name
@@ -39,7 +39,8 @@ class Explorer:
         }
         self.device, self.budget = given["device"] or "auto", spelling.seconds(given["budget"] or 0.3)
         self.first = _choice(
-            self.targets[find_name("op", given["op"] or next(iter(self.targets)), self.targets)], given
+            self.targets[find_name("op", given["op"] or (own[0].name if own else "rmsnorm"), self.targets)],
+            given,
         )
         self._places: dict[str, Any] = {}
 
@@ -75,7 +76,7 @@ class Explorer:
         self.timings = Timings(frame)
         self._places["timings"].update(self.timings)
         for kind in ("speedup", "latency"):
-            self._places[kind].update(self.timings.plot(kind))
+            self._places[kind].update(_picture(self.timings.plot(kind)))
 
     def _pressed(self, timed: bool) -> None:
         """An error in a callback would go to JupyterLab's log, where nobody looks."""
@@ -86,6 +87,11 @@ class Explorer:
             text = html.escape(known.get(type(error)) or traceback.format_exc())
             style = "color:var(--jp-error-color1,#c00);white-space:pre-wrap"
             self._places["progress"].update(HTML(f'<pre class="mathjax_ignore" style="{style}">{text}</pre>'))
+
+
+def _picture(figure: Any) -> Image:
+    """At the size of the page's text, not of the figure's pixels."""
+    return Image(figure._repr_png_(), width=round(figure.get_figwidth() * 90))
 
 
 def _parsed(name: str, value: Any) -> Any:

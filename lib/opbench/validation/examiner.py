@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -107,6 +108,7 @@ class Examiner:
             lambda case: self.run("base", case).trial.backend_seconds,
         )
         self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
+        self._compiled: dict[tuple[str, str], set[Any]] = defaultdict(set)
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
     def _load(self) -> tuple[Kernel | None, str]:
@@ -147,10 +149,8 @@ class Examiner:
         with contextlib.ExitStack() as stack:
             if case.device == "cpu":
                 emulation = stack.enter_context(jit.emulate(programs))
-                if probe == "base" and "triton" in sys.modules:
-                    from opbench.jit import triton_front_end
-
-                    stack.enter_context(triton_front_end.checking_launches())
+                if probe == "base":
+                    stack.enter_context(self._with_triton_compiler(case))
             else:
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -170,6 +170,13 @@ class Examiner:
                 fault = error.with_traceback(None)
         interpreting = os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
         return Outcome(trial, fault, bool(emulation.launches) if emulation else interpreting)
+
+    def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
+        if "triton" not in sys.modules:
+            return contextlib.nullcontext()
+        from opbench.jit import triton_front_end
+
+        return triton_front_end.checking_launches(self._compiled[case.dtype, label(case.variant)])
 
     def row(self, planned: PlannedCheck, outcome: Outcome) -> Row:
         trial, fault = outcome.trial, outcome.fault

@@ -23,6 +23,11 @@ if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may la
     from matplotlib.figure import Figure
 
 SHOWN_FAILURES = 6
+_GREEN, _RED = "var(--jp-success-color0,#1b5e20)", "var(--jp-error-color1,#d32f2f)"
+_FAILURE = (
+    f"white-space:pre-wrap;overflow-wrap:anywhere;margin:1em 0;padding-left:1em;border-left:3px solid {_RED}"
+)
+_NOTE = "white-space:pre-wrap;font-size:90%;opacity:0.75"
 
 
 def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -154,14 +159,13 @@ class CheckReport:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        parts = [f"<p><b>{html.escape(self._headline())}</b></p>"]
+        colour = _GREEN if self.ok else _RED
+        parts = [f'<p style="color:{colour}"><b>{html.escape(self._headline())}</b></p>']
         if not self.frame.empty:
-            parts.append(self.by_backend().to_html(index=False, na_rep="", float_format="{:.2f}".format))
-            parts += [
-                f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'
-                for text in self._failure_texts() + self._notes()
-            ]
+            parts.append(_table(self.by_backend()))
+            parts += [f'<pre style="{_FAILURE}">{html.escape(text)}</pre>' for text in self._failure_texts()]
             parts += map(_image, self.heat_maps(limit=2))
+            parts += [f'<p style="{_NOTE}">{html.escape(text)}</p>' for text in self._notes()]
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -173,7 +177,7 @@ def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
         return textwrap.shorten(
             first.reason if nothing_ran else f"base, {first['dtype']}: {first.reason}", 160
         )
-    causes = Counter(re.split(r"[:,]| \(", reason)[0] for reason in skipped.reason)
+    causes = Counter(re.split(r"[:,]| \(", reason)[0].removeprefix("it is ") for reason in skipped.reason)
     return ", ".join(f"{count} {textwrap.shorten(cause, 40)}" for cause, count in causes.most_common(3))
 
 
@@ -197,6 +201,14 @@ def _failure_text(rows: pd.DataFrame) -> str:
     ]
     body = textwrap.indent("\n".join(lines), "    ")
     return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
+
+
+def _table(frame: pd.DataFrame) -> str:
+    """Words to the left, where Jupyter would set every cell to the right."""
+    table = frame.to_html(index=False, na_rep="", float_format="{:.2f}".format)
+    return re.sub(
+        r"<(td|th)>(?![\d.]*<|(?:ok|failed|skipped|worst margin)</th)", r'<\1 style="text-align:left">', table
+    )
 
 
 def _image(figure: Figure) -> str:

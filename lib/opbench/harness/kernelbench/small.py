@@ -84,6 +84,8 @@ class _Counting(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name in ("cuda", "cpu"):
             return args[0]
+        if name in ("item", "tolist") and args[0].is_meta and args[0].numel() < _ELEMENTS:
+            return func(torch.zeros_like(args[0], device="cpu"))  # such as a schedule of dropout rates
         if kwargs.get("device") is not None:
             kwargs["device"] = "meta"
         result = func(*args, **kwargs)
