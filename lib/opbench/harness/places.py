@@ -70,9 +70,9 @@ def _describe_compilation(error: Any) -> str:
 
 def with_cell_names(row: dict[str, Any]) -> dict[str, Any]:
     """`row`, whose reason calls a cell "Cell In[3]" and not by its temporary file. Not for a worker."""
-    reason = row.get("reason")
+    reason: str = row.get("reason") or ""
     for file, name in cell_names().items() if reason else ():
         if (base := Path(file).name) in reason:
-            pattern = rf'(?:File "{re.escape(file)}"|(?<!\w){re.escape(base)})(?::(\d+))?'
-            reason = re.sub(pattern, lambda m, name=name: f"{name}, line {m[1]}" if m[1] else name, reason)
+            pattern = rf'(?:File "{re.escape(file)}"|(?<!\w){re.escape(base)})'
+            reason = re.sub(pattern, name, re.sub(rf"{pattern}:(\d+)", rf"{name}, line \1", reason))
     return row | {"reason": reason} if reason else row
