@@ -11,13 +11,13 @@ from argparse import ArgumentParser
 from typing import NoReturn
 
 from opbench import __version__
-from opbench.cli import batch, direct, pull_request
+from opbench.cli import batch, direct, init, pull_request
 from opbench.harness.errors import UsageError, find_name
 
 EXIT_USAGE = 2
 
 # A command takes the parsed options and returns its exit code. Its docstring is its help.
-COMMANDS = direct.COMMANDS | batch.COMMANDS | pull_request.COMMANDS
+COMMANDS = direct.COMMANDS | batch.COMMANDS | pull_request.COMMANDS | init.COMMANDS
 
 
 def main() -> NoReturn:

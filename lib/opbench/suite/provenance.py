@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opbench.dispatch.fingerprints import named_files, read, sources_under
-from opbench.harness.loading import split_file_source
+from opbench.harness.sources import Source, is_file
 from opbench.suite import bundled
 
 _INSTALLED = ("site-packages", "dist-packages")
@@ -53,9 +53,10 @@ def _digest(paths: Iterable[Path]) -> str:
 
 
 def _files_of_target(source: str) -> list[Path]:
-    if parts := split_file_source(source):
-        return [parts[0]]
-    return _files_of_module(source.partition(":")[0], [*sys.path, str(Path.cwd())]) if ":" in source else []
+    parsed = Source.parse(source)
+    if is_file(parsed.place) or ":" not in source:
+        return parsed.files
+    return [*_files_of_module(parsed.place, [*sys.path, str(Path.cwd())]), *parsed.files]
 
 
 def _files_of_module(name: str, search: list[str]) -> list[Path]:

@@ -142,7 +142,7 @@ class Corner:
 
     def pose_afresh(self) -> None:
         mark(INPUTS_MARK)
-        self.problem = Problem(self.proxy, self.case, self.backward, self.options.seed + 1)
+        self.problem = Problem(self.proxy, self.case, self.backward, self.options.seed + 1, fresh=True)
 
     def check_again(self, backend: str) -> dict[str, str | None]:
         """Raises if it is wrong on fresh values. Returns what is wrong with each clock's recording."""

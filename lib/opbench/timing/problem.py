@@ -46,10 +46,10 @@ class Traffic:
 class Problem:
     """One case on one seed. Raises NotTimed when the factory or the reference will not have it."""
 
-    def __init__(self, proxy: OpsProxy, case: Case, backward: bool, seed: int) -> None:
+    def __init__(self, proxy: OpsProxy, case: Case, backward: bool, seed: int, fresh: bool = False) -> None:
         self.proxy, self.backward = proxy, backward
         self.names = argument_names(proxy._pytorch_fallback)
-        args = _make_inputs(proxy, case, seed)
+        args = _make_inputs(proxy, case, seed, fresh)
         self.arguments = Arguments(with_gradients(proxy, args) if backward else args)
         outputs = self._run_reference()
         self.output_bytes = distinct_bytes(outputs)
@@ -148,9 +148,9 @@ def _rejection(who: str, error: Exception, status: str) -> NotTimed:
     return NotTimed(status, f"{who} {verb}: {describe_error(error)}")
 
 
-def _make_inputs(proxy: OpsProxy, case: Case, seed: int) -> tuple[Any, ...]:
+def _make_inputs(proxy: OpsProxy, case: Case, seed: int, fresh: bool) -> tuple[Any, ...]:
     try:
-        args = case.make_inputs(proxy, seed)
+        args = case.make_inputs(proxy, seed, fresh)
     except Exception as error:
         status = "skipped" if isinstance(error, ValueError) else "error"
         raise _rejection("the input factory", error, status) from error

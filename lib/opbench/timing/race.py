@@ -114,7 +114,8 @@ class _Race:
 
     def _problem(self, seed: int) -> Problem:
         mark(INPUTS_MARK)
-        problem = Problem(self.proxy, self.heat.case, self.heat.direction == WITH_BACKWARD, seed)
+        backward, fresh = self.heat.direction == WITH_BACKWARD, seed != self.options.seed
+        problem = Problem(self.proxy, self.heat.case, backward, seed, fresh)
         mark(HARNESS_MARK)
         return problem
 

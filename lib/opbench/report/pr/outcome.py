@@ -101,8 +101,8 @@ class Outcome:
         return self.complete and not (self.unchecked or self.of_kind(NEW_FAILURE) or self.regressions)
 
     def plot_files(self, folder: Path) -> dict[str, Path]:
-        """Where each of the most changed ops has its plot."""
-        ops = list(dict.fromkeys(change.op for change in self.changed))[:MOST_PLOTS]
+        """Where each of the most changed ops has its plot, and then each op with new timings."""
+        ops = list(dict.fromkeys(row.op for row in (*self.changed, *self.head_only)))[:MOST_PLOTS]
         return {op: folder / "plots" / f"{slug(op)}-changes.png" for op in ops}
 
     def save(self, folder: Path) -> None:

@@ -26,7 +26,7 @@ li, p { overflow-wrap: anywhere } img { max-width: 100% } summary { cursor: poin
 def draw_plots(folder: Path, outcome: Outcome) -> dict[str, Path]:
     files = outcome.plot_files(folder)
     for op, file in files.items():
-        from opbench.plots import changes
+        from opbench.plots import added, changes
 
         rows = [
             changes.Changed(
@@ -35,10 +35,21 @@ def draw_plots(folder: Path, outcome: Outcome) -> dict[str, Path]:
             for c in outcome.changed
             if c.op == op
         ]
+        figure = (
+            changes.draw(op, rows, outcome.threshold) if rows else added.draw(op, _new_times(outcome, op))
+        )
         buffer = io.BytesIO()
-        changes.draw(op, rows, outcome.threshold).savefig(buffer, format="png")
+        figure.savefig(buffer, format="png")
         write_atomically(file, buffer.getvalue())
     return files
+
+
+def _new_times(outcome: Outcome, op: str) -> dict[str, dict[str, float]]:
+    times: dict[str, dict[str, float]] = {}
+    for row in outcome.head_only:
+        if row.op == op:
+            times.setdefault(row.case, {})[row.backend] = row.head_us
+    return times
 
 
 def render(outcome: Outcome, plots: dict[str, Path]) -> str:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from opbench.harness import loading
 from opbench.harness.cases import Case
 from opbench.harness.checkout import Checkout, CheckoutTarget
 from opbench.harness.errors import UsageError
+from opbench.harness.sources import Source
 from opbench.harness.targets import LOAD_TIMEOUT, Target, describe, resolve_targets
 from opbench.harness.workers import WorkerDied, mark, run_in_worker
 from opbench.suite import params, schema
@@ -57,13 +57,13 @@ def _sources_at_base(file: Path) -> list[str]:
 
 
 def _load(checkout: Checkout, source: str, folder: Path) -> list[Target]:
-    if parts := loading.split_file_source(source):
-        path = checkout.twin((folder / parts[0].expanduser()).resolve())
+    located = Source.parse(source).moved(lambda path: checkout.twin((folder / path).resolve()))
+    for path in located.files:
         if not path.is_file():
             if checkout.root != checkout.repository:
                 return []
             raise UsageError(f"no such file: {path}")
-        source = f"{path}:{parts[1]}" if parts[1] else str(path)
+    source = str(located)
     try:
         return list(run_in_worker(_describe, checkout, source, timeout=LOAD_TIMEOUT))
     except WorkerDied as death:
