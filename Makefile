@@ -26,7 +26,7 @@ setup: $(ENVIRONMENT) ## Only create the environment
 .venv/installed: constraints.txt pyproject.toml
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "python3 must be 3.11 or newer")'
 	test -x .venv/bin/pip || python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet -c constraints.txt torch==2.13.0 -e ".[lab,slurm,dev]"
+	.venv/bin/python -m pip install --quiet -c constraints.txt torch==2.13.0 -e ".[lab,liger,models,slurm,dev]"
 	touch $@
 
 run: $(ENVIRONMENT) ## Validate and time the built-in ops: params/quick.yaml

@@ -22,6 +22,7 @@ dependencies:
   - cloudpickle
   - filelock
   - ipykernel
+  - ipywidgets
   - jinja2
   - jupyterlab
   - matplotlib-base

@@ -265,24 +265,26 @@ def test_older_cpus(flags):
     subprocess.run(command, env=os.environ | {"OPBENCH_CPU_FLAGS": flags}, check=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16], ids=str
+)
 @pytest.mark.parametrize(
     ("op", "options"),
     [
         (ops.add_rmsnorm, {"rows": 1025, "cols": 2050}),
         (ops.add_rmsnorm, {"rows": 1025, "cols": 2048}),
-        (ops.permute, {"tokens": 513, "cols": 2048}),
-        (ops.unpermute, {"tokens": 1025, "cols": 2048, "probs": "float32"}),
-        (ops.rot_pos_emb, {"images": 3, "frames": 5, "height": 31, "width": 33}),
-        (ops.cross_entropy, {"rows": 105, "classes": 20_000}),
-        (ops.rmsnorm, {"rows": 1025, "cols": 2048}),
-        (ops.rmsnorm, {"rows": 1025, "cols": 2050}),
+        (ops.permute, {"tokens": 1100, "cols": 2048}),
+        (ops.unpermute, {"tokens": 1100, "cols": 2048, "probs": "float32"}),
+        (ops.rot_pos_emb, {"images": 3, "frames": 14, "height": 31, "width": 33}),
+        (ops.cross_entropy, {"rows": 160, "classes": 20_000}),
+        (ops.rmsnorm, {"rows": 1601, "cols": 2048}),
+        (ops.layernorm, {"rows": 1601, "cols": 2050}),
         (ops.silu_and_mul, {"rows": 615, "cols": 3421}),
         (ops.silu_and_mul, {"rows": 1025, "cols": 2048, "packed": True}),
         (ops.silu_and_mul, {"rows": 1, "cols": 2**21 + 3, "packed": True}),
-        (ops.rope, {"seq": 513, "heads": 16, "head_dim": 128}),
-        (ops.rope, {"seq": 513, "heads": 16, "head_dim": 128, "interleave": True}),
-        (ops.rope, {"seq": 820, "heads": 16, "head_dim": 80}),
+        (ops.rope, {"seq": 801, "heads": 16, "head_dim": 128}),
+        (ops.rope, {"seq": 801, "heads": 16, "head_dim": 128, "interleave": True}),
+        (ops.rope, {"seq": 1250, "heads": 16, "head_dim": 80}),
     ],
     ids=lambda value: getattr(value, "name", None) or "-".join(map(str, value.values())),
 )

@@ -41,7 +41,7 @@ template <class T>
 void silu_and_mul_forward(const T* gate, const T* up, T* out, int64_t rows, int64_t cols, int64_t gate_stride,
                           int64_t up_stride, int64_t up_offset, int threads) {
   up += up_offset;
-  Writer writer(out, rows * cols, rows > 1 ? cols : 0, threads);
+  Writer writer(out, rows * cols, rows > 1 ? cols : 0, threads, 2);
   for_each_vector(gate, gate_stride, rows, cols, threads, writer,
                   [=](int64_t row, int64_t col, auto count, Floats g, Floats decay) {
     Floats u = load_ahead(up + row * up_stride + col, count);
@@ -56,7 +56,7 @@ void silu_and_mul_backward(const T* gate, const T* up, const T* grad_out, T* gra
   up += up_offset;
   grad_up += up_offset;
   int64_t step = rows > 1 ? cols : 0;
-  Writer writer(grad_gate, rows * cols, step, threads), up_writer(grad_up, rows * cols, step, threads);
+  Writer writer(grad_gate, rows * cols, step, threads, 4), up_writer(grad_up, rows * cols, step, threads, 4);
   for_each_vector(gate, gate_stride, rows, cols, threads, writer,
                   [=](int64_t row, int64_t col, auto count, Floats g, Floats decay) {
     Floats u = load_ahead(up + row * up_stride + col, count);

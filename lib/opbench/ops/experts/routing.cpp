@@ -51,7 +51,7 @@ void routing_spread(const T* source, const int64_t* order, const W* probs, T* ou
                     int64_t tokens, int64_t topk, int64_t kept, int64_t cols, int64_t stride, int64_t partner_stride,
                     int threads) {
   std::vector<int64_t> places = invert(order, kept, tokens * topk);
-  Writer writer(out, kept * cols, cols, threads);
+  Writer writer(out, kept * cols, cols, threads, 1.0f / topk + (dots != nullptr));
   parallel_for(tokens * topk, kept * cols, threads, [=, places = places.data()](int64_t begin, int64_t end, int) {
     for (int64_t slot = begin; slot < end; ++slot) {
       const T* token = source + slot / topk * stride;
@@ -91,7 +91,7 @@ void routing_combine(const T* source, const int64_t* order, const W* probs, T* o
                      int64_t kept, int64_t cols, int64_t stride, int threads) {
   std::vector<int64_t> places = invert(order, kept, tokens * topk);
   Scratch lists(threads, topk * sizeof(Slot<T>) / sizeof(float));
-  Writer writer(out, tokens * cols, cols, threads);
+  Writer writer(out, tokens * cols, cols, threads, topk);
   parallel_for(tokens, kept * cols, threads, [=, &lists, &places](int64_t begin, int64_t end, int thread) {
     for (int64_t token = begin; token < end; ++token) {
       Slot<T>*first = reinterpret_cast<Slot<T>*>(lists[thread]), *last = first;

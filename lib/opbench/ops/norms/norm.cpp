@@ -61,7 +61,8 @@ OPBENCH_INLINE void add_forward_row(const T* x, const T* residual, const W* weig
 template <class T, class W>
 void norm_forward(const T* x, const T* residual, const W* weight, const W* bias, T* sum, T* out, int64_t rows,
                   int64_t cols, int64_t x_stride, int64_t residual_stride, float eps, bool centered, int threads) {
-  Writer writer(out, rows * cols, cols, threads), sum_writer(sum, rows * cols, cols, threads);
+  float others = residual ? 3 : 1;
+  Writer writer(out, rows * cols, cols, threads, others), sum_writer(sum, rows * cols, cols, threads, others);
   Scratch kept(residual ? threads : 0, cols);
   parallel_for(rows, rows * cols, threads, [=, &kept](int64_t begin, int64_t end, int thread) {
     for (int64_t row = begin; row < end; ++row) {
@@ -114,7 +115,7 @@ void norm_backward(const T* x, const W* weight, const T* grad_out, const T* grad
   int64_t width = grad_weight || grad_bias ? (centered ? 2 : 1) * cols : 0;
   threads = useful_threads(rows, rows * cols, threads);
   Scratch recent(threads, width, 0.0f), earlier(rows > kRowsPerSum ? threads : 0, width, 0.0f);
-  Writer writer(grad_x, rows * cols, cols, threads);
+  Writer writer(grad_x, rows * cols, cols, threads, grad_sum ? 3 : 2);
   parallel_for(rows, rows * cols, threads, [=, &recent, &earlier](int64_t begin, int64_t end, int thread) {
     float* sums = width ? recent[thread] : nullptr;
     for (int64_t row = begin; row < end; ++row) {

@@ -47,7 +47,7 @@ void rot_pos_emb(const T* inv_freq, T* out, uint64_t table, int64_t images, int6
     });
   }
   Scratch batches(threads, kBatch * width + kRoom);
-  Writer writer(out, patches * width, kBatch * width, threads);
+  Writer writer(out, patches * width, kBatch * width, threads, 0);
   parallel_for((patches + kBatch - 1) / kBatch, patches * width, threads, [&](int64_t begin, int64_t end, int thread) {
     T *batch = reinterpret_cast<T*>(batches[thread]), *to = batch, *result = out + begin * kBatch * width;
     const T* known = angles.data();

@@ -5,15 +5,17 @@
 namespace opbench {
 
 // An ordinary store first reads the line that it overwrites. A streaming store does not, which saves up to a
-// third of the traffic, but leaves nothing in the cache for the next op: so only large results are streamed.
+// third of the traffic, but leaves nothing in the cache for the next op: so a result is streamed only when
+// the kernel moves more than the cache could hold.
 class Writer {
  public:
-  static constexpr int64_t kStreamFromBytesPerThread = 4 << 20;
+  static constexpr int64_t kCacheBytesPerThread = 12 << 20;
 
   // Every `for_vectors` run must start at a multiple of `step` elements from `out`.
-  template <class T> Writer(const T* out, int64_t elements, int64_t step, int threads) {
+  // `others` is the size of all else that the kernel moves, as a multiple of this result's.
+  template <class T> Writer(const T* out, int64_t elements, int64_t step, int threads, float others = 1) {
     bool aligned = reinterpret_cast<uintptr_t>(out) % (kLanes * sizeof(T)) == 0 && step % kLanes == 0;
-    streaming_ = aligned && elements * int64_t(sizeof(T)) >= kStreamFromBytesPerThread * threads;
+    streaming_ = aligned && elements * sizeof(T) * (1 + others) > kCacheBytesPerThread * threads;
   }
 
   template <class T> OPBENCH_INLINE void store(T* to, Floats values, int count) const {
