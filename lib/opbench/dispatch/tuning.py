@@ -114,6 +114,9 @@ def bucket_of(proxy: "OpsProxy", args: tuple[Any, ...], kwargs: Mapping[str, Any
     if signature := signature_of(proxy._pytorch_fallback):
         with contextlib.suppress(TypeError):  # the kernel will say what is wrong with the call
             args, kwargs = bind(signature, args, kwargs)
+    if proxy.spec.bucket:
+        with contextlib.suppress(TypeError, ValueError, AttributeError):  # likewise
+            return str(proxy.spec.bucket(*args, **kwargs))
     return bucket(args, kwargs)
 
 

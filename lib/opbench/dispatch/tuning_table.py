@@ -43,6 +43,12 @@ def bucket(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     return " ".join(words)
 
 
+def by_dimension(tensor: Tensor) -> str:
+    """For an op's own bucket, where dimensions cannot stand in for each other: each rounded up apart."""
+    sizes = "x".join(str(_round_up(size)) for size in tensor.shape)
+    return f"{str(tensor.dtype).removeprefix('torch.')}[{sizes}]"
+
+
 def _round_up(size: int) -> int:
     return size and 1 << (size - 1).bit_length()
 

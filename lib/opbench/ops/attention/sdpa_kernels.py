@@ -1,0 +1,150 @@
+"""PyTorch's own attention kernels as backends. Each runs the kernel that it names, or declines."""
+
+import functools
+import math
+import re
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opbench.dispatch import OpsProxy
+from opbench.dispatch.runners import Unavailable
+from opbench.ops.attention.shapes import require_valid
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.gpu import ACCESS_BYTES
+from opbench.ops.common.products import objection, unlike, without_autocast
+
+_FUSED = {
+    "flash": (SDPBackend.FLASH_ATTENTION, cuda.can_use_flash_attention),
+    "efficient": (SDPBackend.EFFICIENT_ATTENTION, cuda.can_use_efficient_attention),
+    "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
+}
+DEVIATIONS: dict[str, dict[str, str]] = {}
+
+_switches = threading.RLock()  # PyTorch's switches for its GPU kernels belong to the whole process
+
+
+def register(proxy: OpsProxy) -> None:
+    for name in (*_FUSED, "math"):
+        proxy.register_lazy(
+            name,
+            functools.partial(_load, name),
+            checker=functools.partial(accepts, name),
+            static_checker=name != "cudnn",  # whose answer follows deterministic mode
+            devices={"flash": ("cpu", "cuda"), "math": None}.get(name, "cuda"),
+            deviations=DEVIATIONS.get(name),
+        )
+
+
+def _load(name: str) -> Callable[..., Tensor]:
+    if name in ("efficient", "cudnn") and not torch.cuda.is_available():
+        raise Unavailable("PyTorch has this kernel for CUDA devices only")
+    return functools.partial(run, name)
+
+
+def accepts(
+    name: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> bool | str:
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        return f"attn_mask must be a tensor, not {type(attn_mask).__name__}"
+    additive = attn_mask if attn_mask is not None and attn_mask.dtype is not torch.bool else None
+    if reason := unlike(query, key, value) or (additive is not None and unreadable(additive)):
+        return reason
+    if reason := objection(require_valid, query, key, value, attn_mask, is_causal):
+        return reason
+    if additive is not None and additive.dtype is not query.dtype:
+        return f"attn_mask must be boolean or {query.dtype}, not {additive.dtype}"
+    if not (query.numel() and value.numel()):
+        return "needs tensors that are not empty"
+    if scale is not None and not (isinstance(scale, (int, float)) and scale > 0):
+        return f"needs a positive scale, not {scale!r}"  # the kernels scale after they mask
+    if name == "math":
+        return True
+    if query.is_cuda:
+        return gpu_objection(name, *_for_fused(name, query, key, value, attn_mask), is_causal) or True
+    if value.shape[3] != query.shape[3]:
+        return "on the CPU it needs one head_dim for query, key and value"
+    if additive is not None and additive.requires_grad and torch.is_grad_enabled():
+        return "it has no gradient for attn_mask"
+    return True
+
+
+def gpu_objection(name: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool) -> str:
+    """PyTorch's reasons for not running this kernel, which it gives only as warnings."""
+    can_use = _FUSED[name][1]
+    call = cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, query.shape[1] != key.shape[1])
+    with _switches:
+        if can_use(call):
+            return ""
+        with warnings.catch_warnings(record=True, action="always") as said:
+            can_use(call, True)
+    reasons = [re.sub(r"\s*\(Triggered internally.*", "", str(each.message)) for each in said or ()]
+    return " ".join(reasons) or "PyTorch cannot run it on these arguments"
+
+
+def run(
+    name: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    with without_autocast(query):
+        if name == "math":
+            return torch._scaled_dot_product_attention_math(
+                query, key, value, _additive(attn_mask, query), 0.0, is_causal, scale=scale, enable_gqa=True
+            )[0]
+        query, key, value, mask = _for_fused(name, query, key, value, attn_mask)
+        if query.is_cuda:
+            return forced(name, query, key, value, mask, is_causal, scale)
+        return torch._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale
+        )[0]
+
+
+def forced(
+    name: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, scale: float | None
+) -> Tensor:
+    """Through the public function, which pads heads and masks as the GPU's kernels need."""
+    with _switches, sdpa_kernel(_FUSED[name][0]):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+        )
+
+
+def _for_fused(
+    name: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """A copy of what a fused kernel cannot read in place costs less than attention without one."""
+    if name == "efficient" and (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    if (mask := _additive(mask, query)) is not None:
+        mask = mask if torch.is_grad_enabled() else mask.detach()
+        mask = _readable(mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, key.shape[2]))
+    return _readable(query), _readable(key), _readable(value), mask
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    if tensor.stride(3) == 1 and (tensor.is_cpu or tensor.data_ptr() % ACCESS_BYTES == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    if mask is None or mask.dtype is not torch.bool:
+        return mask
+    return query.new_full(mask.shape, -math.inf).masked_fill_(mask, 0.0)

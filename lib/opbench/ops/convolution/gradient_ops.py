@@ -1,0 +1,111 @@
+"""A convolution's two gradients. They are ops of their own, so each is checked, timed and tuned apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench.dispatch import op
+from opbench.ops.common.arguments import widened
+from opbench.ops.common.products import without_autocast
+from opbench.ops.convolution.algorithms import Algorithm
+from opbench.ops.convolution.backends import register_algorithms
+from opbench.ops.convolution.factory import LAYOUT_VARIANT, Layer, factory
+from opbench.ops.convolution.geometry import Geometry, Pair, geometry, pair, require_groups
+
+
+@factory
+def input_grad_inputs(layer: Layer) -> tuple[Any, ...]:
+    return layer.result(), layer.weight(), layer.sizes.x[2:]
+
+
+@factory
+def filter_grad_inputs(layer: Layer) -> tuple[Any, ...]:
+    return layer.result(), layer.x(), layer.sizes.weight[2:]
+
+
+def _measure_input_grad(upstream: Tensor, weight: Tensor, input_size: Pair, *window: Any) -> Geometry:
+    groups = window[3]
+    _require_images(upstream, weight, groups)
+    x = (upstream.shape[0], weight.shape[1] * groups, *pair("input_size", input_size, 1))
+    return _giving(upstream, geometry(x, weight.shape, *window))
+
+
+def _measure_filter_grad(upstream: Tensor, x: Tensor, kernel_size: Pair, *window: Any) -> Geometry:
+    groups = window[3]
+    _require_images(upstream, x, groups)
+    weight = (upstream.shape[1], x.shape[1] // groups, *pair("kernel_size", kernel_size, 1))
+    return _giving(upstream, geometry(x.shape, weight, *window))
+
+
+def _require_images(upstream: Tensor, other: Tensor, groups: int) -> None:
+    if upstream.ndim != 4 or other.ndim != 4:
+        raise ValueError(f"needs 4-dimensional tensors, not {tuple(upstream.shape)} and {tuple(other.shape)}")
+    require_groups(groups)
+
+
+def _giving(upstream: Tensor, sizes: Geometry) -> Geometry:
+    if tuple(upstream.shape) != sizes.result:
+        raise ValueError(f"upstream {tuple(upstream.shape)} must have the result's shape, {sizes.result}")
+    return sizes
+
+
+@op(
+    inputs=input_grad_inputs,
+    variants=LAYOUT_VARIANT,
+    constants=("upstream", "weight"),
+    flops=lambda *args: _measure_input_grad(*args).flops,
+    bytes_moved=lambda *args: _measure_input_grad(*args).bytes_moved(*args),
+    bucket=lambda *args: _measure_input_grad(*args).bucket(*args[:2]),
+)
+def conv2d_input_grad(
+    upstream: Tensor,
+    weight: Tensor,
+    input_size: Pair,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv2d` for an `x` whose height and width are `input_size`."""
+    sizes = _measure_input_grad(upstream, weight, input_size, stride, padding, dilation, groups)
+    with without_autocast(upstream):
+        gradient = torch.nn.grad.conv2d_input(sizes.x, widened(weight), widened(upstream), *sizes.window)
+    return gradient.to(upstream.dtype)
+
+
+@op(
+    inputs=filter_grad_inputs,
+    variants=LAYOUT_VARIANT,
+    constants=("upstream", "x"),
+    flops=lambda *args: _measure_filter_grad(*args).flops,
+    bytes_moved=lambda *args: _measure_filter_grad(*args).bytes_moved(*args),
+    bucket=lambda *args: _measure_filter_grad(*args).bucket(*args[:2]),
+)
+def conv2d_filter_grad(
+    upstream: Tensor,
+    x: Tensor,
+    kernel_size: Pair,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv2d` for a `weight` whose height and width are `kernel_size`."""
+    sizes = _measure_filter_grad(upstream, x, kernel_size, stride, padding, dilation, groups)
+    with without_autocast(upstream):
+        gradient = torch.nn.grad.conv2d_weight(widened(x), sizes.weight, widened(upstream), *sizes.window)
+    return gradient.to(upstream.dtype)
+
+
+def _input_grad(algorithm: Algorithm, sizes: Geometry, upstream: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return algorithm.input_grad(sizes, upstream, weight)
+
+
+def _filter_grad(algorithm: Algorithm, sizes: Geometry, upstream: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return algorithm.filter_grad(sizes, upstream, x)
+
+
+# Forward-only, so that second derivatives come from the references.
+register_algorithms(conv2d_input_grad, _input_grad, _measure_input_grad, backward=False)
+register_algorithms(conv2d_filter_grad, _filter_grad, _measure_filter_grad, backward=False)
