@@ -25,7 +25,14 @@ _FUSED = {
     "efficient": (SDPBackend.EFFICIENT_ATTENTION, cuda.can_use_efficient_attention),
     "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
 }
-DEVIATIONS: dict[str, dict[str, str]] = {}
+_MASKS_BY_ADDING = "PyTorch masks by adding -inf, which does not hide a NaN in a masked key"
+_DEVIATIONS = {
+    "flash": {
+        "values.nan": f"{_MASKS_BY_ADDING}; and on the CPU a query whose scores are all NaN gives zeros",
+        "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
+    },
+    "math": {"values.nan": _MASKS_BY_ADDING},
+}
 
 _switches = threading.RLock()  # PyTorch's switches for its GPU kernels belong to the whole process
 
@@ -38,7 +45,7 @@ def register(proxy: OpsProxy) -> None:
             checker=functools.partial(accepts, name),
             static_checker=name != "cudnn",  # whose answer follows deterministic mode
             devices={"flash": ("cpu", "cuda"), "math": None}.get(name, "cuda"),
-            deviations=DEVIATIONS.get(name),
+            deviations=_DEVIATIONS.get(name),
         )
 
 
@@ -57,9 +64,7 @@ def accepts(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> bool | str:
-    if attn_mask is not None and not isinstance(attn_mask, Tensor):
-        return f"attn_mask must be a tensor, not {type(attn_mask).__name__}"
-    additive = attn_mask if attn_mask is not None and attn_mask.dtype is not torch.bool else None
+    additive = attn_mask if isinstance(attn_mask, Tensor) and attn_mask.dtype is not torch.bool else None
     if reason := unlike(query, key, value) or (additive is not None and unreadable(additive)):
         return reason
     if reason := objection(require_valid, query, key, value, attn_mask, is_causal):
@@ -130,12 +135,19 @@ def _for_fused(
     name: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """A copy of what a fused kernel cannot read in place costs less than attention without one."""
-    if name == "efficient" and (group := query.shape[1] // key.shape[1]) > 1:
+    if (group := query.shape[1] // key.shape[1]) > 1 and not _shares_heads(name, key, value):
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     if (mask := _additive(mask, query)) is not None:
         mask = mask if torch.is_grad_enabled() else mask.detach()
         mask = _readable(mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, key.shape[2]))
     return _readable(query), _readable(key), _readable(value), mask
+
+
+def _shares_heads(name: str, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernel is given grouped heads as they are."""
+    training = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
+    # The CPU's backward would add up a group's gradients in 16 bits.
+    return name != "efficient" and not (key.is_cpu and key.itemsize == 2 and training)
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ def require_valid(
         raise ValueError("head_dim must be positive")
     if attn_mask is None:
         return
+    if not isinstance(attn_mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor, not {type(attn_mask).__name__}")
     if is_causal:
         raise ValueError("give attn_mask or is_causal, not both")
     if attn_mask.dtype is not torch.bool and not attn_mask.is_floating_point():

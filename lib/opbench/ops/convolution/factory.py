@@ -83,4 +83,6 @@ def _geometry(
         raise ValueError(f"groups, {groups}, must divide channels, {channels}, and filters, {filters}")
     if window["padding"] > window["dilation"] * kernel:
         raise ValueError("padding must not be wider than the dilated filter")
+    if window["stride"] > max(height, width) + 2 * window["padding"]:
+        raise ValueError("stride must not be longer than the padded image")
     return geometry((batch, channels, height, width), (filters, channels // groups, kernel, kernel), **window)

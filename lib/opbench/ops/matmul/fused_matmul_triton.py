@@ -14,7 +14,7 @@ from opbench.ops.common.gpu import ceil_div
 from opbench.ops.common.products import ACTIVATIONS, without_autocast
 from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch, require_driver
-from opbench.ops.matmul.tiles import DEFAULT
+from opbench.ops.matmul.tiles import default_tile
 
 __all__ = ["require_driver", "run"]
 
@@ -109,7 +109,8 @@ class Affine(torch.autograd.Function):
 def _multiply(
     config: Mapping[str, int], a: Tensor, b: Tensor, bias: Tensor | None, activation: str
 ) -> Tensor:
-    (m, k), n, tile = a.shape, b.shape[1], config or DEFAULT
+    (m, k), n = a.shape, b.shape[1]
+    tile = config or default_tile(m, n)
     out = a.new_empty(m, n)
     if not out.numel():
         return out
