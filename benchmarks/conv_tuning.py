@@ -87,10 +87,11 @@ def main():
             (fastest, result), untuned = against_fastest(op, args, given.budget / len(ALGORITHMS))
             ratios.append(result.ratio)
             gains.append(1 / untuned.ratio)
+            low, high = result.interval
             described = "{} to {} at {}, kernel {}, stride {}".format(*layer)
             print(
-                f"| {name} | {described} | {op.explain(*args).chosen} | {fastest} | {result.median_us[0]:.0f} "
-                f"| {result.ratio:.3f} | {result.interval[0]:.3f} to {result.interval[1]:.3f} |",
+                f"| {name} | {described} | {op.explain(*args).chosen} | {fastest} "
+                f"| {result.median_us[0]:.0f} | {result.ratio:.3f} | {low:.3f} to {high:.3f} |",
                 flush=True,
             )
         within = sum(ratio <= TARGET for ratio in ratios)

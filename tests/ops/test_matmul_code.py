@@ -52,6 +52,8 @@ def test_each_descriptor_uses_tensor_cores_on_sm_90(descriptor):
         (torch.float16, {"activation": "gelu_tanh", "m": 1}),
         (torch.bfloat16, {"capability": 80, "activation": "relu"}),
         (torch.bfloat16, {"m": 77, "n": 3420, "k": 1280}),
+        (torch.bfloat16, {"m": 32, "n": 3420, "k": 1280}),
+        (torch.bfloat16, {"m": 64, "n": 1280, "k": 3420}),
         (torch.bfloat16, {"m": 77, "n": 1280, "k": 3420}),
     ],
     ids=str,

@@ -13,8 +13,9 @@ CONFIGS = [
 
 def default_tile(m: int, n: int) -> dict[str, int]:
     """As large as the result and the registers allow: 128 by 256 spills."""
+    block_m, block_n = (min(max(next_power_of_2(size), 16), 128) for size in (m, n))
     # Where Triton cannot see that rows are aligned, it holds an address for each element that it stores.
-    widest = 64 if n % 16 else 128
-    block_m, block_n = min(max(next_power_of_2(m), 16), 128), min(max(next_power_of_2(n), 16), widest)
+    if n % 16 and block_m >= 64:
+        block_n = min(block_n, 64)
     warps = 8 if block_m == 128 else 4
     return {"block_m": block_m, "block_n": block_n, "block_k": 64, "warps": warps, "stages": 3}
