@@ -25,13 +25,11 @@ _FUSED = {
     "efficient": (SDPBackend.EFFICIENT_ATTENTION, cuda.can_use_efficient_attention),
     "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
 }
-_MASKS_BY_ADDING = "PyTorch masks by adding -inf, which does not hide a NaN in a masked key"
 _DEVIATIONS = {
     "flash": {
-        "values.nan": f"{_MASKS_BY_ADDING}; and on the CPU a query whose scores are all NaN gives zeros",
+        "values.nan": "on the CPU, a query whose scores are all NaN gives zeros",
         "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
     },
-    "math": {"values.nan": _MASKS_BY_ADDING},
 }
 
 _switches = threading.RLock()  # PyTorch's switches for its GPU kernels belong to the whole process

@@ -99,7 +99,7 @@ def sdpa(
         if is_causal:
             attn_mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=query.device).tril()
         if attn_mask is not None and attn_mask.dtype is torch.bool:
-            scores = scores.masked_fill(~attn_mask, -math.inf)
+            scores = scores + torch.where(attn_mask, 0.0, -math.inf)  # as PyTorch defines it
         elif attn_mask is not None:
             scores = scores + attn_mask.to(scores.dtype)
         idle = (scores == -math.inf).all(-1, keepdim=True)
