@@ -71,7 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--budget", type=float, default=1.0, help="seconds for a layer, to tune and to judge")
+    parser.add_argument("--budget", type=float, default=0.7, help="seconds for a layer, to tune and to judge")
     given = parser.parse_args()
     layers = resnet50_layers()
     with tempfile.TemporaryDirectory() as folder:

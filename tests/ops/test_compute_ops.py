@@ -3,6 +3,8 @@
 import pickle
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -84,6 +86,14 @@ def test_it_appears_on_the_roofline(name):
     (row,) = timings.frame.to_dict("records")
     assert row["status"] == "ok" and row["tflop_per_s"] > 0 and row["ceiling_share"] > 0
     assert any(axes.has_data() for axes in timings.plot("roofline").axes)
+
+
+def test_importing_the_ops_starts_no_threads():
+    """Jobs are forked from a process that has imported them, and OpenMP's threads would hang the forks."""
+    count = "print(len(os.listdir('/proc/self/task')))"
+    code = f"import os, torch; torch.set_num_threads(2); {count}; import opbench.ops; {count}"
+    before, after = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert before == after
 
 
 def test_the_examples_in_the_manual_run(tmp_path):

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opbench.dispatch.tuning_table import by_dimension
 
-Pair = Any  # an int, or one for the height and one for the width. No operator's schema has that union.
+if TYPE_CHECKING:
+    Pair = int | Sequence[int]  # one number, or one for the height and one for the width
+else:
+    # No operator's schema has that union, and with no schema, registering a batch rule would run the op.
+    Pair = Sequence[int]
 Shape = tuple[int, ...]
 
 
