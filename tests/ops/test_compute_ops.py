@@ -88,6 +88,7 @@ def test_it_appears_on_the_roofline(name):
     assert any(axes.has_data() for axes in timings.plot("roofline").axes)
 
 
+@pytest.mark.slow
 def test_importing_the_ops_starts_no_threads():
     """Jobs are forked from a process that has imported them, and OpenMP's threads would hang the forks."""
     count = "print(len(os.listdir('/proc/self/task')))"

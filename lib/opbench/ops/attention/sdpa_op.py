@@ -113,7 +113,8 @@ def _batched(
 ) -> tuple[Tensor, int]:
     size = info.batch_size
     tensors = [batch_first(t, dim, size) for t, dim in zip((query, key, value), in_dims, strict=False)]
-    require_valid(*(t.new_empty(()).expand(t.shape[1:]) for t in tensors), None, False)  # type: ignore[call-arg]
+    samples = [tensor.new_empty(()).expand(tensor.shape[1:]) for tensor in tensors]
+    require_valid(samples[0], samples[1], samples[2], None, False)
     batch = tensors[0].shape[1]
     if attn_mask is not None:
         shape = sample_shape(attn_mask, in_dims[3])

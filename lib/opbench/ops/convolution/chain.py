@@ -17,7 +17,7 @@ MAX_CHARACTERS = 4096
 # A step's name and arguments. A float is a number, and an int the index of an operand.
 Step = tuple[str, tuple[int | float, ...]]
 
-_WITH_OPERAND = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
+_WITH_OPERAND: dict[str, Any] = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **_WITH_OPERAND,
     **{name: function for name, function in ACTIVATIONS.items() if name != "none"},

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from opbench.dispatch import op
 from opbench.ops.common.arguments import widened
@@ -70,7 +70,7 @@ def conv2d_input_grad(
     """The gradient of `conv2d` for an `x` whose height and width are `input_size`."""
     sizes = _measure_input_grad(upstream, weight, input_size, stride, padding, dilation, groups)
     with without_autocast(upstream):
-        gradient = torch.nn.grad.conv2d_input(sizes.x, widened(weight), widened(upstream), *sizes.window)
+        gradient = conv2d_input(sizes.x, widened(weight), widened(upstream), *sizes.window)
     return gradient.to(upstream.dtype)
 
 
@@ -94,7 +94,7 @@ def conv2d_filter_grad(
     """The gradient of `conv2d` for a `weight` whose height and width are `kernel_size`."""
     sizes = _measure_filter_grad(upstream, x, kernel_size, stride, padding, dilation, groups)
     with without_autocast(upstream):
-        gradient = torch.nn.grad.conv2d_weight(widened(x), sizes.weight, widened(upstream), *sizes.window)
+        gradient = conv2d_weight(widened(x), sizes.weight, widened(upstream), *sizes.window)
     return gradient.to(upstream.dtype)
 
 
