@@ -1,6 +1,7 @@
 # Every probe, dtype and backend, forward and backward. Keys: docs/params.md.
 # Widths are those of real models; rows and seq count tokens.
-ops: [rmsnorm, add_rmsnorm, silu_and_mul, rope]
+ops: [rmsnorm, add_rmsnorm, silu_and_mul, rope, sdpa, fused_matmul,
+      conv2d, conv2d_input_grad, conv2d_filter_grad, fused_conv2d, graph_conv2d]
 notebooks: [dispatch, history]
 probes: full
 directions: [forward, forward+backward]
@@ -18,6 +19,23 @@ shapes:
   rope:
     - {batch: 1, seq: *tokens, heads: 16, kv_heads: 16, head_dim: 80}
     - {batch: 1, seq: *tokens, heads: 16, kv_heads: 2, head_dim: 128}
+  sdpa: {batch: 1, seq: 256, kv_seq: 256, heads: 16, kv_heads: 2, head_dim: 128}
+  fused_matmul: {m: 256, n: 3420, k: 1280}
+  conv2d: &layer {batch: 1, channels: 256, filters: 256, height: 14, width: 14}    # ResNet-50
+  conv2d_input_grad: *layer
+  conv2d_filter_grad: *layer
+  fused_conv2d: *layer
+  graph_conv2d: *layer
+
+# Each variant is compiled and checked apart. `opbench check` takes them all.
+variants:
+  sdpa: {mask: causal}
+  fused_matmul: {activation: gelu}
+  conv2d: &nchw {channels_last: false}
+  conv2d_input_grad: *nchw
+  conv2d_filter_grad: *nchw
+  fused_conv2d: *nchw
+  graph_conv2d: *nchw
 
 gpu_shapes:
   rmsnorm:
@@ -34,6 +52,24 @@ gpu_shapes:
     - {batch: 1, seq: *long, heads: 16, kv_heads: 2, head_dim: 128}
     - {batch: 1, seq: *all, heads: 9, kv_heads: 3, head_dim: 64}
     - {batch: 1, seq: *all, heads: 28, kv_heads: 4, head_dim: 128}
+  sdpa:
+    - {batch: 1, seq: 2k, kv_seq: 2k, heads: 16, kv_heads: 16, head_dim: 80}
+    - {batch: [1, 8], seq: 2k, kv_seq: 2k, heads: 16, kv_heads: 2, head_dim: 128}
+    - {batch: 1, seq: 4k, kv_seq: 4k, heads: 28, kv_heads: 4, head_dim: 128}
+  fused_matmul:
+    - {m: *all, n: 11008, k: 2048}
+    - {m: *all, n: 2048, k: 11008}
+    - {m: *all, n: 18944, k: 3584}
+  conv2d: &layers
+    - {batch: 64, channels: 3, filters: 64, height: 224, width: 224, kernel: 7, stride: 2, padding: 3}
+    - {batch: 64, channels: 64, filters: 64, height: 56, width: 56}
+    - {batch: 64, channels: 128, filters: 128, height: 56, width: 56, stride: 2}
+    - {batch: 64, channels: 256, filters: 1024, height: 14, width: 14, kernel: 1, padding: 0}
+    - {batch: 64, channels: 512, filters: 512, height: 7, width: 7}
+  conv2d_input_grad: *layers
+  conv2d_filter_grad: *layers
+  fused_conv2d: *layers
+  graph_conv2d: *layers
 
 # Float64 copies of the largest shapes are slow to check, and timing checks its own outputs.
 check_shapes:
@@ -45,6 +81,15 @@ check_shapes:
     - {batch: 1, seq: [1, 32], heads: 16, kv_heads: 16, head_dim: 80}
     - {batch: 1, seq: [1, 32], heads: 16, kv_heads: 2, head_dim: 128}
     - {batch: 1, seq: [1, 32], heads: 28, kv_heads: 4, head_dim: 128}
+  sdpa: {batch: 1, seq: 32, kv_seq: 32, heads: 16, kv_heads: 2, head_dim: [80, 128]}
+  fused_matmul: {m: 32, n: 64, k: 1280}
+  conv2d: &small    # the stem, and a grouped and dilated layer
+    - {batch: 1, channels: 3, filters: 64, height: 32, width: 32, kernel: 7, stride: 2, padding: 3}
+    - {channels: 32, filters: 32, height: 14, width: 14, padding: 2, dilation: 2, groups: 8}
+  conv2d_input_grad: *small
+  conv2d_filter_grad: *small
+  fused_conv2d: *small
+  graph_conv2d: *small
 
 # For `opbench run --engine slurm`; add your partition.
 slurm: {cpus: 4, memory: 32G, time: 2h}

@@ -34,6 +34,7 @@ def op(
     rule: Any = None,
     flops: Callable[..., float] | None = None,
     bytes_moved: Callable[..., float] | None = None,
+    bucket: Callable[..., str] | None = None,
     external_accel: str | None = None,
 ) -> Callable[[Kernel], OpsProxy]:
     """Decorator. The function becomes the op's reference, and its backend `pytorch`.
@@ -51,6 +52,7 @@ def op(
         rule: an `opbench.Rule` that replaces the default verdict.
         flops: forward FLOPs, as a function of the op's arguments.
         bytes_moved: forward bytes, likewise. Default: inputs plus outputs.
+        bucket: names the calls that share an entry of a tuning table, likewise.
         external_accel: the attribute of the package `external_accel` that implements this op.
     """
     spec = OpSpec(
@@ -64,6 +66,7 @@ def op(
         rule=rule,
         flops=flops,
         bytes_moved=bytes_moved,
+        bucket=bucket,
     )
 
     def decorate(reference: Kernel) -> OpsProxy:

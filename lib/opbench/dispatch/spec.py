@@ -24,6 +24,7 @@ class OpSpec:
     rule: Any = None
     flops: Callable[..., float] | None = None
     bytes_moved: Callable[..., float] | None = None
+    bucket: Callable[..., str] | None = None
     batch_rule: Callable[..., Any] | None = None  # set by `register_batch_rule`
 
     def __post_init__(self) -> None:
