@@ -132,7 +132,10 @@ def _lines(
     """The reference, and then the greatest saving first."""
     backends = dict.fromkeys([REFERENCE, *(name for call in calls for name in call.rows), *more])
     reference, *lines = (_line(name, calls, barred.get((op, name), "")) | {"op": op} for name in backends)
-    return [reference, *sorted(lines, key=lambda line: (bool(line["reason"]), -line.get("saved_us", 0)))]
+    return [
+        reference,
+        *sorted(lines, key=lambda line: (bool(line["reason"]), -float(line.get("saved_us", 0)))),
+    ]
 
 
 def _line(backend: str, calls: list[_Call], why_barred: str) -> Row:

@@ -23,7 +23,7 @@ def shape_mismatch(x: Size, cos: Size, sin: Size, sections: Any) -> str | None:
     )
     if not are_sizes or len(sections) != 3 or sum(sections) != cos[3]:
         return f"mrope_section must be three sizes that add up to the {cos[3]} angles, not {sections!r}"
-    return rope_fused.shape_mismatch(x, cos[1:], sin[1:])
+    return rope_fused.shape_mismatch(x, Size(cos[1:]), Size(sin[1:]))
 
 
 def accepts(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int]) -> bool | str:
