@@ -31,13 +31,32 @@ from opbench.suite import measuring, plan, provenance, tether
 ROOT = Path(__file__).resolve().parents[1]
 CHECK_SHARE, TIMING_SHARE = 0.35, 0.4  # of the time; the tests get the rest
 REPORT_SECONDS = 30.0
+FEW_OPS = 4  # for more, there is time for one dtype only
 
 TOKENS = [1, 256, 4096]
-SHAPES = {  # Qwen2.5-VL-3B
+HEADS = {"batch": 1, "heads": 16, "kv_heads": 2, "head_dim": 128}
+IMAGES = {"images": [1, 8], "frames": 1, "height": 16, "width": 16}
+LAYER = {"batch": 16, "channels": 256, "filters": 256, "height": 14, "width": 14}
+PROJECTION = {"m": TOKENS, "n": 2560, "k": 2048}
+SHAPES = {  # Qwen2.5-VL-3B, Qwen3-30B-A3B's experts and ResNet-50
     "rmsnorm": {"rows": TOKENS, "cols": 2048},
     "add_rmsnorm": {"rows": TOKENS, "cols": 2048},
     "silu_and_mul": {"rows": TOKENS, "cols": 11008},
-    "rope": {"batch": 1, "seq": TOKENS, "heads": 16, "kv_heads": 2, "head_dim": 128},
+    "layernorm": {"rows": TOKENS, "cols": 1280},
+    "rope": {"seq": TOKENS, **HEADS},
+    "m_rope": {"seq": TOKENS, **HEADS},
+    "rot_pos_emb": IMAGES,
+    "get_window_index": IMAGES,
+    "get_rope_index": {"batch": [1, 8], "text": 512, "height": 16, "width": 16},
+    "permute": {"tokens": TOKENS, "cols": 2048, "topk": 8, "experts": 128},
+    "unpermute": {"tokens": TOKENS, "cols": 2048, "topk": 8},
+    "cross_entropy": {"rows": [1, 256], "classes": 151936},
+    "sdpa": {"seq": 2048, "kv_seq": 2048, **HEADS},
+    **dict.fromkeys(
+        ("conv2d", "conv2d_input_grad", "conv2d_filter_grad", "fused_conv2d", "graph_conv2d"), LAYER
+    ),
+    **dict.fromkeys(("fused_matmul", "scaled_mm", "quant_matmul"), PROJECTION),
+    "scaled_fp8_quant": {"rows": TOKENS, "cols": 2048},
 }
 
 
@@ -68,7 +87,9 @@ def main() -> int:
 
 def begin(out: Path, ops: list[str], backends: list[str] | None) -> list[dict[str, Any]]:
     params = {"ops": ops, "backends": backends, "device": "auto", "probes": "quick", "shapes": SHAPES}
-    params |= {"budget": 0.2, "compile_shapes": 2, "dtypes": ["bfloat16", "float32", "float16"]}
+    params |= {"budget": 0.2, "compile_shapes": 1, "dtypes": ["bfloat16"]}
+    if len(ops) <= FEW_OPS:
+        params |= {"compile_shapes": 2, "dtypes": None}
     if not torch.cuda.is_available():
         params["check_shapes"] = {op: [] for op in ops}  # float64 at these sizes is slow on a CPU
     made = plan.make_plan(plan.Suite(params, resolve_targets(ops)))
