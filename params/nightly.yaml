@@ -3,7 +3,7 @@
 ops: [rmsnorm, add_rmsnorm, layernorm, silu_and_mul, rope, m_rope, rot_pos_emb, get_rope_index, get_window_index,
       permute, unpermute, cross_entropy, sdpa, fused_matmul, conv2d, conv2d_input_grad, conv2d_filter_grad,
       fused_conv2d, graph_conv2d, scaled_fp8_quant, scaled_mm, quant_matmul]
-notebooks: [dispatch, history]
+notebooks: [dispatch, quantisation, history]
 probes: full
 directions: [forward, forward+backward]
 budget: 0.5
@@ -123,9 +123,11 @@ check_shapes:
   scaled_mm: &kv_projection {m: 32, n: 256, k: 2048}
   quant_matmul: *kv_projection
 
-# Each variant is compiled and checked apart. `opbench check` takes them all.
+# Each variant is compiled, checked and timed apart. `opbench check` takes them all.
 variants:
-  sdpa: {mask: causal}
+  sdpa: {mask: [causal, boolean]}
+  scaled_mm: {operands: [fp8, int8], scaling: per_channel}
+  quant_matmul: {scheme: [gptq, awq, w8a16, w4a8]}
   fused_matmul: {activation: gelu}
   conv2d: &nchw {channels_last: false}
   conv2d_input_grad: *nchw

@@ -298,3 +298,14 @@ def test_real_activations_find_what_random_ones_miss(tmp_path):
     assert report.failures[["backend", "shape"]].values.tolist() == [["clamped", "call=1"]]
     with pytest.raises(UsageError, match="dtypes= does not apply"):
         captured.check(dtypes="bf16")
+
+
+@pytest.mark.parametrize("window", [(), (2, 1), ((2, 2), (1, 1), (1, 1))])
+def test_a_number_may_stand_for_a_pair(window, tmp_path):
+    args = torch.randn(1, 4, 9, 9), torch.randn(6, 4, 3, 3), None, *window
+    with opbench.capture() as captured:
+        expected = ops.conv2d(*args)
+    _, made, suite = written(captured, tmp_path)
+    (remade,) = made["conv2d"]
+    assert remade[3 : len(args)] == window and ops.conv2d(*remade).shape == expected.shape
+    assert suite.params["calls"]["conv2d"][0]["shape"]["stride"] == (2 if window else 1)

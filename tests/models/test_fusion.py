@@ -96,7 +96,7 @@ def test_a_model_runs_on_the_kernels_with_the_same_results_and_gradients(capture
     model, x, executor = model_of(norm, dtype), randn(2, 3, WIDTH, dtype=dtype), FusionExecutor()
     actual, expected = capture(executor, model, (x,))(x), model(x)
     assert claimed(executor) == LAYERS
-    assert launches == [f"{name}_forward" for name in LAYERS]
+    assert launches == ["norm_forward" if "norm" in name else f"{name}_forward" for name in LAYERS]
     found, wanted = (
         torch.cat(
             [t.flatten() for t in (out, *torch.autograd.grad(out.sum(), [*model.parameters()]))]
@@ -110,7 +110,7 @@ def test_a_model_runs_on_the_kernels_with_the_same_results_and_gradients(capture
 def test_another_backend_can_follow(then, launches):
     model, x = model_of(HandWrittenNorm), randn(2, WIDTH, requires_grad=True)
     result = torch.compile(model, backend=FusionExecutor(then=then), fullgraph=True)(x)
-    assert launches == [f"{name}_forward" for name in LAYERS]
+    assert launches == ["norm_forward" if "norm" in name else f"{name}_forward" for name in LAYERS]
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in (result, model(x))), **CLOSE)
 
 

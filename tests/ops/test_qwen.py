@@ -111,6 +111,7 @@ def test_get_rope_index_on_rows_longer_than_a_block(call):
         ([1], [[1, 1, 2]], 1.0),
         ([0, 3], [[1, 2, 2]], 1.0),
         ([0, -1], [[1, 2, 2]], 1.0),
+        ([2**32 + 1, 1], [[1, 2, 2]], 1.0),
         ([2, 2], [[1, 2, 2]], -1.0),
         ([2, 2], [[1, 2, 2]], torch.nan),
     ],
@@ -127,6 +128,11 @@ def test_bad_grids_are_an_error(call):
         call(ops.get_window_index, torch.tensor([[1, -2, -2]]))
     with pytest.raises(ValueError, match="negative"):
         call(ops.rot_pos_emb, torch.ones(2), torch.tensor([[-1, -2, 2]]))
+    for huge in ([[2**62, 2, 2]] * 4, [[1, 2**33, 2**33]], [[2**28, 2, 2]] * 2):
+        with pytest.raises(ValueError, match="or more"):
+            call(ops.get_window_index, torch.tensor(huge))
+    with pytest.raises(ValueError, match=r"or more|do not fit"):
+        call(ops.get_rope_index, torch.tensor([[1]]), torch.tensor([[1, 2**33, 2**33]]))
     with pytest.raises(ValueError, match="must divide"):
         call(ops.rot_pos_emb, torch.ones(2), torch.tensor([[1, 2, 3]]))
     with pytest.raises(ValueError, match="at least one merged token"):

@@ -182,12 +182,13 @@ def test_a_users_notebook_must_declare_its_parameters(project):
 
 
 @pytest.mark.parametrize(
-    ("device", "probes", "dtypes"), [("cpu", "quick", {"bfloat16"}), ("cuda", "full", {"float32"})]
+    ("device", "probes", "dtypes"),
+    [("cpu", "quick", {"bfloat16"}), ("cuda", "full", {"float32", "bfloat16"})],
 )
 def test_on_cpu_holds_only_without_a_gpu(load, monkeypatch, device, probes, dtypes):
     monkeypatch.setattr(plan, "resolve_device", lambda _: device)
     suite = load(
-        "ops: rmsnorm\nprobes: full\ndtypes: fp32\nbudget: 2\n"
+        "ops: rmsnorm\nprobes: full\ndtypes: [fp32, bf16]\nbudget: 2\n"
         "on-CPU: {probes: Quick, dtypes: bf16, leave_out: Liger}"
     )
     target = suite.targets[0]
@@ -199,6 +200,18 @@ def test_on_cpu_holds_only_without_a_gpu(load, monkeypatch, device, probes, dtyp
         probes,
         dtypes,
     )
+
+
+def test_leaving_a_backend_out_covers_its_configurations(load):
+    text = "ops: fused_matmul\ndevice: cpu\non_cpu: {leave_out: triton}\n"
+    assert not [name for name in load(text).params_here()["backends"] if "triton" in name]
+    with pytest.raises(UsageError, match="leaves no backend of triton"):
+        plan.make_plan(load(text + "backends: triton"))
+
+
+def test_on_cpu_leaves_an_op_that_has_none_of_its_dtypes_alone(load):
+    suite = load("ops: get_window_index\ndevice: cpu\non_cpu: {dtypes: bf16}")
+    assert {key["dtype"] for key in suite.keys("checks", suite.targets[0])} == {"int64"}
 
 
 @pytest.mark.parametrize("name", ["quick", "pr", "nightly"])

@@ -269,3 +269,10 @@ def test_an_8_bit_input_doubles_the_compute_ceiling(bench):
 
     ceiling(torch.int16)  # measures the ceiling, which is then kept
     assert ceiling(torch.int8) == 2 * ceiling(torch.int16)
+
+
+def test_example_arguments_may_leave_out_defaults_that_the_cost_model_needs(bench):
+    rows = bench(
+        opbench.ops.conv2d, inputs=(torch.randn(1, 2, 5, 5), torch.randn(3, 2, 3, 3)), backends="vendor"
+    )
+    assert rows.loc["vendor", "flops"] == 2 * 27 * 18

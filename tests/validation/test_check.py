@@ -348,7 +348,7 @@ def test_bad_options_name_the_cause(check, options, message):
 @given(st.integers(0, 10**6), st.sampled_from(["quick", "full"]), st.sampled_from(opbench.ops.__all__))
 def test_a_plan_is_repeatable_and_its_keys_are_unique(seed, level, name):
     (target,) = resolve_targets(name)
-    options = CheckOptions(seed=seed, probes=level, dtypes="float32", backends="cpp")
+    options = CheckOptions(seed=seed, probes=level, dtypes="float32", backends=list(target.backends)[1])
     keys = [tuple(planned.key()[column] for column in CHECK_KEY) for planned in plan_checks(target, options)]
     assert len(set(keys)) == len(keys)
     assert plan_checks(target, options) == plan_checks(target, options)

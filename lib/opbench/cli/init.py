@@ -16,7 +16,17 @@ _PLACES = {
     "workflows": ".github/workflows",
     "gitignore": ".gitignore",
 }  # tools skip hidden files in a package
-_NOTEBOOKS = ("tutorial", "explorer", "status", "validation", "benchmark", "report", "history")
+_NOTEBOOKS = (
+    "tutorial",
+    "explorer",
+    "status",
+    "validation",
+    "benchmark",
+    "report",
+    "history",
+    "model",
+    "quantisation",
+)
 _REQUIREMENT = ".github/opbench.txt"
 _REQUIREMENT_HEADER = """\
 # Where the workflows get opbench, as one line for pip. Pin it: the job that posts comments holds a token.

@@ -102,12 +102,18 @@ def rearranged(proxy: OpsProxy, args: tuple[Any, ...], changes: Mapping[str, Any
         _walk(name, value, made.setdefault)
     layouts = {name: change for name, change in changes.items() if isinstance(change, Mapping)}
     for name in changes:
-        if name not in made or (name in layouts and not isinstance(made[name], Tensor)):
+        is_known = (
+            isinstance(made.get(name), Tensor) if name in layouts else name in made or name in positional
+        )
+        if not is_known:
             raise DoesNotFit(
                 f"the input factory gives no {'tensor' if name in layouts else 'value'} as {name}"
             )
     made |= dict(changes) | _laid_out({name: made[name] for name in layouts}, layouts)
-    return tuple(_walk(name, value, lambda leaf, _: made[leaf]) for name, value in positional.items())
+    return tuple(
+        made[name] if name in made else _walk(name, value, lambda leaf, _: made[leaf])
+        for name, value in positional.items()
+    )
 
 
 def _laid_out(tensors: Mapping[str, Tensor], layouts: Mapping[str, Mapping[str, Any]]) -> dict[str, Tensor]:

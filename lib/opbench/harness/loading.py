@@ -119,9 +119,8 @@ def _attribute(module: ModuleType, attribute: str, given: Any) -> OpsProxy:
     if not foreign.is_proxy(thing) or (isinstance(thing, OpsProxy) and thing.spec.inputs and given is None):
         return as_proxy(thing)
     inputs = getattr(module, "inputs", None) if given is None else given
-    siblings = [each for each in foreign.proxies_in(vars(module)).values() if type(each) is type(thing)]
-    if given is None and is_factory(inputs) and (len(siblings) < 2 or hasattr(thing, "__name__")):
-        return as_proxy(thing, inputs)  # its own name tells it apart
+    if given is None and is_factory(inputs):
+        return as_proxy(thing, inputs)  # under its own name or its class's, which params files use
     return _one(module.__name__, attribute, thing, inputs)
 
 

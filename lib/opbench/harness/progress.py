@@ -16,7 +16,7 @@ _place: ContextVar[Any] = ContextVar("place", default=None)
 
 
 def with_progress(rows: Iterable[T], total: int, title: str) -> Iterable[T]:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
     if hasattr(shell, "kernel"):
         return _in_notebook(rows, total, title)
     try:

@@ -140,12 +140,21 @@ class Factory:
 def _sizes_of(leaves: Leaves, like: Leaves) -> Sizes:
     """Every whole number that a dimension may show in, with each tensor in the rank that it has in `like`."""
     sizes: Sizes = {}
-    for name, leaf in leaves.items():
+    for name, leaf in _spread(leaves, like).items():
         if isinstance(leaf, Layout) and isinstance(other := like.get(name), Layout):
             sizes |= {(name, axis): size for axis, size in enumerate(folded(leaf.size, len(other.size)))}
         elif isinstance(leaf, Value) and type(leaf.value) is int:
             sizes[name, -1] = leaf.value
     return sizes
+
+
+def _spread(leaves: Leaves, like: Leaves) -> Leaves:
+    """With a plain value repeated where `like` has a list, as a stride of 2 stands for (2, 2)."""
+    spread = {}
+    for name, leaf in leaves.items():
+        items = [item for item in like if item.startswith(f"{name}[")] if isinstance(leaf, Value) else []
+        spread |= dict.fromkeys(items or [name], leaf)
+    return spread
 
 
 def _invert(first: tuple[int, int], second: tuple[int, int], target: int) -> set[int]:
@@ -159,7 +168,7 @@ def _invert(first: tuple[int, int], second: tuple[int, int], target: int) -> set
 
 def _changes(made: Leaves, wanted: Leaves) -> dict[str, Any]:
     """What a params file must say to turn the factory's arguments into the call's."""
-    if made.keys() != wanted.keys():
+    if made.keys() != _spread(wanted, made).keys():
         raise NotReproducible(f"its input factory gives the arguments {', '.join(made)}")
     changes: dict[str, Any] = {}
     # Tensors that share memory, on either side, are laid out together.
@@ -169,7 +178,7 @@ def _changes(made: Leaves, wanted: Leaves) -> dict[str, Any]:
     tied = {name for pair in pairs if pair[1] and made != wanted for name in pair}
     for name, leaf in wanted.items():
         is_opaque = isinstance(leaf, Other) and leaf.key is None
-        if (own := made[name]) == leaf and name not in tied and not is_opaque:
+        if (own := made.get(name)) == leaf and name not in tied and not is_opaque:
             continue
         if isinstance(leaf, Value):
             changes[name] = leaf.value

@@ -20,6 +20,9 @@ EXPLANATION = (
     "A call that a backend did not serve stays with pytorch. Intervals add up the calls' 95% intervals."
 )
 
+# A backward pass of the first calls the second, and a capture records both, since they are tuned apart.
+_CONVOLUTIONS = ("conv2d", "fused_conv2d", "graph_conv2d")
+_CONVOLUTION_GRADIENTS = ("conv2d_input_grad", "conv2d_filter_grad")
 _BASELINE = {"speedup": 1.0, "speedup_low": 1.0, "speedup_high": 1.0}
 
 Row = dict[str, Any]
@@ -96,12 +99,23 @@ def of_run(run: Run) -> Savings | None:
             notes.append(f"{op}: left out {plural(lost, 'call')}, which no sound wall-clock timing covers.")
     calls = [call for call in calls if REFERENCE in call.rows]
     tried = run.timings[run.timings["status"] != "skipped"]
-    lines = _lines(ALL_OPS, calls, [DISPATCHED, FASTEST], barred) if calls else []
+    counted = calls
+    if _trains_convolutions(run) and any(call.op in _CONVOLUTION_GRADIENTS for call in calls):
+        counted = [call for call in calls if call.op not in _CONVOLUTION_GRADIENTS]
+        notes.append(
+            f"The total leaves out {' and '.join(_CONVOLUTION_GRADIENTS)}: the convolutions' times hold them."
+        )
+    lines = _lines(ALL_OPS, counted, [DISPATCHED, FASTEST], barred) if counted else []
     for op in dict.fromkeys(call.op for call in calls):
         refused = [name for name in tried.loc[tried["op"] == op, "backend"].unique() if (op, name) in barred]
         lines += _lines(op, [call for call in calls if call.op == op], refused, barred)
     columns = ["op", "backend", "calls", "served", "time_us", "saved_us", "low_us", "high_us", "reason"]
     return Savings(pd.DataFrame(lines, columns=columns), notes)
+
+
+def _trains_convolutions(run: Run) -> bool:
+    by_op = run.meta["params"]["calls"]
+    return any(call["direction"] != "forward" for op in _CONVOLUTIONS for call in by_op.get(op, ()))
 
 
 def _calls(run: Run) -> list[_Call]:

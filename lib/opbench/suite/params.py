@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from opbench.harness import kernelbench
 from opbench.harness.cases import as_list, expand_shapes
 from opbench.harness.errors import UsageError, find_name, unknown
 from opbench.harness.loading import builtin_ops
@@ -59,7 +60,8 @@ def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> 
 
 def _targets(document: Document, given: list[str], base: Path) -> list[Target]:
     targets: list[Target] = []
-    for index, source in enumerate(given):
+    for source in kernelbench.paired(given, base):
+        index = given.index(source if source in given else source.rpartition(":problem=")[0])
         with document.at("ops", index):
             targets = resolve_targets([*targets, source], base=base)
     return targets

@@ -50,15 +50,22 @@ class Suite:
     def __reduce__(self) -> Any:
         return Suite, (self.params, self.targets)
 
-    def params_here(self) -> dict[str, Any]:
+    def params_here(self, target: Target | None = None) -> dict[str, Any]:
         """With `on_cpu` applied. Only the machine that does the work can tell."""
         lighter = self.params.get("on_cpu")
         if not lighter or resolve_device(self.params["device"]) != "cpu":
             return self.params
         params = self.params | {key: value for key, value in lighter.items() if value is not None}
+        if target and lighter.get("dtypes"):  # it narrows what the op would get, unless that leaves nothing
+            usual = target.select_dtypes(self.params.get("dtypes"))
+            params["dtypes"] = [name for name in usual if name in lighter["dtypes"]] or usual
         if left_out := params.pop("leave_out", None):
             wanted = params["backends"] or known_backends(self.targets)
-            params["backends"] = [name for name in wanted if name not in left_out]
+            params["backends"] = [
+                name for name in wanted if not {name, name.partition("[")[0]} & set(left_out)
+            ]
+            if not params["backends"]:
+                raise UsageError(f"on_cpu.leave_out leaves no backend of {', '.join(wanted)}")
         return params
 
     def check_options(self, target: Target, **more: Any) -> validation.CheckOptions:
@@ -76,7 +83,7 @@ class Suite:
         return timing.TimingOptions(**chosen)
 
     def _options(self, target: Target, keys: tuple[str, ...]) -> dict[str, Any]:
-        params = self.params_here()
+        params = self.params_here(target)
         values = {key: params.get(key) for key in (*SHARED_KEYS, *keys)}
         values["backends"] = backends_of(target, values["backends"])
         for key in ("shapes", "variants", "calls"):
@@ -127,7 +134,7 @@ def _jobs(suite: Suite) -> Iterator[tuple[dict[str, Any], list[Row]]]:
         ("benchmark", "timings", TIMING_KEYS),
     ):
         for target in suite.targets:
-            parameters = _parameters_for(target, suite.params_here(), (*SHARED_KEYS, *own_keys))
+            parameters = _parameters_for(target, suite.params_here(target), (*SHARED_KEYS, *own_keys))
             with suite.at("ops", suite.targets.index(target)):
                 rows = suite.keys(table, target)
             yield _job(f"{notebook}-{slug(target.name)}", table, target.name, notebook, parameters), rows

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.backend import Kernel
+from opbench.dispatch.signatures import bind, signature_of
 from opbench.dispatch.spec import argument_names
 from opbench.harness import machine
 from opbench.harness.cases import Case
@@ -110,13 +111,22 @@ class Problem:
 
     def traffic(self) -> Traffic:
         args, spec = self.arguments.args, self.proxy.spec
-        declared = _declared("bytes_moved", spec.bytes_moved, args)
+        operand = next(iter(self.arguments.tensors), None)
+        declared = self._declared("bytes_moved", spec.bytes_moved)
         return Traffic(
             distinct_bytes(args) + self.output_bytes if declared is None else declared,
             distinct_bytes((self.arguments.upstream, self.arguments.leaves)),
-            _declared("flops", spec.flops, args),
-            2 if any(t.itemsize == 1 and t.dtype != torch.bool for t in self.arguments.tensors) else 1,
+            self._declared("flops", spec.flops),
+            2 if operand is not None and operand.itemsize == 1 else 1,
         )
+
+    def _declared(self, name: str, function: Any) -> float | None:
+        try:
+            return _declared(name, function, self.arguments.args)
+        except NotTimed:  # it may count on the op's defaults, which example arguments can leave out
+            if not (signature := signature_of(self.proxy._pytorch_fallback)):
+                raise
+            return _declared(name, function, bind(signature, self.arguments.args, {})[0])
 
     def require_room(self, device: str, backends: int) -> None:
         inputs = distinct_bytes(self.arguments.args)

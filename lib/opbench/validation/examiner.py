@@ -174,7 +174,7 @@ class Examiner:
     def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
         if "triton" not in sys.modules:
             return contextlib.nullcontext()
-        from opbench.jit import triton_front_end
+        from opbench.validation import triton_front_end
 
         return triton_front_end.checking_launches(self._compiled[case.dtype, label(case.variant)])
 

@@ -42,6 +42,13 @@ def unreadable(*tensors: Any, dtypes: tuple[torch.dtype, ...] = FLOATS) -> str |
     return None
 
 
+def unreadable_indices(indices: Any, beside: Tensor) -> str | None:
+    """Likewise, for the integers that go with a readable tensor."""
+    if reason := unreadable(indices, dtypes=INDICES):
+        return reason
+    return None if indices.get_device() == beside.get_device() else "the tensors are on different devices"
+
+
 def require_values(holds: Tensor, message: str) -> None:
     """For references: raise ValueError unless all of `holds` is true. Compiled, it raises RuntimeError."""
     if _in_compile():

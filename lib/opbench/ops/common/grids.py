@@ -11,7 +11,8 @@ from torch import Tensor
 from opbench.ops.common.arguments import INDICES, require_sizes, require_values, unreadable
 
 MERGE = 2  # Qwen2.5-VL makes one token of 2 by 2 patches
-NEGATIVE = "grid_thw holds a negative size"
+MAX_PATCHES = 2**31 - 1  # the bounds of windows are int32
+OUT_OF_RANGE = "grid_thw holds a negative size, or 2^31 patches or more"
 
 
 def make_grids(device: str, images: int, frames: int, height: int, width: int) -> Tensor:
@@ -24,6 +25,8 @@ def make_grids(device: str, images: int, frames: int, height: int, width: int) -
 
 
 def malformed(grid_thw: Tensor, **sizes: Any) -> str | None:
+    if not isinstance(grid_thw, Tensor):
+        return f"grid_thw must be a tensor, not {type(grid_thw).__name__}"
     if grid_thw.ndim != 2 or grid_thw.shape[1] != 3 or grid_thw.dtype not in INDICES:
         return f"grid_thw must be integers of shape (images, 3), not {grid_thw.dtype} {tuple(grid_thw.shape)}"
     return not_positive(**sizes)
@@ -44,8 +47,18 @@ def checked_grids(grid_thw: Tensor, **sizes: Any) -> tuple[Tensor, ...]:
     """For references: the frames, heights and widths."""
     if reason := malformed(grid_thw, **sizes):
         raise ValueError(reason)
-    require_values(grid_thw >= 0, NEGATIVE)
+    require_values((grid_thw >= 0).all() & (grid_thw.double().prod(1).sum() <= MAX_PATCHES), OUT_OF_RANGE)
     return grid_thw.long().unbind(1)
+
+
+def grids_on_host(grid_thw: Tensor) -> list[list[int]]:
+    """For kernels, whose results' sizes depend on them."""
+    grids, patches = grid_thw.tolist(), 0
+    for frames, height, width in grids:
+        patches += frames * height * width
+        if frames < 0 or height < 0 or width < 0 or patches > MAX_PATCHES:
+            raise ValueError(OUT_OF_RANGE)
+    return grids
 
 
 def number_within(sizes: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.ops.common.arguments import INDICES, unreadable
+from opbench.ops.common.arguments import unreadable, unreadable_indices
 from opbench.ops.common.gradients import KernelFunction, needs_reference
 from opbench.ops.common.layout import as_int64, as_rows
 from opbench.ops.experts.routing_fused import Kernels, combine, topk_of
@@ -19,9 +19,7 @@ def malformed(tokens: Tensor, indices: Tensor, num_out_tokens: Any) -> str | Non
         )
     if indices.is_floating_point():
         return f"indices must be integers, not {indices.dtype}"
-    if num_out_tokens is not None and (
-        not isinstance(num_out_tokens, (int, torch.SymInt)) or num_out_tokens < 0
-    ):
+    if num_out_tokens is not None and (type(num_out_tokens) not in (int, torch.SymInt) or num_out_tokens < 0):
         return f"num_out_tokens must be None or an int from 0 up, not {num_out_tokens!r}"
     return None
 
@@ -31,7 +29,7 @@ def kept(indices: Tensor, num_out_tokens: int | None) -> int:
 
 
 def accepts(tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None) -> bool | str:
-    reason = unreadable(tokens) or unreadable(indices, dtypes=INDICES)
+    reason = unreadable(tokens) or unreadable_indices(indices, tokens)
     return reason or malformed(tokens, indices, num_out_tokens) or True
 
 

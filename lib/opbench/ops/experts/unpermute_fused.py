@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.ops.common.arguments import INDICES, unreadable
+from opbench.ops.common.arguments import INDICES, unreadable, unreadable_indices
 from opbench.ops.common.gradients import KernelFunction, needs_reference, reference_gradients
 from opbench.ops.common.layout import as_int64, as_rows, empty_contiguous
 from opbench.ops.experts.routing_fused import Kernels, combine, topk_of
@@ -26,7 +26,7 @@ def accepts(permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None = Non
     reason = unreadable(permuted) if probs is None else unreadable(permuted, probs)
     if (
         reason := reason
-        or unreadable(sorted_indices, dtypes=INDICES)
+        or unreadable_indices(sorted_indices, permuted)
         or malformed(permuted, sorted_indices, probs)
     ):
         return reason

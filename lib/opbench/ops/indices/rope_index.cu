@@ -19,11 +19,11 @@ __global__ void rope_index(const int64* __restrict__ types, const int64* __restr
                            const int64* __restrict__ mask, int64* __restrict__ positions, int64* __restrict__ deltas,
                            int64 batch, int64 seq, int64 images, int64 videos, int64 merge, float tokens_per_second,
                            int64* __restrict__ counts, bool* __restrict__ misfit) {
-  __shared__ int kinds[513];  // of the tokens that are kept, after that of the last one before them
+  __shared__ int64 kinds[513];  // of the tokens that are kept, after that of the last one before them
   Runs<int64> runs{image_grids, video_grids, seconds, images, videos, merge, tokens_per_second};
   int64 row = blockIdx.x, kept_so_far = 0, sizes = 0, spans = 0;
   int64 images_seen = Counting ? 0 : counts[2 * row], videos_seen = Counting ? 0 : counts[2 * row + 1];
-  int last_kind = kText;
+  int64 last_kind = kText;
   for (int64 first = 0; first < seq; first += blockDim.x) {
     int64 at = row * seq + first + threadIdx.x, kept_before = kept_so_far;
     bool inside = first + threadIdx.x < seq, kept = inside && (!mask || mask[at]);

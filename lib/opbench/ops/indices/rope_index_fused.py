@@ -37,6 +37,9 @@ def malformed(
     merge: Any,
     tokens_per_second: Any,
 ) -> str | None:
+    for value in (types, *(each for each in (seconds, mask) if each is not None)):
+        if not isinstance(value, Tensor):
+            return f"the token types, durations and mask must be tensors, not {type(value).__name__}"
     if types.ndim != 2 or types.dtype not in _INTEGERS:
         return f"mm_token_type_ids must be (batch, seq) integers, not {types.dtype} {tuple(types.shape)}"
     if mask is not None and mask.shape != types.shape:

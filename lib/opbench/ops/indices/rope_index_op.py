@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opbench.dispatch import op
-from opbench.ops.common.arguments import index_dtype, require_sizes, require_values, widened
+from opbench.ops.common.arguments import index_dtype, require_sizes, require_values
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.grids import MERGE, checked_grids, make_grids
 from opbench.ops.indices import rope_index_fused
@@ -99,8 +99,16 @@ def get_rope_index(
         require_values(number <= len(grids), MISMATCH)
         run = torch.where(kinds == kind, first + number.clamp(max=len(grids)), run)
     table = torch.cat((kinds.new_tensor([[1, spatial_merge_size, spatial_merge_size]]), images, videos))
-    seconds = torch.ones(len(videos)) if second_per_grid_ts is None else widened(second_per_grid_ts.detach())
-    intervals = pad(seconds.to(kinds.device) * tokens_per_second, (1 + len(images), 0), value=1.0)[run]
+    seconds = (
+        torch.ones(len(videos), dtype=torch.float32)
+        if second_per_grid_ts is None
+        else second_per_grid_ts.detach()
+    )
+    intervals = pad(
+        seconds.to(kinds.device, torch.promote_types(seconds.dtype, torch.float32)) * tokens_per_second,
+        (1 + len(images), 0),
+        value=1.0,
+    )[run]
     frames, height, width = (column[run] for column in checked_grids(table))
     rows, cols = height // spatial_merge_size, width // spatial_merge_size
 

@@ -34,7 +34,8 @@ template <class Int> struct Runs {
     if ((kind != kImage && kind != kVideo) || number >= (kind == kImage ? images : videos)) return false;
     const Int* grid = (kind == kImage ? image_grids : video_grids) + 3 * number;
     float interval = kind == kImage ? 1 : (seconds ? seconds[number] : 1) * tokens_per_second;
-    if (grid[0] < 1 || grid[1] < merge || grid[2] < merge || !(interval >= 0 && interval < 2147483648.0f)) return false;
+    if (grid[0] < 1 || grid[1] < merge || grid[2] < merge || double(grid[0]) * grid[1] * grid[2] >= 0x1p31) return false;
+    if (!(interval >= 0 && interval < 0x1p31f)) return false;
     run = {grid[0], grid[1] / merge, grid[2] / merge, interval};
     return true;
   }

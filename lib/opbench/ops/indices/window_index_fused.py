@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from opbench.ops.common.grids import MERGE, NEGATIVE, unreadable_grids
+from opbench.ops.common.grids import MERGE, grids_on_host, unreadable_grids
 
 TOO_SMALL = "window_size must hold at least one merged token: spatial_merge_size * patch_size pixels"
 
@@ -47,9 +47,7 @@ def run(
 def count(grid_thw: Tensor, merge: int, side: int) -> tuple[Table, int, int]:
     """The table, and the numbers of tokens and of windows."""
     table, tokens, windows = [], 0, 0
-    for frames, height, width in grid_thw.tolist():
-        if frames < 0 or height < 0 or width < 0:
-            raise ValueError(NEGATIVE)
+    for frames, height, width in grids_on_host(grid_thw):
         rows, cols = height // merge, width // merge
         if size := frames * rows * cols:
             table.append((tokens, windows, rows, cols))

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Size, Tensor
 
-from opbench.ops.common.arguments import INDICES, unreadable
+from opbench.ops.common.arguments import INDICES, unreadable, unreadable_indices
 from opbench.ops.common.gradients import KernelFunction, needs_reference, reference_gradients
 from opbench.ops.common.layout import as_int64, as_rows, empty_contiguous
 
@@ -47,7 +47,7 @@ def malformed(
 
 
 def accepts(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean") -> bool | str:
-    reason = unreadable(logits) or unreadable(target, dtypes=INDICES)
+    reason = unreadable(logits) or unreadable_indices(target, logits)
     return reason or malformed(logits.shape, target.shape, target.dtype, ignore_index, reduction) or True
 
 

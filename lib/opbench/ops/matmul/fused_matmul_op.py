@@ -48,7 +48,7 @@ def bytes_moved(a: Tensor, b: Tensor, bias: Tensor | None = None, *_: Any) -> in
 
 def bucket(a: Tensor, b: Tensor, *_: Any) -> str:
     """The product decides which kernel is fastest, whatever follows it."""
-    return tuning_table.bucket((a, b), {})
+    return tuning_table.contiguous(tuning_table.bucket((a, b), {}))
 
 
 @op(

@@ -1,4 +1,4 @@
-"""Liger-Kernel as the backend `liger`: what it takes, and where it is known to deviate."""
+"""Liger-Kernel as the backend `liger`: its registration, and what it takes."""
 
 import functools
 import importlib
@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.runners import NotInstalled
 
 MAX_COLS = 65536  # it holds a whole row in one block
-
-_DEVIATIONS: Mapping[str, Mapping[str, str]] = {}
 
 
 def register_liger(*proxies: OpsProxy) -> None:
@@ -25,7 +24,6 @@ def register_liger(*proxies: OpsProxy) -> None:
             checker=functools.partial(_accepts, proxy.name, proxy._table()["triton"].checker),
             static_checker=True,
             devices="cuda",
-            deviations=_DEVIATIONS.get(proxy.name),
             sources=[Path(__file__).parent],
         )
 
@@ -33,7 +31,16 @@ def register_liger(*proxies: OpsProxy) -> None:
 def _load(name: str) -> Callable[..., Any]:
     if importlib.util.find_spec("liger_kernel") is None:
         raise NotInstalled("Liger-Kernel is not installed: pip install liger-kernel")
-    return getattr(importlib.import_module("opbench.ops.peers.liger_calls"), name)
+    kernel = getattr(importlib.import_module("opbench.ops.peers.liger_calls"), name)
+
+    @functools.wraps(kernel)
+    def on_its_device(*args: Any, **kwargs: Any) -> Any:
+        """Most of Liger's kernels launch on the current device."""
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        with torch.cuda.device(first.get_device()):
+            return kernel(*args, **kwargs)
+
+    return on_its_device
 
 
 def _accepts(name: str, ours_accepts: Any, /, *args: Any, **kwargs: Any) -> bool | str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opbench.ops.common.arguments import unreadable
 from opbench.ops.common.gradients import KernelFunction
-from opbench.ops.common.grids import MERGE, NEGATIVE, unreadable_grids
+from opbench.ops.common.grids import MERGE, grids_on_host, unreadable_grids
 
 INDIVISIBLE = "spatial_merge_size must divide every height and width in grid_thw"
 
@@ -29,9 +29,7 @@ def accepts(inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = MERGE)
 
 def run(kernels: Kernels, inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = MERGE) -> Tensor:
     table, patches = [], 0
-    for frames, height, width in grid_thw.tolist():
-        if frames < 0 or height < 0 or width < 0:
-            raise ValueError(NEGATIVE)
+    for frames, height, width in grids_on_host(grid_thw):
         if height % spatial_merge_size or width % spatial_merge_size:
             raise ValueError(INDIVISIBLE)
         if size := frames * height * width:
