@@ -4,7 +4,7 @@
 RESULTS ?= results
 OUT ?= gpu-report
 BASE ?= main
-PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
+PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 ARGS ?=
 
 HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "pydantic"))))

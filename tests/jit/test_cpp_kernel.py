@@ -145,6 +145,7 @@ def test_an_unwritable_cache_warns_and_still_builds(cache):
         assert value_of(WRITE_VALUE, flags=["-DVALUE=5"]) == 5
 
 
+@pytest.mark.slow
 def test_racing_processes_and_threads_compile_once(tmp_path, monkeypatch):
     log, compiler = tmp_path / "log", tmp_path / "logging-c++"
     slow_and_logged = f'case "$*" in *-shared*) echo built >> "{log}"; sleep 1;; esac'

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 
 def run(script, **environment):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OPBENCH_STRICT": "0"} | environment
@@ -26,6 +28,7 @@ def test_import_and_a_cpu_call_load_nothing_heavy():
     """)
 
 
+@pytest.mark.slow
 def test_without_triton_nvrtc_or_a_compiler(tmp_path):
     script = """
         import sys, pytest, torch

@@ -152,6 +152,7 @@ def test_triton_kernels_move_128_bits_by_64_bit_offsets_and_spill_nothing(op, op
 
 
 @pytest.mark.parametrize(("op", "options"), DEGENERATE, ids=case_id)
+@pytest.mark.slow
 def test_triton_kernels_compile_for_degenerate_shapes(op, options):
     kernels = compile_triton(op, op.spec.inputs(torch.float32, "cpu", **options), 90, 1)
     assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in kernels)

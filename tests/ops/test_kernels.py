@@ -265,9 +265,7 @@ def test_older_cpus(flags):
     subprocess.run(command, env=os.environ | {"OPBENCH_CPU_FLAGS": flags}, check=True)
 
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("op", "options"),
     [
@@ -288,6 +286,7 @@ def test_older_cpus(flags):
     ],
     ids=lambda value: getattr(value, "name", None) or "-".join(map(str, value.values())),
 )
+@pytest.mark.slow
 def test_cpp_results_large_enough_to_stream(op, options, dtype, threads):
     threads(1)
     assert_matches(op, ("cpp", "cpu"), make(op, dtype, **options))

@@ -201,8 +201,8 @@ PLANTED = {
 
 def verdicts(op, kernel, **options):
     twin = FunctionOp(op._pytorch_fallback, op.spec)
-    twin.register("planted", backward=False)(kernel)
-    report = opbench.check(twin, backends="planted", dtypes="bfloat16", only="base", isolate=False, **options)
+    twin.register("faulty", backward=False)(kernel)
+    report = opbench.check(twin, backends="faulty", dtypes="bfloat16", only="base", isolate=False, **options)
     return set(report.frame["status"])
 
 

@@ -72,6 +72,7 @@ def edited(path, change):
     path.write_text(before)
 
 
+@pytest.mark.slow
 def test_a_run_survives_sigkill_sigterm_and_ctrl_c(project):
     file = set_up(project)
     process = start_until_stalled(project, (41, 43), file)

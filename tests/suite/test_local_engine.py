@@ -106,9 +106,11 @@ def test_the_cpu_times_one_job_at_a_time_even_across_runs(project):
     ("source", "words"),
     [
         ("import sys; sys.exit(0)", "called sys.exit"),
-        ("import ctypes; ctypes.string_at(0)", "kernel died (killed by SIGSEGV)"),
-        ("import ctypes; ctypes.PyDLL(None).sleep(600)", "more than 2 s"),
-        ("1 / 0", "ZeroDivisionError"),
+        pytest.param(
+            "import ctypes; ctypes.string_at(0)", "kernel died (killed by SIGSEGV)", marks=pytest.mark.slow
+        ),
+        pytest.param("import ctypes; ctypes.PyDLL(None).sleep(600)", "more than 2 s", marks=pytest.mark.slow),
+        pytest.param("1 / 0", "ZeroDivisionError", marks=pytest.mark.slow),
     ],
 )
 def test_a_notebook_that_ends_early_says_so(project, source, words):
@@ -123,6 +125,7 @@ def test_a_notebook_that_ends_early_says_so(project, source, words):
     ]
 
 
+@pytest.mark.slow
 def test_a_notebook_that_prints_100_mb_stays_small(project):
     name = project.notebook(
         "loud.ipynb", "for _ in range(100): print('x' * 1_000_000)", "print('still here')"
@@ -170,6 +173,7 @@ job_server.preload()
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_server_costs_no_other(project):
     source = "import os, psutil, time; psutil.Process(os.getppid()).parent().kill(); time.sleep(600)"
     names = [project.notebook("killer.ipynb", source), project.notebook("calm.ipynb", "pass")]

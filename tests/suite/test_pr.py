@@ -107,6 +107,7 @@ def test_an_op_of_one_side_passes_and_a_failed_post_loses_nothing(project, githu
 
 
 @pytest.mark.parametrize("mistake", ["raise ImportError('no such module')", "import os; os.abort()"])
+@pytest.mark.slow
 def test_an_op_that_no_longer_loads_is_a_new_failure(project, mistake):
     start_repository(project, "")
     project.op(mistake)
@@ -125,6 +126,7 @@ def other(x, pause):
 """
 
 
+@pytest.mark.slow
 def test_what_the_base_cannot_excuse_or_be_compared_with(project):
     first = {"variant": "", "factory": "return torch.randn(n, dtype=dtype), 0", "variants": {}}
     first["dtypes"] = "torch.float32, torch.float64"
@@ -152,6 +154,7 @@ def test_what_the_base_cannot_excuse_or_be_compared_with(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_comparison_says_so_and_leaves_no_process(project, number):
     start_repository(project, "double.register('mine')(lambda x: x + x)")
     hang = f"(open({str(project.folder / 'tmp/began')!r}, 'w'), time.sleep(999))"

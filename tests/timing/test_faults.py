@@ -130,6 +130,7 @@ def test_one_worker_serves_every_case_and_ends_with_the_iterator(square, tmp_pat
         os.kill(int(process.name), 0)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_cases(square, bench, tmp_path):
     def inputs(dtype, device, extra=0):
         (tmp_path / f"{extra:02}").write_text(str(machine.resident_bytes(os.getpid())))

@@ -92,6 +92,7 @@ def test_expected_judges_results_that_its_caller_computed():
     assert "gradient of w" in expected.fault(output, (gradients[0], None))
 
 
+@pytest.mark.slow
 def test_comparing_takes_a_small_multiple_of_the_tensors_memory():
     code = """
         import resource, torch, opbench

@@ -1,7 +1,9 @@
 """The executors of this process, by name, and those that other packages add through entry points."""
 
+import contextlib
 import threading
 import warnings
+from collections.abc import Iterator
 from importlib import metadata
 
 import torch
@@ -14,6 +16,7 @@ ENTRY_POINTS = "opbench.executors"
 DEFAULT_ORDER = ("external_accel", "cuda_inline", "triton", "cpp")
 
 known: dict[str, Executor] = {}
+yielding: set[str] = set()  # brought by built-in ops, and free for an executor of the user's to take
 
 # Replaced, never changed in place, so that dispatch reads them without the lock.
 defaults: tuple[str, ...] = DEFAULT_ORDER
@@ -30,16 +33,20 @@ def register(executor: Executor, *, replace: bool = False) -> Executor:
 
     With `replace`, it takes over from an executor of the same name, and keeps that one's place in the lists.
     """
+    global joined
     if not isinstance(executor, Executor):
         raise TypeError(f"{executor!r} is not an Executor")
     with routes.lock:
-        if executor.name in known:
+        if executor.name in yielding and not replace:
+            joined = without(joined, executor.name)
+        elif executor.name in known:
             if not replace or executor.name == REFERENCE:
                 raise ValueError(
                     f"an executor named {executor.name!r} is already registered; "
                     "deregister it first, or pass replace=True"
                 )
             known[executor.name]._detach()
+        yielding.discard(executor.name)
         known[executor.name] = executor
         executor._attach()
     routes.forget_all()
@@ -89,6 +96,14 @@ def notice(backend: Backend) -> None:
             if backend.executor not in known:
                 _add_empty(backend.executor)
                 joined = (*joined, backend.executor)
+
+
+@contextlib.contextmanager
+def built_in() -> Iterator[None]:
+    """Around the import of the built-in ops, so that their backends' names take none from a program."""
+    before = set(known)
+    yield
+    yielding.update(set(joined) - before)
 
 
 def without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
