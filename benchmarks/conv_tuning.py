@@ -19,6 +19,7 @@ import opbench
 from opbench import ops
 
 TARGET = 1.05
+THRESHOLD = "1%"  # at the default, 5%, tune keeps an algorithm that is that much slower
 OPS = ("conv2d", "conv2d_input_grad", "conv2d_filter_grad")
 ALGORITHMS = ("vendor", "vendor[layout=nchw]", "vendor[layout=nhwc]", "im2col")
 
@@ -54,7 +55,7 @@ def tune(names, shapes, folder, budget):
     (folder / "resnet50.json").write_text(json.dumps(params))
     for command in (
         ["run", folder / "resnet50.json", "--results", folder],
-        ["tune", folder / "latest", "-o", folder / "tuning.json"],
+        ["tune", folder / "latest", "-o", folder / "tuning.json", "--threshold", THRESHOLD],
     ):
         subprocess.run([sys.executable, "-m", "opbench", *command], check=True, stdout=sys.stderr)
     opbench.load_tuning(folder / "tuning.json")
@@ -64,14 +65,16 @@ def against_fastest(op, args, budget):
     """The fastest algorithm, and its comparison with dispatch: the ratio is dispatch's time over its own."""
     runners = {name: functools.partial(op.runner(name).get(), *args) for name in ALGORITHMS}
     results = {name: opbench.compare(run, lambda: op(*args), budget) for name, run in runners.items()}
-    return max(results.items(), key=lambda item: item[1].ratio), results["vendor"]
+    # The largest of four noisy ratios leans high, so that one is measured again.
+    fastest = max(results, key=lambda name: results[name].ratio)
+    return (fastest, opbench.compare(runners[fastest], lambda: op(*args), 2 * budget)), results["vendor"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--budget", type=float, default=0.7, help="seconds for a layer, to tune and to judge")
+    parser.add_argument("--budget", type=float, default=1.0, help="seconds for a layer, to tune and to judge")
     given = parser.parse_args()
     layers = resnet50_layers()
     with tempfile.TemporaryDirectory() as folder:
