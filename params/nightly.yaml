@@ -10,7 +10,7 @@ budget: 0.5
 compile_shapes: 4
 timeout: 5min
 
-# So that two cores finish in about half an hour.
+# So that two cores finish within half an hour.
 on_cpu: {probes: quick, dtypes: [float32, bfloat16], budget: 0.2, compile_shapes: 1, leave_out: liger}
 
 shapes:

@@ -1,4 +1,4 @@
-# A first look, in about five minutes on two cores. Keys: docs/params.md.
+# A first look, in a few minutes on two cores. Keys: docs/params.md.
 # Widths are Qwen2.5-VL-3B's; rows and seq count tokens.
 ops: [rmsnorm, silu_and_mul, rope]
 dtypes: [float32, bfloat16]
