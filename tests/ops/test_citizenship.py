@@ -75,7 +75,7 @@ def test_opcheck_on_every_variant(op, dtype):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_dynamic_graph_runs_the_kernel_once_each_way(op, backend, launches):
     compiled = torch.compile(loss_of(op), fullgraph=True, dynamic=True, backend=backend)
-    for stance, size in (("default", 3), ("fail_on_recompile", 7)):
+    for stance, size in (("default", 6), ("fail_on_recompile", 7)):
         args = inputs(op, size=size)
         launches.clear()
         with torch.compiler.set_stance(stance):

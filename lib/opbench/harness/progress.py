@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from opbench.jit.origin import ipython_shell
+
 T = TypeVar("T")
 
 _AFTER_SECONDS = 2.0
@@ -16,7 +18,7 @@ _place: ContextVar[Any] = ContextVar("place", default=None)
 
 
 def with_progress(rows: Iterable[T], total: int, title: str) -> Iterable[T]:
-    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
+    shell = ipython_shell()
     if hasattr(shell, "kernel"):
         return _in_notebook(rows, total, title)
     try:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
 _CALLERS = 4  # a helper of the user's may stand between the text and the kernel
@@ -16,9 +17,15 @@ _CALLERS = 4  # a helper of the user's may stand between the text and the kernel
 _MENTION = re.compile(r"(?<![\w./])source(?::(\d+)(?::\d+)?|\((\d+)\)|(?=: (?:In|At) ))")
 
 
+def ipython_shell() -> Any:
+    """The running one, or None. IPython need not be installed."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
 def cell_names() -> dict[str, str]:
     """ "Cell In[3]" for the file name of each cell that IPython has run, the oldest first."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython_shell()
     numbers = getattr(getattr(shell, "compile", None), "_filename_map", {})
     return {file: f"Cell In[{number}]" for file, number in sorted(numbers.items(), key=lambda item: item[1])}
 
