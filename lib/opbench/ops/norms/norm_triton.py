@@ -11,7 +11,7 @@ from opbench.ops.common.triton_launch import launch, require_driver, tile
 from opbench.ops.norms.norm_fused import with_partial_sums
 
 MAX_BLOCK_COLS = 8192
-STEP_COLS = 4096  # with wider steps, backward spills registers
+STEP_COLS, STEP_WARPS = 4096, 16  # with more columns a thread, backward spills registers
 
 build = require_driver
 
@@ -179,4 +179,4 @@ def backward(tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, cente
 
 
 def _row_tile(cols: int, widest: int) -> dict[str, int]:
-    return tile(cols, widest if cols <= widest else STEP_COLS)
+    return tile(cols, widest) if cols <= widest else tile(cols, STEP_COLS) | {"num_warps": STEP_WARPS}
