@@ -10,6 +10,7 @@ from opbench.ops.common.gradients import KernelFunction
 from opbench.ops.common.grids import MERGE, grids_on_host, unreadable_grids
 
 INDIVISIBLE = "spatial_merge_size must divide every height and width in grid_thw"
+_ROWS_PER_SUM = 4096
 
 Table = list[tuple[int, int, int]]  # for each image that has patches: its first patch, height and width
 
@@ -53,7 +54,17 @@ class RotPosEmb(KernelFunction):
         places = _angles(one, *ctx.rest)
         upstream = grad_out.float().reshape(places.numel(), grad_out.shape[1] // 2)
         with torch.autocast(one.device.type, enabled=False):
-            return torch.mv(upstream.t(), places.view(-1)), None, None, None, None
+            return _weighted_sum(upstream, places.view(-1)), None, None, None, None
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """Block by block, as a matrix product adds one term after another, and a long one drifts."""
+    blocks, left = divmod(len(rows), _ROWS_PER_SUM)
+    if not blocks:
+        return torch.mv(rows.t(), weights)
+    (rows, last_rows), (weights, last_weights) = (t.split((len(t) - left, left)) for t in (rows, weights))
+    sums = torch.bmm(weights.view(blocks, 1, _ROWS_PER_SUM), rows.unflatten(0, (blocks, _ROWS_PER_SUM)))
+    return sums.sum((0, 1)) + torch.mv(last_rows.t(), last_weights)
 
 
 def _angles(inv_freq: Tensor, kernels: Kernels, patches: int, table: Table, merge: int) -> Tensor:
