@@ -165,3 +165,16 @@ def test_a_job_that_cannot_be_sent_says_what_to_do(monkeypatch):
     monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
     with pytest.raises(UsageError, match="isolate=False"):
         list(run_in_worker(acts, ctypes.pointer(ctypes.c_int()), timeout=60))
+
+
+@pytest.mark.slow
+def test_a_worker_can_use_inductors_threads_after_its_parent_did():
+    from torch._inductor.async_compile import AsyncCompile
+
+    def submits(x):
+        return AsyncCompile.submit(lambda: x + 1).result()
+
+    with torch._inductor.config.patch(compile_threads=2):
+        x = submits(torch.ones(2))
+        report = opbench.check(lambda x: x + 1, submits, inputs=(x,), only="base", backward=False, timeout=20)
+    assert report.ok, report

@@ -60,6 +60,8 @@ def _fork(
 
     def run() -> Iterable[Any]:
         gc.freeze()  # finalisers of the parent's garbage must not run here
+        if inductor := sys.modules.get("torch._inductor.async_compile"):
+            inductor.AsyncCompile.pool.cache_clear()  # a compile would wait for its lost threads
         return job(*args)
 
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
