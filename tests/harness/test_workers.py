@@ -127,6 +127,7 @@ def _(x):
 """
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_from_a_cell_reaches_a_fresh_process(monkeypatch):
     monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
     monkeypatch.setitem(linecache.cache, "<cell>", (len(CELL), None, CELL.splitlines(True), "<cell>"))

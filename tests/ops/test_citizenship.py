@@ -100,7 +100,8 @@ def test_ops_on_indices_reach_their_kernels_from_compiled_code(op, launches):
     torch.testing.assert_close(actual, run(reference(op)), **CLOSE)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_the_very_first_call_can_be_a_compiled_one(backend):
     in_a_fresh_process(f"""
         import torch

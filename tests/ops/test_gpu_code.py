@@ -28,15 +28,17 @@ CUDA_KERNELS = [
 ]
 ALIGNED = [
     (ops.add_rmsnorm, {"cols": 2048}),
-    (ops.add_rmsnorm, {"cols": 16384, "float32_weight": True}),
+    pytest.param(ops.add_rmsnorm, {"cols": 16384, "float32_weight": True}, marks=pytest.mark.slow),
     (ops.layernorm, {"cols": 1280}),
-    (ops.layernorm, {"cols": 8192, "float32_weight": True}),
-    (ops.rmsnorm, {"cols": 8192, "float32_weight": True}),
+    pytest.param(ops.layernorm, {"cols": 8192, "float32_weight": True}, marks=pytest.mark.slow),
+    pytest.param(ops.rmsnorm, {"cols": 8192, "float32_weight": True}, marks=pytest.mark.slow),
     (ops.rmsnorm, {"cols": 16384}),
-    (ops.silu_and_mul, {"cols": 3420}),
+    pytest.param(ops.silu_and_mul, {"cols": 3420}, marks=pytest.mark.slow),
     (ops.silu_and_mul, {"cols": 11008, "packed": True}),
     (ops.rope, {"head_dim": 80}),
-    (ops.rope, {"head_dim": 128, "interleave": True, "partial_rotary": True}),
+    pytest.param(
+        ops.rope, {"head_dim": 128, "interleave": True, "partial_rotary": True}, marks=pytest.mark.slow
+    ),
     (ops.m_rope, {"head_dim": 128}),
     (ops.rot_pos_emb, {}),
     (ops.permute, {"cols": 2048, "topk": 8}),

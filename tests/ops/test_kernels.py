@@ -191,6 +191,7 @@ def test_any_shape_layout_and_choice_of_gradients(op, target, data):
     ],
     ids=lambda value: getattr(value, "name", None) or "-".join(map(str, value.values())),
 )
+@pytest.mark.slow
 def test_shapes_beyond_one_block_or_thread(op, target, options):
     assert_matches(op, target, make(op, **options))
 

@@ -85,6 +85,7 @@ def test_slots_for_timings(monkeypatch, visible, meta, expected):
     assert local.slots(meta, alone=True) == expected
 
 
+@pytest.mark.slow
 def test_each_gpu_times_one_job_at_a_time(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     project.notebook("witness.ipynb", WITNESS, parameters="run_folder = job = None")
@@ -162,6 +163,7 @@ def test_two_runs_share_a_results_folder_and_run_the_users_notebook(project):
         assert nbformat.read(executed, 4).cells[-1].outputs[0].text == 'a "{b}" 2 timings\n'
 
 
+@pytest.mark.slow
 def test_what_a_job_server_preloads_leaves_cuda_alone():
     """A process that has asked the driver anything cannot fork a child that uses a GPU."""
     script = """

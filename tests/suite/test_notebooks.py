@@ -45,6 +45,7 @@ def test_parameters_are_read_as_in_a_params_file():
         study("checks", shapes={"rope": {"seq": -1}})
 
 
+@pytest.mark.slow
 def test_a_misspelt_parameter_fails_under_papermill(project):
     code, output = papermill(project, "validation", "-p", "dtype", "bf16")
     assert code != 0

@@ -354,6 +354,7 @@ def test_a_plan_is_repeatable_and_its_keys_are_unique(seed, level, name):
     assert plan_checks(target, options) == plan_checks(target, options)
 
 
+@pytest.mark.slow
 def test_the_pytest_helper_makes_a_test_for_each_backend(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import opbench.testing, torch\n"

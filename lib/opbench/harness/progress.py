@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from opbench.jit.origin import ipython_shell
-
 T = TypeVar("T")
 
 _AFTER_SECONDS = 2.0
@@ -18,7 +16,7 @@ _place: ContextVar[Any] = ContextVar("place", default=None)
 
 
 def with_progress(rows: Iterable[T], total: int, title: str) -> Iterable[T]:
-    shell = ipython_shell()
+    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
     if hasattr(shell, "kernel"):
         return _in_notebook(rows, total, title)
     try:
