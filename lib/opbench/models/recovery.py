@@ -150,7 +150,7 @@ def _sizes_of(leaves: Leaves, like: Leaves) -> Sizes:
 
 def _spread(leaves: Leaves, like: Leaves) -> Leaves:
     """With a plain value repeated where `like` has a list, as a stride of 2 stands for (2, 2)."""
-    spread = {}
+    spread: dict[str, Leaf] = {}
     for name, leaf in leaves.items():
         items = [item for item in like if item.startswith(f"{name}[")] if isinstance(leaf, Value) else []
         spread |= dict.fromkeys(items or [name], leaf)
