@@ -14,7 +14,7 @@ from opbench.ops.convolution.algorithms import Algorithm
 from opbench.ops.convolution.backends import register_algorithms
 from opbench.ops.convolution.batching import Folding
 from opbench.ops.convolution.factory import LAYOUT_VARIANT, Layer, factory
-from opbench.ops.convolution.geometry import Geometry, Pair, geometry, require_bias
+from opbench.ops.convolution.geometry import Geometry, Pair, geometry, measured_by, require_bias
 
 
 @factory
@@ -31,9 +31,7 @@ def _measure(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Ge
 @op(
     inputs=inputs,
     variants=LAYOUT_VARIANT,
-    flops=lambda *args: _measure(*args).flops,
-    bytes_moved=lambda *args: _measure(*args).bytes_moved(*args),
-    bucket=lambda *args: _measure(*args).bucket(*args[:2]),
+    **measured_by(_measure),
 )
 def conv2d(
     x: Tensor,

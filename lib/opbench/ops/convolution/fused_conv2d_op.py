@@ -15,7 +15,14 @@ from opbench.ops.convolution.backends import register_algorithms
 from opbench.ops.convolution.batching import Folding
 from opbench.ops.convolution.conv2d_op import exact_convolution
 from opbench.ops.convolution.factory import LAYOUT_VARIANT, Layer, factory
-from opbench.ops.convolution.geometry import Geometry, Pair, geometry, require_bias, require_broadcast
+from opbench.ops.convolution.geometry import (
+    Geometry,
+    Pair,
+    geometry,
+    measured_by,
+    require_bias,
+    require_broadcast,
+)
 
 
 @factory
@@ -40,9 +47,7 @@ def _measure(
 @op(
     inputs=inputs,
     variants=LAYOUT_VARIANT,
-    flops=lambda *args: _measure(*args).flops,
-    bytes_moved=lambda *args: _measure(*args).bytes_moved(*args),
-    bucket=lambda *args: _measure(*args).bucket(*args[:2]),
+    **measured_by(_measure),
 )
 def fused_conv2d(
     x: Tensor,

@@ -1,7 +1,7 @@
 """The sizes of a convolution: checked once, then shared by references, algorithms and tuning."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -124,3 +124,12 @@ def tensors_among(args: Sequence[Any]) -> list[Tensor]:
     """Those in lists too."""
     values = [value for arg in args for value in (arg if isinstance(arg, (list, tuple)) else [arg])]
     return [value for value in values if isinstance(value, Tensor)]
+
+
+def measured_by(measure: Callable[..., Geometry]) -> dict[str, Any]:
+    """An op's cost model and tuning bucket, as options of `op`. `measure` takes the op's arguments."""
+    return {
+        "flops": lambda *args: measure(*args).flops,
+        "bytes_moved": lambda *args: measure(*args).bytes_moved(*args),
+        "bucket": lambda *args: measure(*args).bucket(*args[:2]),
+    }

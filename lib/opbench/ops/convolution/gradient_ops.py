@@ -11,7 +11,7 @@ from opbench.ops.common.products import without_autocast
 from opbench.ops.convolution.algorithms import Algorithm
 from opbench.ops.convolution.backends import register_algorithms
 from opbench.ops.convolution.factory import LAYOUT_VARIANT, Layer, factory
-from opbench.ops.convolution.geometry import Geometry, Pair, geometry, pair, require_groups
+from opbench.ops.convolution.geometry import Geometry, Pair, geometry, measured_by, pair, require_groups
 
 
 @factory
@@ -54,9 +54,7 @@ def _giving(upstream: Tensor, sizes: Geometry) -> Geometry:
     inputs=input_grad_inputs,
     variants=LAYOUT_VARIANT,
     constants=("upstream", "weight"),
-    flops=lambda *args: _measure_input_grad(*args).flops,
-    bytes_moved=lambda *args: _measure_input_grad(*args).bytes_moved(*args),
-    bucket=lambda *args: _measure_input_grad(*args).bucket(*args[:2]),
+    **measured_by(_measure_input_grad),
 )
 def conv2d_input_grad(
     upstream: Tensor,
@@ -78,9 +76,7 @@ def conv2d_input_grad(
     inputs=filter_grad_inputs,
     variants=LAYOUT_VARIANT,
     constants=("upstream", "x"),
-    flops=lambda *args: _measure_filter_grad(*args).flops,
-    bytes_moved=lambda *args: _measure_filter_grad(*args).bytes_moved(*args),
-    bucket=lambda *args: _measure_filter_grad(*args).bucket(*args[:2]),
+    **measured_by(_measure_filter_grad),
 )
 def conv2d_filter_grad(
     upstream: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 from opbench.ops.common.arguments import unreadable
 from opbench.ops.common.gradients import KernelFunction
 from opbench.ops.common.grids import MERGE, grids_on_host, unreadable_grids
+from opbench.ops.common.products import without_autocast
 
 INDIVISIBLE = "spatial_merge_size must divide every height and width in grid_thw"
 _ROWS_PER_SUM = 4096
@@ -53,7 +54,7 @@ class RotPosEmb(KernelFunction):
         one = torch.ones(1, dtype=torch.float32, device=grad_out.device)
         places = _angles(one, *ctx.rest)
         upstream = grad_out.float().reshape(places.numel(), grad_out.shape[1] // 2)
-        with torch.autocast(one.device.type, enabled=False):
+        with without_autocast(grad_out):
             return _weighted_sum(upstream, places.view(-1)), None, None, None, None
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
+from opbench.ops.common.products import without_autocast
 from opbench.ops.quantised import backends, quant_matmul_marlin, quant_matmul_vllm, samples
 from opbench.ops.quantised.formats import FP8, SCHEMES, PackedWeight, dequantise
 from opbench.ops.quantised.operands import require_quant_matmul, result_dtype, total_bytes, unfit
@@ -66,7 +67,7 @@ def quant_matmul(
     require_quant_matmul(x, packed, x_scale)
     weight, dtype = dequantise(packed), result_dtype(x, packed)
     wide = torch.promote_types(dtype, weight.dtype)
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+    with without_autocast(x):
         result = x.to(wide) @ weight.to(wide)
     if x_scale is not None:
         result = result * widened(x_scale.squeeze() if x_scale.numel() == 1 else x_scale)

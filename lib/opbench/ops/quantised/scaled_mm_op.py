@@ -8,6 +8,7 @@ from torch import Tensor
 from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
+from opbench.ops.common.products import without_autocast
 from opbench.ops.quantised import backends, samples, scaled_mm_vllm
 from opbench.ops.quantised.formats import FP8
 from opbench.ops.quantised.operands import EIGHT_BIT, may_overflow, require_scaled_mm, total_bytes, unfit
@@ -77,7 +78,7 @@ def scaled_mm(
     """
     require_scaled_mm(a, b, scale_a, scale_b, out_dtype, bias)
     wide = torch.promote_types(out_dtype, torch.float32)
-    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+    with without_autocast(a):
         result = a.to(wide) @ b.to(wide)
     for scale in (scale_a, scale_b):
         result = result * widened(scale.squeeze() if scale.numel() == 1 or a.ndim == 1 else scale)
