@@ -8,6 +8,8 @@ import torch
 from github_stand_in import GitHub
 from hypothesis import settings
 
+from opbench.dispatch.devices import has_card
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -28,8 +30,8 @@ def github(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available():
-        return
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if (real := item.get_closest_marker("real_gpu")) and not has_card():
+            item.add_marker(pytest.mark.skip(reason=f"needs a real GPU: {real.args[0]}"))
+        elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: run it under `opbench virtual`"))

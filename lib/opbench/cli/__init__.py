@@ -11,13 +11,17 @@ from argparse import ArgumentParser
 from typing import NoReturn
 
 from opbench import __version__
-from opbench.cli import batch, direct, init, model, pull_request
+from opbench.cli import batch, direct, init, model, pull_request, virtual
 from opbench.harness.errors import UsageError, find_name
 
 EXIT_USAGE = 2
 
 # A command takes the parsed options and returns its exit code. Its docstring is its help.
-COMMANDS = direct.COMMANDS | batch.COMMANDS | model.COMMANDS | pull_request.COMMANDS | init.COMMANDS
+COMMANDS = {
+    name: command
+    for module in (direct, batch, model, pull_request, init, virtual)
+    for name, command in module.COMMANDS.items()
+}
 
 
 def main() -> NoReturn:
@@ -43,7 +47,8 @@ def _call(words: list[str]) -> int:
     command, add_options = COMMANDS[name]
     parser = ArgumentParser(f"opbench {name}", description=inspect.getdoc(command), allow_abbrev=False)
     add_options(parser)
-    return command(parser.parse_intermixed_args(words[1:]))
+    parse = parser.parse_args if name in virtual.COMMANDS else parser.parse_intermixed_args
+    return command(parse(words[1:]))
 
 
 def _overview() -> ArgumentParser:

@@ -25,7 +25,7 @@ def add_shared(parser: ArgumentParser) -> None:
     add("-d", "--dtype", action="append", default=[], help="repeatable; default: the op's own")
     add("-s", "--shape", action="append", help="rows=3,cols=17, or a grid: rows=1,4k,cols=64; repeatable")
     add("--variant", action="append", default=[], metavar="NAME=VALUE", help="repeatable")
-    add("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or virtual")
     add("--seed", type=int, default=0, metavar="N", help="of every input; default: 0")
     add("--timeout", default="120", metavar="SECONDS", help="for one backend on one case; default: 120")
     add("--no-isolate", dest="isolate", action="store_false", help="run in this process, for a debugger")

@@ -13,6 +13,21 @@ from torch import Tensor
 MIXED = "mixed"
 
 
+def virtual_device() -> Any:
+    """The virtual GPU, in a process where it is `cuda:0`. Else None."""
+    return vars(torch.cuda).get("_opbench_virtual_gpu")
+
+
+def virtual_operations() -> int:
+    """How many kernels and copies the virtual GPU has run in this process."""
+    return gpu.operations if (gpu := virtual_device()) else 0
+
+
+def has_card() -> bool:
+    """Whether torch can use a real GPU."""
+    return not virtual_device() and torch.cuda.is_available()
+
+
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 

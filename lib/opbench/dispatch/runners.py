@@ -139,6 +139,12 @@ class Ready:
 _RUNNERS: weakref.WeakSet[LazyRunner] = weakref.WeakSet()
 
 
+def forget_failures() -> None:
+    """Let every build that failed be tried again."""
+    for runner in _RUNNERS:
+        runner.failure, runner.not_installed = None, False
+
+
 def _forget_builds_in_progress() -> None:
     # A thread that was building a kernel during a fork does not exist in the child to release its lock.
     for runner in _RUNNERS:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from opbench.harness.errors import shorten
 from opbench.harness.loading import builtin_ops
-from opbench.harness.targets import LOAD_TIMEOUT, Target, resolve_targets
+from opbench.harness.targets import LOAD_TIMEOUT, NEEDS_GPU_TO_LOAD, Target, resolve_targets
 from opbench.harness.workers import WorkerDied, run_in_worker
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ def status(*targets: Any) -> "pd.DataFrame":
 
 
 def rows_of(target: Target) -> list[dict[str, Any]]:
-    rows, remaining = [], list(target.backends)
+    absent = [name for name, backend in target.backends.items() if backend.needs_gpu_to_load]
+    rows = [(target.name, name, False, NEEDS_GPU_TO_LOAD) for name in absent]
+    remaining = [name for name in target.backends if name not in absent]
     isolate = target.proxy is None  # an op that this process already holds answers for this process
     while remaining:
         try:

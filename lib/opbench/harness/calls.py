@@ -47,7 +47,7 @@ def cases_of(op: str, calls: Sequence[Call], device: str) -> list[CallCase]:
             taken[alike] += 1
             words_of[exact] = words if taken[alike] == 1 else f"{words} ({taken[alike]})"
         cases.append(
-            CallCase(op, call["dtype"], device, call["shape"], call["variant"], call, words_of[exact])
+            CallCase.on(device, op, call["dtype"], call["shape"], call["variant"], call, words_of[exact])
         )
     return cases
 

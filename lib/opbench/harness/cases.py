@@ -4,19 +4,25 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 
-from opbench.dispatch import OpsProxy, default_device
+from opbench.dispatch import OpsProxy
+from opbench.dispatch.devices import device_name, has_card, virtual_device
 from opbench.dispatch.spec import argument_names
 from opbench.harness.errors import UsageError, find_name
 from opbench.harness.examples import Examples, varied
+from opbench.harness.tensors import tensors_in
+from opbench.virtual import activation
+from opbench.virtual.card import CARD
 
 CASE_KEY = ("op", "backend", "dtype", "device", "shape", "variant")
 STATUSES = ("ok", "wrong", "error", "crashed", "timeout", "skipped")
 FAILURES = ("wrong", "error", "crashed", "timeout")
+VIRTUAL = "virtual"
+DEVICES = ("auto", "cpu", "cuda", VIRTUAL)
 MAX_SHAPES = 10_000
 
 Shapes = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -41,6 +47,17 @@ class Case:
     device: str
     shape: Mapping[str, int]
     variant: Mapping[str, str]
+    virtual: bool = field(default=False, kw_only=True)  # whether its `cuda` is the virtual GPU
+
+    @classmethod
+    def on(cls, device: str, op: str, dtype: str, *rest: Any) -> Self:
+        """A case for one of `resolve_device`'s answers."""
+        return cls(op, dtype, "cuda" if device == VIRTUAL else device, *rest, virtual=device == VIRTUAL)
+
+    @property
+    def place(self) -> str:
+        """The `device` option that selects it."""
+        return VIRTUAL if self.virtual else self.device
 
     def key(self, backend: str) -> dict[str, str]:
         """The columns that identify this case in a row."""
@@ -48,6 +65,14 @@ class Case:
         return dict(zip(CASE_KEY, values, strict=True))
 
     def make_inputs(self, proxy: OpsProxy, seed: int, fresh: bool = False) -> tuple[Any, ...]:
+        """The factory's arguments. If it ignores `device`, they are moved to the virtual GPU."""
+        args = self.call_factory(proxy, seed, fresh)
+        if self.virtual and self.device == "cuda" and all(tensor.is_cpu for tensor in tensors_in(args)):
+            examples = Examples(args)
+            return examples(examples.dtype, self.device)
+        return args
+
+    def call_factory(self, proxy: OpsProxy, seed: int, fresh: bool = False) -> tuple[Any, ...]:
         """Call the op's factory, seeded, leaving the caller's random state alone.
 
         `fresh` asks for other values than a first draw's, which no seed gives example arguments.
@@ -101,14 +126,34 @@ def dtype_name(dtype: object) -> str:
 
 
 def resolve_device(device: object = "auto") -> str:
+    """ "cpu", "cuda", "cuda:N" or "virtual". `auto` is a real card, or else the CPU."""
     spelled = "auto" if device is None else str(device).strip().lower()
     kind, _, index = spelled.partition(":")
-    if find_name("device", kind, ["auto", "cpu", "cuda"]) != "cuda":
-        return default_device() if kind == "auto" else "cpu"
+    if (kind := find_name("device", kind, DEVICES)) == "auto":
+        return "cuda" if has_card() else "cpu"
+    if kind != "cuda":
+        return kind
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not (index or "0").isdigit() or int(index or 0) >= count:
-        raise UsageError(f"device {spelled!r} was asked for, but {count} CUDA devices are visible")
-    return spelled
+        hint = "" if count else f"; {VIRTUAL!r} needs none"
+        raise UsageError(f"device {spelled!r} was asked for, but {count} CUDA devices are visible{hint}")
+    return VIRTUAL if virtual_device() else spelled
+
+
+def use_device(device: object = "auto") -> str:
+    """The device for tensors of this process. `virtual` switches the virtual GPU on here, for good."""
+    if (resolved := resolve_device(device)) != VIRTUAL:
+        return resolved
+    try:
+        activation.activate()
+    except RuntimeError as error:
+        raise UsageError(str(error)) from None
+    return "cuda"
+
+
+def name_of_device(device: str) -> str:
+    """The product name, for one of `resolve_device`'s answers."""
+    return CARD.name if device == VIRTUAL else device_name(device)
 
 
 def expand_shapes(dimensions: Mapping[str, int], shapes: Shapes | None) -> list[dict[str, int]]:

@@ -42,8 +42,8 @@ def _adopt(thing: Any) -> OpsProxy:
     if callable(fallback := getattr(thing, "_pytorch_fallback", None)):
         reference = Described(reference, fallback)
     proxy = op(name=getattr(thing, "__name__", None) or type(thing).__name__)(reference)
-    # Without a GPU, whatever it calls available runs on the CPU, even under the name `triton`.
-    options: Options = {} if torch.cuda.is_available() else {"devices": "cpu"}
+    # Without a GPU, whatever it calls available may run on the CPU, even under the name `triton`.
+    options: Options = {} if torch.cuda.is_available() else {"devices": ("cpu", "cuda")}
     for name in names:
         if name != REFERENCE:
             add_unchecked(proxy, name, functools.partial(thing.call_with_backend, name), options)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import opbench
-from opbench.dispatch.devices import device_name, proc_field
+from opbench.dispatch.devices import device_name, has_card, proc_field, virtual_device
 from opbench.harness.errors import UsageError
 from opbench.jit import BuildError, host_compiler
 
@@ -26,7 +26,7 @@ def cpu_count() -> int:
 
 
 def hardware() -> dict[str, Any]:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = torch.cuda.device_count() if has_card() else 0
     return {
         "cpu": device_name("cpu"),
         "cores": cpu_count(),
@@ -41,8 +41,8 @@ def versions() -> dict[str, str]:
         "opbench": opbench.__version__,
         "torch": str(torch.__version__),
     }
-    if torch.version.cuda:
-        found["cuda"] = torch.version.cuda
+    if cuda := gpu.torch_cuda_release if (gpu := virtual_device()) else torch.version.cuda:
+        found["cuda"] = cuda
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
@@ -71,7 +71,8 @@ def nvml() -> Any:
 def free_memory(device: str) -> int:
     """Bytes that new tensors on this device may take."""
     if device.startswith("cuda"):
-        return torch.cuda.mem_get_info(device)[0]
+        free = torch.cuda.mem_get_info(device)[0]
+        return min(free, free_memory("cpu")) if virtual_device() else free
     available = proc_field("/proc/meminfo", "MemAvailable")
     limit = min(_total_memory(), _memory_setting() or _total_memory())
     return min(limit, int(available.split()[0]) * 1024) if available else limit

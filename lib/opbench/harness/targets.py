@@ -1,21 +1,27 @@
 """A target: an op described in plain data, so that planning never runs the user's code in this process."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from opbench.dispatch import OpsProxy
+from opbench.dispatch.devices import has_card
 from opbench.harness import foreign, kernelbench, loading
 from opbench.harness.cases import as_list, dtype_name, resolve_device, value_label
 from opbench.harness.errors import UsageError, find_name
 from opbench.harness.examples import Examples
+from opbench.harness.gpu_code import Sign, backend_signs, gpu_queries, is_missing_gpu
 from opbench.harness.sources import Source, is_file
 from opbench.harness.workers import WorkerDied, run_in_worker
+from opbench.virtual import activation
 
 LOAD_TIMEOUT = 600.0  # a file may build an extension as it loads
+NEEDS_GPU_TO_LOAD = "its file defines it only where there is a GPU"
 _TEXT = (str, os.PathLike)
 
 
@@ -26,6 +32,8 @@ class BackendInfo:
     automatic: bool
     compiles_per_shape: bool
     deviations: Mapping[str, str]
+    gpu_code: Sign = Sign.NONE  # in its own code, the reference or the input factory
+    needs_gpu_to_load: bool = False  # its file defines it only where torch has a CUDA device
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Target:
     small_shape: Mapping[str, int] | None = None  # for probes, where `dimensions` are too large for them
     fixed: tuple[str, ...] = ()  # dimensions that no probe changes
     home: str | None = None  # the device that `auto` means, where example arguments have one
+    placements: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a cache
 
     @property
     def probed_shape(self) -> Mapping[str, int]:
@@ -48,8 +57,11 @@ class Target:
         return self.small_shape or self.dimensions
 
     def select_device(self, device: Any) -> str:
-        is_auto = device is None or str(device).strip().lower() == "auto"
-        return resolve_device(self.home if is_auto else device)
+        return resolve_device(self.home if _is_auto(device) else device)
+
+    def is_split(self, device: Any) -> bool:
+        """Whether each backend goes to the CPU or to the virtual GPU, by the code that it holds."""
+        return _is_auto(device) and not has_card()
 
     def load(self) -> OpsProxy:
         """The op itself. Call this in a worker: it may run the user's file."""
@@ -67,6 +79,10 @@ class Target:
 
     def select_dtypes(self, dtypes: Any = None) -> list[str]:
         return list(dict.fromkeys(map(dtype_name, as_list(self.dtypes if dtypes is None else dtypes))))
+
+
+def _is_auto(device: Any) -> bool:
+    return device is None or str(device).strip().lower() == "auto"
 
 
 def resolve_targets(
@@ -105,7 +121,7 @@ def _resolve(item: Any, inputs: Any, base: Path) -> list[Target]:
     if isinstance(item, _TEXT):
         text = os.fspath(item).strip()
         if ":" in text or is_file(text) or loading.names_a_module(text, builtins):
-            return _describe_elsewhere(_located(text, inputs, base))
+            return describe_in_worker(_describe_source, _located(text, inputs, base))
         item = builtins[find_name("op", text, builtins)]
     proxy = loading.as_proxy(item, inputs)
     return [describe(proxy, proxy.name if builtins.get(proxy.name) is proxy else None)]
@@ -125,11 +141,51 @@ def _located(text: str, inputs: Any, base: Path) -> str:
     return str(source)
 
 
-def _describe_elsewhere(source: str) -> list[Target]:
+def describe_in_worker(job: Callable[..., Iterable[Target]], source: str, *args: Any) -> list[Target]:
+    """The targets that `job(source, *args)` loads. Code that asks for a GPU gets the virtual one."""
+    targets, problem, wants_gpu = _loaded(job, source, args, virtual=False)
+    if wants_gpu and not torch.cuda.is_available():
+        if not (why := activation.why_unavailable()):
+            with_gpu, later_problem, _ = _loaded(job, source, args, virtual=True)
+            targets, problem = _merged(targets, with_gpu), problem and later_problem
+        elif problem:
+            problem += f"\nIt asks for a GPU, and the virtual GPU cannot be built: {why}"
+    if problem:
+        raise UsageError(problem)
+    return targets
+
+
+def _loaded(job: Any, source: str, args: Any, virtual: bool) -> tuple[list[Target], str, bool]:
     try:
-        return list(run_in_worker(_describe_source, source, timeout=LOAD_TIMEOUT))
+        (answer,) = run_in_worker(_load_watching, job, source, args, timeout=LOAD_TIMEOUT, virtual=virtual)
     except WorkerDied as death:
-        raise UsageError(f"cannot load {source}: {death.reason}") from None
+        return [], f"cannot load {source}: {death.reason}", False
+    return answer
+
+
+def _load_watching(job: Any, source: str, args: Any) -> Iterator[tuple[list[Target], str, bool]]:
+    """The targets, or what went wrong, and whether the user's code asked for a GPU."""
+    with gpu_queries() as queries:
+        try:
+            yield list(job(source, *args)), "", bool(queries)
+        except UsageError as error:
+            yield [], str(error), bool(queries) or is_missing_gpu(error.__cause__)
+
+
+def _merged(without_gpu: list[Target], with_gpu: list[Target]) -> list[Target]:
+    merged = {target.name: target for target in without_gpu}
+    for target in with_gpu:
+        known = merged[target.name].backends if target.name in merged else {}
+        backends = {
+            name: replace(known[name], gpu_code=max(backend.gpu_code, Sign.POSSIBLE))
+            if name in known
+            else replace(backend, devices=("cuda",), needs_gpu_to_load=True)
+            for name, backend in target.backends.items()
+        }
+        others = {name: backend for name, backend in known.items() if name not in backends}
+        only_on_cpu = {name: replace(backend, devices=("cpu",)) for name, backend in others.items()}
+        merged[target.name] = replace(merged.get(target.name, target), backends=only_on_cpu | backends)
+    return list(merged.values())
 
 
 def _describe_source(text: str) -> Iterator[Target]:
@@ -153,8 +209,11 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
     for name, labels in variants.items():
         if len(set(labels)) < len(labels):
             raise UsageError(f"variant {name!r} of {proxy.name} has values that print alike: {labels}")
+    signs = {} if has_card() else backend_signs(proxy, Source.parse(source).files if source else [])
     backends = {
-        name: BackendInfo(name, b.devices, b.automatic, b.compiles_per_shape, b.deviations)
+        name: BackendInfo(
+            name, b.devices, b.automatic, b.compiles_per_shape, b.deviations, signs.get(name, Sign.NONE)
+        )
         for name, b in proxy.backends.items()
     }
     dtypes, has_batch_rule = tuple(map(dtype_name, spec.dtypes)), spec.batch_rule is not None

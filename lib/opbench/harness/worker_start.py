@@ -1,7 +1,8 @@
 """Start a worker: by fork where that is safe, else as a fresh Python.
 
 A fork takes milliseconds and inherits everything a notebook has defined. It is unsafe once CUDA has
-been touched, so a machine with a GPU always starts fresh processes and pickles the job.
+been touched, so a machine with a GPU always starts fresh processes and pickles the job. So does a process
+that has used the virtual GPU.
 """
 
 import contextlib
@@ -18,23 +19,32 @@ from typing import Any
 
 import torch
 
+from opbench.dispatch.devices import has_card, virtual_device
 from opbench.harness import pickling, worker_child
 from opbench.harness.errors import UsageError
+from opbench.virtual import activation, startup
 
 _OMP_PAUSE_SOFT = 1
 
 
 def start(
-    job: Callable[..., Iterable[Any]], args: tuple[Any, ...], messages: int, log: int, mark: int
+    job: Callable[..., Iterable[Any]],
+    args: tuple[Any, ...],
+    virtual: bool,
+    messages: int,
+    log: int,
+    mark: int,
 ) -> int:
     """The process id of a worker that leads its own process group. The last three are file descriptors."""
     if _ready_to_fork():
-        return _fork(job, args, messages, log, mark)
-    return _spawn(job, args, messages, log, mark)
+        return _fork(job, args, virtual, messages, log, mark)
+    return _spawn(job, args, virtual, messages, log, mark)
 
 
 def _ready_to_fork() -> bool:
-    if sys.platform != "linux" or os.environ.get("OPBENCH_WORKERS") == "spawn" or torch.cuda.is_available():
+    if sys.platform != "linux" or os.environ.get("OPBENCH_WORKERS") == "spawn":
+        return False
+    if has_card() or torch.cuda.is_initialized():
         return False
     # After a fork, GNU OpenMP waits for ever on threads that are gone. Pausing it ends them first.
     maps = Path("/proc/self/maps").read_text(errors="replace").splitlines()
@@ -48,7 +58,12 @@ def _ready_to_fork() -> bool:
 
 
 def _fork(
-    job: Callable[..., Iterable[Any]], args: tuple[Any, ...], messages: int, log: int, mark: int
+    job: Callable[..., Iterable[Any]],
+    args: tuple[Any, ...],
+    virtual: bool,
+    messages: int,
+    log: int,
+    mark: int,
 ) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which the child never touches
@@ -62,6 +77,8 @@ def _fork(
         gc.freeze()  # finalisers of the parent's garbage must not run here
         if inductor := sys.modules.get("torch._inductor.async_compile"):
             inductor.AsyncCompile.pool.cache_clear()  # a compile would wait for its lost threads
+        if virtual:
+            activation.activate()
         return job(*args)
 
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -71,12 +88,20 @@ def _fork(
 
 
 def _spawn(
-    job: Callable[..., Iterable[Any]], args: tuple[Any, ...], messages: int, log: int, mark: int
+    job: Callable[..., Iterable[Any]],
+    args: tuple[Any, ...],
+    virtual: bool,
+    messages: int,
+    log: int,
+    mark: int,
 ) -> int:
     try:
         payload = pickling.dumps((job, args))
     except Exception as error:
         raise UsageError(worker_child.cannot_send(error)) from error
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+    if virtual or virtual_device():  # from its start, since the job may hold CUDA tensors
+        environment = startup.environment(environment, activation.library())
     with tempfile.TemporaryFile() as file:
         file.write(payload)
         file.seek(0)
@@ -94,7 +119,7 @@ def _spawn(
             stderr=log,
             pass_fds=descriptors,
             process_group=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+            env=environment,
         )
     process.returncode = 0  # the caller waits for it by id; Popen must not
     return process.pid

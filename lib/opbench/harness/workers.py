@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from opbench.harness import machine, worker_start
+from opbench.harness.cases import VIRTUAL, use_device
 from opbench.harness.errors import UsageError, shorten
 from opbench.harness.worker_child import HEADER, MARK, mark
 
@@ -35,24 +36,31 @@ class WorkerDied(Exception):
 
 
 def run_in_worker(
-    job: Callable[..., Iterable[T]], *args: Any, timeout: float, isolate: bool = True
+    job: Callable[..., Iterable[T]], *args: Any, timeout: float, isolate: bool = True, virtual: bool = False
 ) -> Generator[T, None, None]:
     """Yield what the module-level generator function `job(*args)` yields in a process of its own.
 
     Raises WorkerDied when the process ends early, outgrows the memory limit, or neither yields nor calls
     `mark` for `timeout` seconds. A UsageError in the job is raised here. The worker and everything it
     started end with this generator, or with this process, however that ends.
+    With `virtual`, the job's `cuda:0` is the virtual GPU.
     """
     if not isolate:
+        if virtual:
+            use_device(VIRTUAL)
         yield from job(*args)
         return
     with contextlib.ExitStack() as cleanup:
-        yield from _Worker(job, args, cleanup).messages(timeout)
+        yield from _Worker(job, args, virtual, cleanup).messages(timeout)
 
 
 class _Worker:
     def __init__(
-        self, job: Callable[..., Iterable[Any]], args: tuple[Any, ...], cleanup: contextlib.ExitStack
+        self,
+        job: Callable[..., Iterable[Any]],
+        args: tuple[Any, ...],
+        virtual: bool,
+        cleanup: contextlib.ExitStack,
     ):
         self.memory_limit = machine.worker_memory_limit()
         self.mark_file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -62,7 +70,7 @@ class _Worker:
         self.exit_code: int | None = None
         with contextlib.ExitStack() as child_ends:
             messages, log = (self._pipe(buffer, cleanup, child_ends) for buffer in (self.inbox, self.log))
-            self.pid = worker_start.start(job, args, messages, log, self.mark_file.fileno())
+            self.pid = worker_start.start(job, args, virtual, messages, log, self.mark_file.fileno())
         cleanup.callback(self._kill)
         # Its input closes when this process ends, even by SIGKILL; it then ends the worker's group.
         watchdog = subprocess.Popen(

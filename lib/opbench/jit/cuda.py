@@ -1,18 +1,19 @@
 """CUDA kernels: compiled by NVRTC and launched on torch's current stream, or emulated on the CPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 
+from opbench.dispatch.devices import virtual_device
 from opbench.jit import driver, nvrtc
 from opbench.jit.emulator import session
 from opbench.jit.emulator.cuda import EmulatedLibrary
 from opbench.jit.geometry import Extent, Geometry
 from opbench.jit.kernel import PLAIN_TYPES, SourceKernel
 
-_EMULATED = "emulated"
+_EMULATED, _VIRTUAL = "emulated", "virtual"
 
 
 class CudaKernel(SourceKernel):
@@ -24,6 +25,8 @@ class CudaKernel(SourceKernel):
         """Compile and load now: for the CPU inside `emulate()`, else for the current GPU."""
         if session.current():
             self._emulated()
+        elif gpu := virtual_device():
+            self._build_for_virtual(gpu.capability)
         else:
             self._native(self._device_index([]))
 
@@ -43,14 +46,32 @@ class CudaKernel(SourceKernel):
         if 0 in geometry.grid:
             return
         if emulation:
-            emulation.admit_cuda(self.name, math.prod(geometry.grid))
-            library = self._emulated()
-            with self._located():
-                library.launch(instance, geometry, packed, self._signature.tensors(args))
+            self._emulated_launch(instance, geometry, packed, args)()
+        elif gpu := virtual_device():
+            self._build_for_virtual(gpu.capability)
+            gpu.launch(self._emulated_launch(instance, geometry, packed, args), tensors)
         else:
             index = self._device_index(tensors)
             stream = torch.cuda.current_stream(index).cuda_stream
             driver.device(index).launch(self._native(index)[instance], geometry, stream, packed)
+
+    def _emulated_launch(
+        self, instance: str, geometry: Geometry, packed: bytes, args: Sequence[Any]
+    ) -> Callable[[], None]:
+        session.admit_cuda(self.name, math.prod(geometry.grid))
+        library = self._emulated()
+
+        def run() -> None:
+            with self._located():
+                library.launch(instance, geometry, packed, self._signature.tensors(args))
+
+        return run
+
+    def _build_for_virtual(self, capability: int) -> None:
+        """NVRTC goes first: the host's compiler accepts source that no card could run."""
+        if _VIRTUAL not in self._loaded:
+            self._loaded[_VIRTUAL] = self._binary(capability)
+        self._emulated()
 
     def _device_index(self, tensors: Sequence[torch.Tensor]) -> int:
         indices = {tensor.get_device() for tensor in tensors}

@@ -224,8 +224,9 @@ def first_line(text: str, limit: int = 200) -> str:
 
 def machine_in_words(meta: dict[str, Any]) -> str:
     hardware = meta["hardware"]
-    if meta["device"] == "cpu":
-        return f"{hardware['cpu']}, {plural(hardware['cores'], 'core')}"
+    cpu = f"{hardware['cpu']}, {plural(hardware['cores'], 'core')}"
+    if meta["device"] in ("cpu", "virtual"):
+        return cpu if meta["device"] == "cpu" else f"the virtual GPU on {cpu}"
     return ", ".join(dict.fromkeys(hardware["gpus"]))
 
 

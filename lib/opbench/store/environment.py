@@ -38,8 +38,8 @@ def _shown(value: Any) -> str:
 def machine_of(meta: Meta) -> tuple[str, ...]:
     """Equal for runs whose timings can stand in one series: the same models, if not the same host."""
     hardware = meta["hardware"]
-    if meta["device"] == "cpu":
-        return "cpu", str(hardware["cpu"]), str(hardware["cores"])
+    if meta["device"] in ("cpu", "virtual"):
+        return meta["device"], str(hardware["cpu"]), str(hardware["cores"])
     return "cuda", str(hardware["cpu"]), *sorted(set(hardware["gpus"]))
 
 

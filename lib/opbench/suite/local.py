@@ -92,7 +92,7 @@ def slots(meta: dict[str, Any], *, alone: bool) -> list[str | None]:
     """A GPU's entry for CUDA_VISIBLE_DEVICES, or None for the CPU, for each job that may run at once."""
     limit = meta["params"].get("workers")
     kind, _, index = meta["device"].partition(":")
-    if kind == "cpu":
+    if kind != "cuda":
         return [None] * (1 if alone else limit or min(meta["hardware"]["cores"], MAX_CPU_WORKERS))
     count = len(meta["hardware"]["gpus"])
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -12,10 +12,10 @@ import torch
 
 from opbench import timing, validation
 from opbench.harness import availability
-from opbench.harness.cases import resolve_device
 from opbench.harness.targets import Target
 from opbench.store.journal import Journal, Key, Row, key_of
 from opbench.suite.plan import Suite, tables
+from opbench.virtual.card import CARD
 
 _DISK_FULL = tuple(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
 _SHUTDOWN_SECONDS = 0.5
@@ -35,8 +35,7 @@ def produce(suite: Suite, table: str, done: dict[Key, Row], artifacts: Path | No
             rows = validation.run_checks(target, wanted, suite.check_options(target, artifacts=artifacts))
         else:
             rows = timing.run_timings(target, wanted, suite.timing_options(target))
-        device = device_id(resolve_device(suite.params["device"]))
-        yield from (row | {"device_id": device} for row in rows)
+        yield from (row | {"device_id": device_id(row)} for row in rows)
 
 
 def record_missing(suite: Suite, table: str, run: Path, job: str) -> list[Row]:
@@ -68,8 +67,8 @@ def _availability(target: Target, done: dict[Key, Row]) -> Iterator[Row]:
         yield from (row for row in rows if (row["op"], row["backend"]) not in done)
 
 
-def device_id(device: str) -> str:
+def device_id(row: Row) -> str:
     """Tells two devices of one model apart, without naming a host."""
-    if device.startswith("cuda"):
-        return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    if row["device"] != "cpu" and row["device_name"] != CARD.name:
+        return f"GPU-{torch.cuda.get_device_properties(row['device']).uuid}"
     return f"CPU-{hashlib.sha256(platform.node().encode()).hexdigest()[:8]}"

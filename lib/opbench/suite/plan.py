@@ -50,10 +50,14 @@ class Suite:
     def __reduce__(self) -> Any:
         return Suite, (self.params, self.targets)
 
+    @property
+    def has_card(self) -> bool:
+        return resolve_device(self.params["device"]).startswith("cuda")
+
     def params_here(self, target: Target | None = None) -> dict[str, Any]:
         """With `on_cpu` applied. Only the machine that does the work can tell."""
         lighter = self.params.get("on_cpu")
-        if not lighter or resolve_device(self.params["device"]) != "cpu":
+        if not lighter or self.has_card:
             return self.params
         params = self.params | {key: value for key, value in lighter.items() if value is not None}
         if target and lighter.get("dtypes"):  # it narrows what the op would get, unless that leaves nothing
@@ -78,7 +82,7 @@ class Suite:
     def timing_options(self, target: Target) -> timing.TimingOptions:
         chosen = self._options(target, _TIMING_OPTIONS)
         more = self.params.get("gpu_shapes", {}).get(target.name)
-        if more and resolve_device(self.params["device"]) != "cpu":
+        if more and self.has_card:
             chosen["shapes"] = [*chosen.get("shapes", []), *more]
         return timing.TimingOptions(**chosen)
 
@@ -112,8 +116,8 @@ def make_plan(suite: Suite) -> Plan:
     """Call this on the machine that will do the work: the rows depend on its device."""
     with suite.at("device"):
         device = resolve_device(suite.params["device"])
-    # A job sees only the GPU that it was given, as cuda:0.
-    suite = Suite(suite.params | {"device": device.partition(":")[0]}, suite.targets, suite.at)
+    if device != "cpu":  # a job sees only the GPU that it was given, as cuda:0
+        suite = Suite(suite.params | {"device": device.partition(":")[0]}, suite.targets, suite.at)
     jobs, keys, total = [], {}, 0
     for job, rows in _jobs(suite):
         total += len(rows)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from opbench.harness.cases import as_list, dtype_name
+from opbench.harness.cases import DEVICES, as_list, dtype_name
 from opbench.harness.errors import UsageError, find_name
 from opbench.suite import spelling
 from opbench.suite.document import Bare, Document
@@ -45,9 +45,9 @@ def _one_of(kind: str, known: tuple[str, ...]) -> BeforeValidator:
 
 def _device(value: Any) -> str:
     kind, colon, index = _text(value).lower().partition(":")
-    kind = find_name("device", kind, ["auto", "cpu", "cuda"])
+    kind = find_name("device", kind, DEVICES)
     if colon and not (kind == "cuda" and index.isdecimal()):
-        raise UsageError(f"expected auto, cpu, cuda or cuda:N, not {value!r}")
+        raise UsageError(f"expected auto, cpu, cuda, cuda:N or virtual, not {value!r}")
     return f"cuda:{int(index)}" if colon else kind
 
 

@@ -41,7 +41,11 @@ class SlurmEngine:
             raise UsageError("Slurm chooses each job's GPU: write `device: cuda`, with no index")
         self.submitit = submitit
         self.options = params["slurm"]
-        self.gpus = int(params["device"] != "cpu") if self.options["gpus"] is None else self.options["gpus"]
+        self.gpus = (
+            int(params["device"] not in ("cpu", "virtual"))
+            if self.options["gpus"] is None
+            else self.options["gpus"]
+        )
         try:
             # Beside the run folder, not in it: Slurm's logs name hosts.
             results.mkdir(parents=True, exist_ok=True)

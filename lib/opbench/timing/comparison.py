@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opbench.dispatch.devices import has_card, virtual_operations
 from opbench.harness.cases import resolve_device
 from opbench.harness.errors import UsageError, find_name
 from opbench.plots.units import format_us
@@ -80,9 +81,13 @@ def compare(
         require_whole("threads", threads, 1)
     (clock,), cache = select_clocks([clock], resolve_device()), find_name("cache", cache, CACHES)
 
+    operations = virtual_operations()
     with open_rig("cpu", "warm", threads):
         first_f, first_g = _first_call_us(f), _first_call_us(g)
-    on_gpu = clock != "wall" or torch.cuda.is_initialized()  # the first calls may have been what started it
+    if virtual_operations() > operations:
+        raise UsageError("f or g runs on the virtual GPU, which is never timed")
+    # The first calls may have been what started CUDA.
+    on_gpu = clock != "wall" or (torch.cuda.is_initialized() and has_card())
     with open_rig("cuda" if on_gpu else "cpu", cache, threads) as rig:
         try:
             watches = {name: rig.open_clock(clock, Repeat(function)) for name, function in functions.items()}

@@ -1,4 +1,4 @@
-"""The plan: one item for each row to come. Runs none of the user's code."""
+"""The plan: one item for each row to come. Runs none of the user's code in this process."""
 
 import itertools
 import math
@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opbench.harness.calls import cases_of
-from opbench.harness.cases import CASE_KEY, Case, expand_shapes, expand_variants, label, resolve_device
+from opbench.harness.cases import CASE_KEY, Case, expand_shapes, expand_variants, label
 from opbench.harness.errors import UsageError, find_name
+from opbench.harness.placement import placements
 from opbench.harness.targets import BackendInfo, Target
 from opbench.timing.options import DIRECTIONS, TimingOptions, select_clocks, select_names
 from opbench.timing.rig import CACHES
 
 TIMING_KEY = (*CASE_KEY, "direction", "clock")
+NOT_TIMED = "it would be emulated on the virtual GPU, and is never timed"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class PlannedTiming:
 def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
     options.require_valid_numbers()
     find_name("cache", options.cache, CACHES)
-    device = resolve_device(options.device)
+    device = target.select_device(options.device)
     backends, dtypes = target.select_backends(options.backends), target.select_dtypes(options.dtypes)
     shapes = [] if options.calls and not options.shapes else expand_shapes(target.dimensions, options.shapes)
     if not (backends and dtypes):
@@ -39,7 +41,7 @@ def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
     directions = select_names("direction", options.directions, DIRECTIONS)
     clocks = select_clocks(options.clocks, device)
     cases = [
-        (Case(target.name, dtype, device, shape, variant), directions)
+        (Case.on(device, target.name, dtype, shape, variant), directions)
         for dtype, variant, shape in itertools.product(dtypes, variants, shapes)
     ]
     cases += [(case, [case.call["direction"]]) for case in cases_of(target.name, options.calls, device)]
@@ -47,13 +49,26 @@ def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
         list({label(case.shape): case.shape for case, _ in cases}.values()), options.compile_shapes
     )
 
+    emulated = _only_emulated(target, options)
     planned: dict[tuple[str, ...], PlannedTiming] = {}  # a call may be one of the grid's cases
     for case, own_directions in cases:
         for direction, clock, backend in itertools.product(own_directions, clocks, backends):
             skip = _reason_to_skip(target.backends[backend], case, compiled)
+            skip = skip or (NOT_TIMED if case.virtual or backend in emulated else "")
             item = PlannedTiming(case, backend, direction, clock, skip)
             planned.setdefault(tuple(item.key().values()), item)
     return list(planned.values())
+
+
+def _only_emulated(target: Target, options: TimingOptions) -> set[str]:
+    """The backends that hold GPU code and have no CPU path, though they declare no devices."""
+    backends = target.backends.values()
+    if not target.is_split(options.device) or not any(
+        b.gpu_code and b.devices != ("cuda",) for b in backends
+    ):
+        return set()
+    placed = placements(target, options.device, options.timeout)
+    return {name for name in placed if "cpu" not in placed[name].devices}
 
 
 def _reason_to_skip(backend: BackendInfo, case: Case, compiled: set[str]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from opbench.dispatch import REFERENCE
-from opbench.harness import machine
+from opbench.harness.cases import Case, name_of_device
 from opbench.harness.errors import find_name
 from opbench.harness.places import with_cell_names
 from opbench.harness.targets import Target
@@ -26,8 +26,9 @@ from opbench.timing.race import ProcessSpoilt, run_heat
 from opbench.timing.rig import CACHES, open_rig
 from opbench.timing.rows import Row
 
+REHEARSED = "rehearsed on the virtual GPU, which gives no times"
 _CEILINGS_KEEP_SECONDS = 600
-_device_name = functools.cache(machine.device_name)
+_device_name = functools.cache(name_of_device)
 _ceilings: dict[tuple[str, int | None], tuple[float, Ceilings]] = {}  # by device and threads, with their age
 
 
@@ -43,7 +44,7 @@ def run_timings(target: Target, planned: Iterable[PlannedTiming], options: Timin
     """Exactly one row for each planned item, case by case. Any subset of a plan may be given."""
     heats: deque[Heat] = deque()
     for heat, skipped in heats_of(planned):
-        yield from (_row(item.key(), rows.failure("skipped", item.skip)) for item in skipped)
+        yield from (_row(item.case, item.key(), rows.failure("skipped", item.skip)) for item in skipped)
         if heat.wanted:
             heats.append(heat)
     warned = False
@@ -58,14 +59,21 @@ def run_timings(target: Target, planned: Iterable[PlannedTiming], options: Timin
 
 def _one_worker(target: Target, heats: deque[Heat], options: TimingOptions) -> Iterator[Row]:
     """Takes finished work off `heats`, until they are done or the worker is."""
-    home = (heats[0].case.device, options.threads)
+    home = (heats[0].case.place, options.threads)
     measured_at, ceilings = _ceilings.get(home, (-float("inf"), Ceilings()))
     if time.monotonic() - measured_at > _CEILINGS_KEEP_SECONDS:
         measured_at, ceilings = time.monotonic(), Ceilings()
     # A suspect gets a process to itself, so that it cannot be blamed for what another left behind.
     share = [heats[0]] if heats[0].alone else list(heats)
     outcomes = run_in_worker(
-        _job, target, share, options, ceilings, timeout=options.timeout, isolate=options.isolate
+        _job,
+        target,
+        share,
+        options,
+        ceilings,
+        timeout=options.timeout,
+        isolate=options.isolate,
+        virtual=heats[0].case.virtual,
     )
     try:
         with contextlib.closing(outcomes):
@@ -97,7 +105,7 @@ def _settle(heats: deque[Heat], lanes: dict[Lane, Row]) -> list[Row]:
     heat = heats.popleft()
     if (rest := heat.without(lanes)).wanted:
         heats.appendleft(rest)
-    return [_row(heat.key(lane), lanes[lane]) for lane in heat.wanted if lane in lanes]
+    return [_row(heat.case, heat.key(lane), lanes[lane]) for lane in heat.wanted if lane in lanes]
 
 
 def _after_death(heats: deque[Heat], death: WorkerDied) -> list[Row]:
@@ -134,8 +142,14 @@ def _after_reference_died(heats: deque[Heat], death: WorkerDied) -> list[Row]:
         row = rows.failure("skipped", f"too large for memory: {death.cause}")
     else:
         row = rows.failure(death.status, f"in the input factory, the reference or the check: {death.reason}")
-    return [_row(heat.key(lane), row) for heat in family for lane in heat.wanted]
+    return [_row(heat.case, heat.key(lane), row) for heat in family for lane in heat.wanted]
 
 
-def _row(key: Row, measured: Row) -> Row:
-    return with_cell_names(rows.complete(key | measured | {"device_name": _device_name(key["device"])}))
+def _row(case: Case, key: Row, measured: Row) -> Row:
+    measured = without_times(measured) if case.virtual else measured
+    return with_cell_names(rows.complete(key | measured | {"device_name": _device_name(case.place)}))
+
+
+def without_times(measured: Row) -> Row:
+    """What is left of a timing that was rehearsed on the virtual GPU."""
+    return rows.failure("skipped", REHEARSED) if measured["status"] == "ok" else measured

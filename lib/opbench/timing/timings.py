@@ -68,7 +68,7 @@ def bench(
         shapes: a grid such as {"rows": [1, 4096], "cols": 2048}, or a list of grids.
         backends, dtypes: default: all. `pytorch` is always measured, as the baseline.
         variants: as {"interleave": [False, True]}. Default: the first value of each.
-        device: auto, cpu, cuda or cuda:N.
+        device: auto, cpu, cuda or cuda:N. On `virtual`, every row is skipped.
         directions: forward (the default), forward+backward, or both.
         clocks: wall, and on a GPU device and graph. Default: all that the device has.
         budget: seconds of sampling a case, for each direction and clock, shared by the backends.
@@ -84,10 +84,7 @@ def bench(
     for name in options.keys() - set(known):
         raise unknown("option of bench", name, known)
     chosen = TimingOptions(**options)
-    plans = [
-        (each, plan_timings(each, dataclasses.replace(chosen, device=each.select_device(chosen.device))))
-        for each in resolve_targets(target, candidate, inputs=inputs)
-    ]
+    plans = [(each, plan_timings(each, chosen)) for each in resolve_targets(target, candidate, inputs=inputs)]
     rows = (row for each, planned in plans for row in run_timings(each, planned, chosen))
     keys = [_key(item.key()) for _, planned in plans for item in planned]
     with contextlib.closing(rows):

@@ -43,7 +43,10 @@ class Budget:
         limit = machine.free_memory(case.device) // _BYTES_PER_ELEMENT
         if not given:
             usual = footprint.largest_tensor(self.defaults)
-            limit = min(limit, int(max(MAX_ELEMENTS[torch.device(case.device).type], 2 * usual)))
+            limit = min(
+                limit,
+                int(max(MAX_ELEMENTS["cpu" if case.virtual else torch.device(case.device).type], 2 * usual)),
+            )
         if (elements := footprint.largest_tensor(case.shape)) > limit:
             return (
                 f"over the memory budget: a tensor of about {elements:,.0f} elements; the limit is {limit:,}"

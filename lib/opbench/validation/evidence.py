@@ -95,7 +95,7 @@ def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], o
     if isinstance(case, CallCase) and case.changes and shape == case.shape:
         return f"# no option gives these arguments ({case.changes}): run the params file again"
     if target.source is None or options.rule is not None or _only_here(target, planned.backend):
-        keywords: dict[str, Any] = {"backends": planned.backend, "dtypes": case.dtype, "device": case.device}
+        keywords: dict[str, Any] = {"backends": planned.backend, "dtypes": case.dtype, "device": case.place}
         keywords |= {"variants": dict(case.variant)} if case.variant else {}
         keywords |= {
             "only": planned.probe,
@@ -106,13 +106,13 @@ def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], o
         keywords |= {} if options.backward else {"backward": False}
         return f"opbench.check(..., {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
     words = ["opbench", "check", target.source, "--backend", planned.backend, "--dtype", case.dtype]
-    words += ["--device", case.device, "--probes", options.level, "--probe", planned.probe]
+    words += ["--device", case.place, "--probes", options.level, "--probe", planned.probe]
     for name, value in case.variant.items():
         words += ["--variant", f"{name}={value}"]
     words += ["--shape", label(shape).replace(" ", ",")] if shape else []
     words += ["--seed", str(options.seed)] + ([] if options.backward else ["--no-backward"])
     command = shlex.join(words)
-    if case.device == "cpu":
+    if case.device == "cpu" or case.virtual:
         return command
     # The caching allocator would hide an overrun inside its own large blocks.
     return f"{command}\nPYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes all {command}"

@@ -15,12 +15,14 @@ import torch
 from opbench import jit
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
+from opbench.dispatch.devices import has_card, virtual_device, virtual_operations
 from opbench.harness.allocator import steady_allocator
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error, shorten
 from opbench.harness.places import is_compile_error
 from opbench.harness.targets import Target
 from opbench.harness.workers import mark
+from opbench.jit.emulator import session
 from opbench.validation import evidence
 from opbench.validation.arguments import Arguments
 from opbench.validation.budget import Budget
@@ -29,6 +31,7 @@ from opbench.validation.probes import PROBES, plain
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.shrinking import shrink
 from opbench.validation.trial import IN_BACKEND, Trial
+from opbench.virtual.card import unsupported_in
 
 Row = dict[str, Any]
 
@@ -40,6 +43,11 @@ class Outcome:
     trial: Trial
     fault: Fault | None
     emulated: bool
+
+
+def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
+    """Whether all rows of a backend that serves `devices` are emulated, whatever it launches."""
+    return case.virtual or (devices == ("cuda",) and not has_card())
 
 
 def examine(
@@ -99,7 +107,7 @@ class Examiner:
         self.rule = options.rule or self.proxy.spec.rule or Rule()
         if not isinstance(self.rule, Rule):
             raise UsageError(f"the rule of {target.name} must be an opbench.Rule, not {self.rule!r}")
-        self.needs_emulation = self.backend.devices == ("cuda",) and not torch.cuda.is_available()
+        self.needs_emulation = device == "cpu" and self.backend.devices == ("cuda",) and not has_card()
         self._kernel, self.unavailable = self._load()
         self.budget = Budget(
             self.proxy,
@@ -145,13 +153,14 @@ class Examiner:
         )
         is_chosen = options.only is not None and (options.shapes or not case.shape)
         programs = None if is_chosen else EMULATED_PROGRAMS[options.level]
-        fault, emulation = None, None
+        fault, operations = None, virtual_operations()
         with contextlib.ExitStack() as stack:
-            if case.device == "cpu":
-                emulation = stack.enter_context(jit.emulate(programs))
-                if probe == "base":
-                    stack.enter_context(self._with_triton_compiler(case))
-            else:
+            emulation = stack.enter_context(
+                (jit.emulate if case.device == "cpu" else session.budget)(programs)
+            )
+            if case.device == "cpu" and probe == "base":
+                stack.enter_context(self._with_triton_compiler(case))
+            elif case.device != "cpu":
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(torch.inference_mode(False))
@@ -168,8 +177,14 @@ class Examiner:
                 )
             except Fault as error:
                 fault = error.with_traceback(None)
-        interpreting = os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
-        return Outcome(trial, fault, bool(emulation.launches) if emulation else interpreting)
+        if fault and virtual_device() and (limit := unsupported_in(fault.__cause__)):
+            trial.margin, trial.left_out, fault = None, {limit: None}, None
+        interpreting = (
+            case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
+        )
+        return Outcome(
+            trial, fault, bool(emulation.launches) or interpreting or virtual_operations() > operations
+        )
 
     def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
         if "triton" not in sys.modules:
@@ -183,8 +198,12 @@ class Examiner:
         deviation = "; ".join(
             why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
         )
-        mode = "emulated" if outcome.emulated or self.needs_emulation else "native"
-        row: Row = {"mode": mode, "rule": str(self.rule), "deviation": deviation}
+        emulated = outcome.emulated or is_always_emulated(self.backend.devices, planned.case)
+        row: Row = {
+            "mode": "emulated" if emulated else "native",
+            "rule": str(self.rule),
+            "deviation": deviation,
+        }
         row["oracle"] = "; ".join(trial.oracles)
         if fault is None:
             left_out = "; ".join(trial.left_out)

@@ -1,9 +1,10 @@
-"""Which probes run on which cases. Planning runs none of the user's code."""
+"""Which probes run on which cases. Planning runs none of the user's code in this process."""
 
 import fnmatch
+import itertools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opbench.dispatch import REFERENCE
@@ -18,7 +19,8 @@ from opbench.harness.cases import (
     label,
 )
 from opbench.harness.errors import UsageError, find_name, unknown
-from opbench.harness.targets import Target
+from opbench.harness.placement import placements
+from opbench.harness.targets import NEEDS_GPU_TO_LOAD, Target
 from opbench.validation import shapes
 from opbench.validation.probes import PROBES
 from opbench.validation.rule import Rule
@@ -39,6 +41,7 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
     "where": str,
     "reproduce": str,
     "artifact": str,
+    "note": str,
 }
 
 # The reference is the specification: elsewhere it would only be compared with itself.
@@ -86,6 +89,7 @@ class PlannedCheck:
     backend: str
     probe: str
     left_out: str = ""  # why it is planned as a skip
+    note: str = ""
 
     def key(self) -> dict[str, str]:
         return self.case.key(self.backend) | {"probe": self.probe}
@@ -99,26 +103,37 @@ def matches(probe: str, patterns: Any) -> bool:
 
 def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
     _validate(target, options)
-    device = target.select_device(options.device)
-    probes = list(_probes(target, options, device))
-    variants = expand_variants(target.variants, options.variants)
-    given_calls = cases_of(target.name, options.calls, device)
+    backends, placed = (
+        target.select_backends(options.backends),
+        placements(target, options.device, options.timeout),
+    )
     planned = []
-    for backend in target.select_backends(options.backends):
-        budgeted = target.backends[backend].compiles_per_shape and options.only is None
-        for dtype in target.select_dtypes(options.dtypes):
-            for variant in variants:
-                for probe, shape in probes:
-                    if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
-                        continue
-                    over = budgeted and _over_compile_budget(
-                        target, options, probe, shape, variant == variants[0]
-                    )
-                    case = Case(target.name, dtype, device, shape, variant)
-                    planned.append(PlannedCheck(case, backend, probe, over or ""))
-        if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
-            planned += [PlannedCheck(case, backend, "shape.given") for case in given_calls]
+    for backend in backends:
+        note = placed[backend].note and f"checked on CPU tensors: {placed[backend].note}"
+        for device in placed[backend].devices:
+            planned += [
+                replace(check, note=note) for check in _plan_backend(target, options, backend, device)
+            ]
     return list({tuple(check.key().values()): check for check in planned}.values())
+
+
+def _plan_backend(target: Target, options: CheckOptions, backend: str, device: str) -> Iterator[PlannedCheck]:
+    info, probes = target.backends[backend], list(_probes(target, options, device))
+    variants = expand_variants(target.variants, options.variants)
+    budgeted = info.compiles_per_shape and options.only is None
+    absent = NEEDS_GPU_TO_LOAD if info.needs_gpu_to_load and device == "cpu" else ""
+    for dtype, variant, (probe, shape) in itertools.product(
+        target.select_dtypes(options.dtypes), variants, probes
+    ):
+        if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
+            continue
+        over = budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
+        yield PlannedCheck(
+            Case.on(device, target.name, dtype, shape, variant), backend, probe, over or absent
+        )
+    if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
+        for case in cases_of(target.name, options.calls, device):
+            yield PlannedCheck(case, backend, "shape.given", absent)
 
 
 def _validate(target: Target, options: CheckOptions) -> None:

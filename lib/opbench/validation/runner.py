@@ -10,16 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 # Every backward imports this. Imported here, forked workers have it already.
-import torch.fx.experimental.symbolic_shapes
+import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
 from opbench.dispatch import REFERENCE
-from opbench.harness import machine
-from opbench.harness.cases import label
+from opbench.harness.cases import label, name_of_device
 from opbench.harness.places import with_cell_names
 from opbench.harness.targets import Target
 from opbench.harness.workers import WorkerDied, run_in_worker
 from opbench.validation import evidence
-from opbench.validation.examiner import Row, examine, run_saving_inputs
+from opbench.validation.examiner import Row, examine, is_always_emulated, run_saving_inputs
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck
 from opbench.validation.shrinking import shrink
 from opbench.validation.trial import IN_REFERENCE
@@ -35,19 +34,20 @@ def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOp
             options, artifacts=Path(tempfile.gettempdir(), f"opbench-failures-{uuid.uuid4().hex[:8]}")
         )
     blank = {column: "" if kind is str else None for column, kind in CHECK_COLUMNS.items()}
-    for (_, device), group in itertools.groupby(planned, lambda check: (check.backend, check.case.device)):
+    for (_, device), group in itertools.groupby(planned, lambda check: (check.backend, check.case.place)):
         checks = list(group)
-        emulated = target.backends[checks[0].backend].devices == ("cuda",) and not torch.cuda.is_available()
+        emulated = is_always_emulated(target.backends[checks[0].backend].devices, checks[0].case)
         common = {"mode": "emulated" if emulated else "native", "seed": options.seed}
-        common["device_name"] = machine.device_name(device)
+        common["device_name"] = name_of_device(device)
         with contextlib.closing(_BackendRun(target, checks, options).rows()) as rows:
             for check, row in rows:
-                yield with_cell_names(blank | check.key() | common | row)
+                yield with_cell_names(blank | check.key() | common | {"note": check.note} | row)
 
 
 class _BackendRun:
     def __init__(self, target: Target, checks: Sequence[PlannedCheck], options: CheckOptions) -> None:
         self.target, self.options = target, options
+        self.virtual = checks[0].case.virtual
         self.left_out = [check for check in checks if check.left_out]
         self.queue = deque(check for check in checks if not check.left_out)
         self.deaths_in_a_row = 0
@@ -62,7 +62,13 @@ class _BackendRun:
     def _one_worker(self) -> Iterator[tuple[PlannedCheck, Row]]:
         options, unshrunk = self.options, None
         job = run_in_worker(
-            examine, self.target, list(self.queue), options, timeout=options.timeout, isolate=options.isolate
+            examine,
+            self.target,
+            list(self.queue),
+            options,
+            timeout=options.timeout,
+            isolate=options.isolate,
+            virtual=self.virtual,
         )
         try:
             with contextlib.closing(job):
@@ -115,7 +121,13 @@ class _BackendRun:
         try:
             list(
                 run_in_worker(
-                    run_saving_inputs, self.target, check, self.options, path, timeout=self.options.timeout
+                    run_saving_inputs,
+                    self.target,
+                    check,
+                    self.options,
+                    path,
+                    timeout=self.options.timeout,
+                    virtual=self.virtual,
                 )
             )
         except WorkerDied as death:

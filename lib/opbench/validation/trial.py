@@ -145,7 +145,7 @@ class Trial:
         """Without gradients, then forward and backward: kernels keep a path for each."""
         oracle = judge.oracle
         # On a GPU, the mode that poisons memory also picks other library algorithms, so both ways run.
-        for poison in [False, True] if self.poison and self.case.device != "cpu" else [self.poison]:
+        for poison in [False, True] if self.poison and self.case.place.startswith("cuda") else [self.poison]:
             self.poison = poison
             self.forward(judge, oracle.arguments.copy(), bias=bias)
             self.train(judge, oracle.arguments.copy(), bias=bias)

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from opbench.jit.emulator.patching import patched
+from opbench.virtual.triton_kernels import translate
 
 _TARGET = GPUTarget("cuda", 90, 32)
 
@@ -44,9 +44,4 @@ def _translate(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
     backend = make_backend(_TARGET)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **kwargs)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, *bound)
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    ASTSource(kernel, signature, constants, attributes).make_ir(
-        _TARGET, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-    )
+    translate(ASTSource(kernel, signature, constants, attributes), _TARGET, vars(options))

@@ -1,6 +1,6 @@
 """Run Triton launches in Triton's interpreter, without TRITON_INTERPRET.
 
-The three `triton_*` modules here use Triton's private names. Nothing else in opbench does.
+The `triton_*` modules here and in `opbench.virtual` use Triton's private names.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ import inspect
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,6 +27,8 @@ from opbench.jit.emulator.patching import patched
 from opbench.jit.emulator.spans import spans_of
 from opbench.jit.errors import KernelFault
 from opbench.jit.geometry import MAX_GRID, checked_extent
+
+Launch = tuple[Callable[[], None], list[torch.Tensor]]
 
 _one_at_a_time = threading.RLock()  # the interpreter's state is global
 _LAUNCH_OPTIONS = {field.name for field in dataclasses.fields(CUDAOptions)}
@@ -57,26 +59,42 @@ def _run_first_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    emulation = session.current()
-    if warmup or emulation is None:
-        return
+    if not warmup and session.current():
+        prepare_call(kernel, args, kwargs, grid)[0]()
+
+
+def prepare_call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Launch:
+    """As `prepare`, from what `kernel[grid](*args, **kwargs)` is given."""
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     arguments = _bind(kernel.fn, args, kwargs)
-    extent = checked_extent("grid", tuple(grid(dict(arguments)) if callable(grid) else grid), MAX_GRID)
-    emulation.admit_triton(kernel.fn.__name__, math.prod(extent))
-    tensors = [(name, tensor) for name, value in arguments.items() for tensor in _tensors((value,))]
+    return prepare(kernel.fn, arguments, grid(dict(arguments)) if callable(grid) else grid)
+
+
+def prepare(function: Callable[..., Any], arguments: dict[str, Any], grid: Sequence[int]) -> Launch:
+    """Hold a launch to the budget. Returns a function that runs it, and its tensors."""
+    extent = checked_extent("grid", tuple(grid), MAX_GRID)
+    session.admit_triton(function.__name__, math.prod(extent))
+    tensors = tensors_of(arguments)
     for name, tensor in tensors:
-        if not tensor.is_cpu:
-            raise ValueError(f"{kernel.fn.__name__}: {name} is on {tensor.device}, which cannot be emulated")
-    with (
-        _one_at_a_time,
-        np.errstate(all="ignore"),
-        triton_semantics.like_a_gpu(spans_of(tensors)),
-        triton_language.interpreted() as runnable,
-    ):
-        values = {name: _convert(kernel.fn, name, value) for name, value in arguments.items()}
-        _run_programs(runnable(kernel.fn), values, extent)
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(f"{function.__name__}: {name} is on {tensor.device}, which cannot be emulated")
+
+    def run() -> None:
+        with (
+            _one_at_a_time,
+            np.errstate(all="ignore"),
+            triton_semantics.like_a_gpu(spans_of(tensors)),
+            triton_language.interpreted() as runnable,
+        ):
+            values = {name: _convert(function, name, value) for name, value in arguments.items()}
+            _run_programs(runnable(function), values, extent)
+
+    return run, [tensor for _, tensor in tensors]
+
+
+def tensors_of(arguments: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor) for name, value in arguments.items() for tensor in _tensors((value,))]
 
 
 def _run_programs(function: Callable[..., Any], values: dict[str, Any], extent: tuple[int, ...]) -> None:

@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opbench.harness import loading, machine
-from opbench.harness.cases import resolve_device
+from opbench.harness import loading
+from opbench.harness.cases import name_of_device, resolve_device
 from opbench.harness.checkout import Checkout
 from opbench.harness.errors import UsageError
 from opbench.harness.targets import Target
@@ -74,9 +74,8 @@ class _Comparison:
         self.meta |= {"kind": "pr", "passed": False, "engine": "local", "cwd": str(Path.cwd())}
         self.meta |= {"params_file": request.params, "params": sides.suite.params}
         self.device = resolve_device(sides.suite.params["device"])
-        keys = {
-            job["name"]: [key | {"device": self.device} for key in plan.keys[job["name"]]] for job in jobs
-        }
+        index = {"device": self.device} if sides.suite.has_card else {}  # which the plan leaves out
+        keys = {job["name"]: [key | index for key in plan.keys[job["name"]]] for job in jobs}
         self.folder = writing.new_folder(Path(request.results))
         # All that a SIGKILL leaves: a summary that says "incomplete".
         self._outcome(["It has not run to its end."]).save(self.folder)
@@ -97,12 +96,11 @@ class _Comparison:
         _say(f"Checking {target.name}")
         began, journal = time.monotonic(), Journal(self.folder, f"validation-{slug(target.name)}")
         options = self.sides.suite.check_options(target, artifacts=self.folder / "artifacts")
-        identity = {"device_id": device_id(self.device)}
         with journal.recorder() as record:
 
             def keep(row: Row) -> None:
                 artifact = row.get("artifact") and os.path.relpath(row["artifact"], self.folder)
-                record(row | identity | {"artifact": artifact})
+                record(row | {"device_id": device_id(row), "artifact": artifact})
 
             checked = check_both(
                 target, self.sides.base.get(target.name), options, scratch / "failures", keep
@@ -132,13 +130,13 @@ class _Comparison:
         return outcome.passed
 
     def _timings(self) -> list[Checked]:
-        identity = {"device_name": machine.device_name(self.device)}
-        device = {"device_id": device_id(self.device)}
-        return [
-            (rows.complete(series.match[HEAD].key() | head | identity) | device, series.row(BASE))
+        identity = {"device_name": name_of_device(self.device)}
+        found = [
+            (rows.complete(series.match[HEAD].key() | head | identity), series.row(BASE))
             for series in self.races.series.values()
             if (head := series.row(HEAD))
         ]
+        return [(head | {"device_id": device_id(head)}, base) for head, base in found]
 
     def _outcome(self, stopped: list[str]) -> Outcome:
         timings = self._timings()

@@ -10,7 +10,7 @@ from opbench.harness.cases import Case
 from opbench.harness.checkout import Checkout, CheckoutTarget
 from opbench.harness.errors import UsageError
 from opbench.harness.sources import Source
-from opbench.harness.targets import LOAD_TIMEOUT, Target, describe, resolve_targets
+from opbench.harness.targets import LOAD_TIMEOUT, Target, describe, describe_in_worker, resolve_targets
 from opbench.harness.workers import WorkerDied, mark, run_in_worker
 from opbench.suite import params, schema
 from opbench.suite.document import Document, read
@@ -63,14 +63,10 @@ def _load(checkout: Checkout, source: str, folder: Path) -> list[Target]:
             if checkout.root != checkout.repository:
                 return []
             raise UsageError(f"no such file: {path}")
-    source = str(located)
-    try:
-        return list(run_in_worker(_describe, checkout, source, timeout=LOAD_TIMEOUT))
-    except WorkerDied as death:
-        raise UsageError(f"cannot load {source}: {death.reason}") from None
+    return describe_in_worker(_describe, str(located), checkout)
 
 
-def _describe(checkout: Checkout, source: str) -> Iterator[Target]:
+def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
     proxies = checkout.load(source)
     for proxy in proxies:
         own = source if len(proxies) == 1 else f"{source}:{proxy.name}"

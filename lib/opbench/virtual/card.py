@@ -1,0 +1,57 @@
+"""The card that the virtual GPU says it is."""
+
+import re
+from dataclasses import dataclass
+from uuid import UUID
+
+UNSUPPORTED = "not supported on the virtual GPU: "  # as in runtime/host_views.h
+_NO_DRIVER = re.compile("no NVIDIA driver|driver version is insufficient|No CUDA GPUs|no CUDA-capable device")
+_NIL = UUID(int=0)
+
+
+@dataclass(frozen=True)
+class Properties:
+    """What `torch.cuda.get_device_properties` gives. The limits are those of compute capability 8.9."""
+
+    name: str = "opbench virtual GPU (sm_89)"
+    major: int = 8
+    minor: int = 9
+    total_memory: int = 24 << 30
+    multi_processor_count: int = 4  # so few that small inputs take a persistent kernel's loop too
+    L2_cache_size: int = 1 << 20
+    warp_size: int = 32
+    max_threads_per_block: int = 1024
+    max_threads_per_multi_processor: int = 1536
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 99 << 10
+    shared_memory_per_multiprocessor: int = 100 << 10
+    clock_rate: int = 2_000_000  # kHz
+    memory_clock_rate: int = 1_000_000  # kHz
+    memory_bus_width: int = 8
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = name
+    uuid: UUID = _NIL
+
+    @property
+    def capability(self) -> int:
+        return 10 * self.major + self.minor
+
+
+CARD = Properties()
+
+
+def unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(UNSUPPORTED + what)
+
+
+def unsupported_in(error: BaseException | None) -> str:
+    """The limit of the virtual GPU that this error is about, if any. The caller is not at fault."""
+    text = str(error)
+    if UNSUPPORTED in text:
+        return text[text.index(UNSUPPORTED) :].partition("\n")[0]
+    return f"{UNSUPPORTED}compiled code that calls CUDA itself" if _NO_DRIVER.search(text) else ""

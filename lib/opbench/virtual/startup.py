@@ -1,0 +1,78 @@
+"""Give the Python processes of another command the virtual GPU, through their environment."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from opbench.import_hooks import after_import
+
+VARIABLE = "OPBENCH_VIRTUAL"
+ON_DEMAND = "on-demand"
+_SITE = Path(__file__).parent / "site"
+_NOTICE = "There is no GPU, so this uses opbench's virtual GPU: kernels are emulated, and times mean nothing."
+
+
+def environment(base: Mapping[str, str], library: Path | None) -> dict[str, str]:
+    """`base` with the virtual GPU. With no `library`, a process gets it only where it would fail without."""
+    paths = dict.fromkeys([str(_SITE), *filter(None, base.get("PYTHONPATH", "").split(os.pathsep))])
+    added = {**base, "PYTHONPATH": os.pathsep.join(paths)}
+    if library is None:
+        return {VARIABLE: ON_DEMAND} | added
+    import torch
+
+    return added | {VARIABLE: json.dumps({torch.__file__: str(library)}), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def prepare() -> None:
+    """Called as a process starts, by site/sitecustomize.py."""
+    if (setting := os.environ.get(VARIABLE)) == ON_DEMAND:
+        after_import("torch", _watch_torch)
+        after_import("triton", _watch_triton)
+    elif setting:
+        after_import("torch", lambda: _install(json.loads(setting)))
+        after_import("triton", lambda: __import__("torch"))  # its driver may be asked first
+
+
+def _install(libraries: Mapping[str, str]) -> None:
+    import torch
+
+    from opbench.virtual import torch_cuda
+
+    found = [library for file, library in libraries.items() if Path(file).samefile(torch.__file__)]
+    if not found:
+        raise ImportError(
+            f"the virtual GPU was built for another torch than that of {sys.executable}; "
+            "run `opbench virtual` from this environment"
+        )
+    torch_cuda.install(found[0])
+
+
+def _watch_torch() -> None:
+    import torch
+
+    start = _after_demand(torch.cuda._lazy_init)
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+        vars(module)["_lazy_init"] = start
+
+
+def _watch_triton() -> None:
+    module = sys.modules["triton.runtime.driver"]
+    create = module._create_driver
+    vars(module)["_create_driver"] = _after_demand(lambda: module.driver._active or create())
+
+
+def _after_demand(function: Callable[[], Any]) -> Callable[[], Any]:
+    def call() -> Any:
+        import torch
+
+        if not torch.cuda.is_available():
+            from opbench.virtual import activation
+
+            activation.activate()
+            print(_NOTICE, file=sys.stderr)
+        return function()
+
+    return call

@@ -1,0 +1,107 @@
+"""`torch.cuda`'s streams, events and graphs, and the place of an emulated kernel among them."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from opbench.virtual.library import runtime
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
+        torch.cuda.init()
+        if "stream_id" in identity:
+            return super().__new__(cls, **identity)
+        with torch.cuda.device(device):
+            return super().__new__(cls, "cuda")
+
+    def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
+        self.priority = priority
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing: bool = False, *_: bool, **__: bool) -> "Event":
+        torch.cuda.init()
+        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def __init__(self, *_: bool, **__: bool) -> None:
+        pass
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+
+class CUDAGraph:
+    """The runtime holds the operators. Emulated kernels are held here, each with its place among those."""
+
+    capturing: ClassVar["CUDAGraph | None"] = None
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        self._operators = ctypes.c_void_p()
+        self._kernels: list[tuple[int, Callable[[], None], Sequence[torch.Tensor]]] = []
+
+    def capture_begin(self, pool: Any = None, *_: Any, **__: Any) -> None:
+        if self._operators:
+            raise RuntimeError("This CUDAGraph instance already owns a captured graph.")
+        runtime.begin_capture()
+        CUDAGraph.capturing = self
+
+    def capture_end(self) -> None:
+        CUDAGraph.capturing = None
+        runtime.end_capture(ctypes.byref(self._operators))
+
+    def replay(self) -> None:
+        if not self._operators:
+            raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
+        runtime.set_replaying(True)
+        try:
+            done = 0
+            for place, kernel, tensors in self._kernels:
+                runtime.replay(self._operators, done, place)
+                launch(kernel, tensors)
+                done = place
+            runtime.replay(self._operators, done, sys.maxsize)
+        finally:
+            runtime.set_replaying(False)
+
+    def reset(self) -> None:
+        runtime.free_graph(self._operators)
+        self._operators.value, self._kernels = None, []
+
+    def pool(self) -> tuple[int, int]:
+        return 0, id(self)
+
+    def instantiate(self) -> None:
+        pass
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        pass
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.reset()
+
+
+def launch(kernel: Callable[[], None], tensors: Sequence[torch.Tensor]) -> None:
+    """Run an emulated kernel as work of the current stream. It touches no memory but that of `tensors`."""
+    if (graph := CUDAGraph.capturing) and runtime.is_capturing():
+        graph._kernels.append((runtime.captured_nodes(), kernel, tensors))
+    storages = (ctypes.c_void_p * len(tensors))(*(tensor.untyped_storage()._cdata for tensor in tensors))
+    runtime.begin_kernel(storages, len(storages))
+    try:
+        kernel()
+    finally:
+        runtime.end_kernel(storages, len(storages), sum(tensor.nbytes for tensor in tensors))
