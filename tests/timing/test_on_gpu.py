@@ -1,14 +1,23 @@
-"""What the stand-in cannot show. These need a card."""
+"""The clocks on CUDA tensors. On the virtual GPU they read its model of time, which tests their logic alone."""
 
 import pytest
 import torch
 
 import opbench
+from opbench.dispatch.devices import has_card
+from opbench.timing import plan, run
 
 pytestmark = pytest.mark.gpu
+SIZE = 1 << 24 if has_card() else 1 << 16
 
 
-def inputs(dtype, device, size=1 << 24):
+@pytest.fixture(autouse=True)
+def _times_from_the_virtual_gpu(monkeypatch):
+    monkeypatch.setattr(plan, "NOT_TIMED", "")
+    monkeypatch.setattr(run, "without_times", lambda row: row)
+
+
+def inputs(dtype, device, size=SIZE):
     return (torch.randn(size, dtype=dtype, device=device),)
 
 
@@ -26,20 +35,32 @@ def out_of_bounds(x):
 
 
 def rows_of(candidate, **options):
-    timings = opbench.bench(sine, candidate, inputs=inputs, dtypes="float32", budget=0.2, **options)
+    timings = opbench.bench(sine, candidate, inputs=inputs, dtypes="float32", device="cuda", budget=0.2, **options)
     return timings.frame.set_index(["backend", "clock"]).sort_index()
 
 
 def test_all_clocks_run_forward_and_backward():
     rows = rows_of(sine, directions=["forward", "forward+backward"])
     assert set(rows["status"]) == {"ok"}, rows["reason"].tolist()
-    assert len(rows) == 12 and not rows["suspect"].any()
+    assert len(rows) == 12
+    assert not rows["suspect"].drop([] if has_card() else "wall", level="clock").any()  # the model has no wall time
     assert not rows["flags"].str.contains("side_stream|launch_gaps").any(), rows["note"].tolist()
-    assert (rows["peak_bytes"] >= 4 << 24).all()
+    assert (rows["peak_bytes"] >= 4 * SIZE).all()
 
 
 def test_a_side_stream_is_found():
     assert "side_stream" in rows_of(on_a_side_stream).loc["candidate", "flags"]["device"].split()
+
+
+def test_a_wait_for_the_device_is_found_and_never_captured():
+    rows = rows_of(lambda x: torch.sin(x) + 0 * x[0].item()).loc["candidate"]
+    assert "launch_gaps" in rows.loc["device", "flags"] and rows.loc["wall", "status"] == "ok"
+    assert rows.loc["graph", "status"] == "skipped" and "waits for the device" in rows.loc["graph", "reason"]
+
+
+def test_the_device_clocks_see_more_work():
+    rows = rows_of(lambda x: torch.sin(x.clone().clone().clone()), clocks=["device", "graph"])
+    assert rows.loc["candidate", "verdict"].tolist() == ["slower", "slower"]
 
 
 def test_a_device_side_assert_costs_its_own_rows():
@@ -48,6 +69,7 @@ def test_a_device_side_assert_costs_its_own_rows():
     assert set(rows.loc["pytorch", "status"]) == {"ok"}
 
 
+@pytest.mark.real_gpu("compare refuses the virtual GPU")
 @pytest.mark.parametrize("clock", ["device", "graph", "wall"])
 def test_compare_names_its_clock(clock):
     (x,) = inputs(torch.float32, "cuda")

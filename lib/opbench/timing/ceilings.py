@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from opbench.dispatch.devices import virtual_device
 from opbench.harness import machine
 from opbench.harness.workers import mark
 from opbench.timing import steady
@@ -105,7 +106,7 @@ def _despite_load(rig: Rig, probe: Call) -> None:
 
 def _sizes(rig: Rig) -> list[int]:
     """From inside the fastest cache to well outside the last."""
-    beyond = max(4 * rig.cache_bytes, 0 if rig.device == "cpu" else _LARGEST)
+    beyond = max(4 * rig.cache_bytes, 0 if rig.device == "cpu" or virtual_device() else _LARGEST)
     room = min(_LARGEST, machine.free_memory(rig.device) // 4)
     sizes = [_SMALLEST[rig.device.partition(":")[0]]]
     while sizes[-1] < beyond and sizes[-1] * _SIZE_STEP <= room:

@@ -19,6 +19,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "set_stream": (None, c_int64),
     "sleep": (None, c_double),
     "synchronize": (_ERROR,),
+    "event_time": (c_double, c_void_p),
     "all_streams_wait": (None, c_void_p),
     "record_all_streams": (None, c_void_p),
     "begin_kernel": (_ERROR, c_void_p, c_size_t),

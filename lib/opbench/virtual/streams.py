@@ -9,6 +9,8 @@ import torch
 
 from opbench.virtual.library import runtime
 
+CUDA = 1  # c10::DeviceType::CUDA
+
 
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
@@ -25,6 +27,9 @@ class Stream(torch.Stream):
     def cuda_stream(self) -> int:
         return self.stream_id
 
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
         event.record(self)
@@ -36,8 +41,18 @@ class Event(torch.Event):
         torch.cuda.init()
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
-    def __init__(self, *_: bool, **__: bool) -> None:
-        pass
+    def __init__(self, enable_timing: bool = False, *_: bool, **__: bool) -> None:
+        self.enable_timing = enable_timing
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """Milliseconds of the model in runtime/streams.h, which is no estimate of any card."""
+        if not (self.enable_timing and end_event.enable_timing):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self.event_id and end_event.event_id):
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if not (self.query() and end_event.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1e3 * (runtime.event_time(end_event.event_id) - runtime.event_time(self.event_id))
 
     @property
     def cuda_event(self) -> int:

@@ -14,7 +14,6 @@ from opbench.virtual.card import CARD, unsupported
 from opbench.virtual.library import runtime
 
 _CUDA_RELEASE = "13.0"  # stated where torch is a CPU build
-_CUDA = 1  # c10::DeviceType::CUDA
 
 
 class VirtualGpu:
@@ -91,9 +90,9 @@ def _bindings(gpu: VirtualGpu) -> dict[str, Any]:
         "_cuda_canDeviceAccessPeer": lambda device, peer: False,
         "_cuda_synchronize": lambda: runtime.synchronize(),
         "_cuda_sleep": lambda cycles: runtime.sleep(cycles / (1e3 * CARD.clock_rate)),
-        "_cuda_getCurrentStream": lambda device: (runtime.current_stream(), 0, _CUDA),
+        "_cuda_getCurrentStream": lambda device: (runtime.current_stream(), 0, streams.CUDA),
         "_cuda_getCurrentRawStream": lambda device: runtime.current_stream(),
-        "_cuda_getDefaultStream": lambda device: (0, 0, _CUDA),
+        "_cuda_getDefaultStream": lambda device: (0, 0, streams.CUDA),
         "_cuda_setStream": lambda stream_id, **_: runtime.set_stream(stream_id),
         "_cuda_isCurrentStreamCapturing": lambda: runtime.is_capturing(),
         "_cuda_set_sync_debug_mode": gpu.set_sync_debug_mode,
@@ -174,7 +173,7 @@ def _serve_context_events() -> None:
     """The driver's events that span all streams, with which the device clock finds work on side streams."""
     from cuda.bindings import driver
 
-    def with_event(function: Callable[[int], None]) -> Callable[[Any, Any], tuple[Any]]:
+    def with_event(function: Callable[[int], Any]) -> Callable[[Any, Any], tuple[Any]]:
         return lambda context, event: (function(int(event)) or driver.CUresult.CUDA_SUCCESS,)
 
     driver.cuCtxGetCurrent = lambda: (driver.CUresult.CUDA_SUCCESS, driver.CUcontext(1))

@@ -111,7 +111,7 @@ class Launcher:
                 arguments[name] = self.source.constants[index,]
             elif isinstance(value, int) and str(self.source.signature[name]).startswith("*"):
                 raise unsupported(f"an address in place of a tensor, as {name} of {kernel.__name__}")
-        with torch.cuda.stream(streams.Stream(stream_id=stream, device_index=0, device_type=1)):
+        with streams.Stream(stream_id=stream, device_index=0, device_type=streams.CUDA):
             _launch(kernel.fn, arguments, (x, y, z))
 
 

@@ -42,7 +42,7 @@ class _LazyKernel(CompiledKernel):
             raise AttributeError(name)
         compiled = compile_now(self.src, **self._recipe)
         compiled._init_handles()
-        vars(self).update(vars(compiled), _recipe=None)
+        self.__dict__.update(vars(compiled), _recipe=None)
         return getattr(self, name)
 
     def _init_handles(self) -> None:

@@ -127,6 +127,7 @@ EXPORT int64_t virtual_current_stream() { return current_stream; }
 EXPORT void virtual_set_stream(int64_t id) { current_stream = id; }
 EXPORT void virtual_sleep(double seconds) { device.sleep(seconds); }
 EXPORT const char* virtual_synchronize() { return error_of([] { device.synchronize(); }); }
+EXPORT double virtual_event_time(Event* event) { return event->at; }
 EXPORT void virtual_all_streams_wait(Event* event) { device.all_streams_wait(*event); }
 EXPORT void virtual_record_all_streams(Event* event) { *event = device.record_all(); }
 
