@@ -1,213 +1,235 @@
-"""Everything that needs a GPU, into one folder, in ten minutes: checks, timings and the GPU tests.
+"""Ten minutes on a card: the GPU tests, checks and timings of the built-in ops, the most valuable first.
 
-Needs torch and triton. It installs nothing, uses no network and runs no notebook. The folder is a run folder:
-where a package for plots or Parquet is missing, `opbench report FOLDER` finishes it on another machine.
+Needs torch and triton. It installs nothing, uses no network and runs no notebook. A second call with the same
+folder goes on from where the first stopped. The folder is a run folder of at most eight files, and
+`opbench report FOLDER` draws its page on any machine.
 """
 
 import argparse
 import contextlib
-import importlib.util
-import os
-import re
 import signal
-import subprocess
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from gpu_steps import ROOT, SHAPES, TIMEOUT, Step, plan_steps, run_steps
 
+from opbench.dispatch.devices import has_card
+from opbench.harness import machine
 from opbench.harness.cases import FAILURES
-from opbench.harness.errors import describe_error
-from opbench.harness.targets import resolve_targets
+from opbench.harness.workers import WorkerDied, run_in_worker
 from opbench.store import load_run, writing
-from opbench.store.journal import Journal
-from opbench.store.runs import read_job
-from opbench.suite import measuring, plan, provenance, tether
+from opbench.store.files import write_atomically
+from opbench.store.journal import Journal, Key, Row, key_of
+from opbench.suite import plan, provenance
+from opbench.timing.run import REHEARSED
+from opbench.virtual import activation
 
-ROOT = Path(__file__).resolve().parents[1]
-CHECK_SHARE, TIMING_SHARE = 0.35, 0.4  # of the time; the tests get the rest
-REPORT_SECONDS = 30.0
-FEW_OPS = 4  # for more, there is time for one dtype only
+TABLES = ("checks", "timings")  # a job for each
+CLOSING_SECONDS = 5.0
+REHEARSAL = "A rehearsal on the virtual GPU, at small shapes: nothing here ran on a GPU, and no time is kept."
 
-TOKENS = [1, 256, 4096]
-HEADS = {"batch": 1, "heads": 16, "kv_heads": 2, "head_dim": 128}
-IMAGES = {"images": [1, 8], "frames": 1, "height": 16, "width": 16}
-LAYER = {"batch": 16, "channels": 256, "filters": 256, "height": 14, "width": 14}
-PROJECTION = {"m": TOKENS, "n": 2560, "k": 2048}
-SHAPES = {  # Qwen2.5-VL-3B, Qwen3-30B-A3B's experts and ResNet-50
-    "rmsnorm": {"rows": TOKENS, "cols": 2048},
-    "add_rmsnorm": {"rows": TOKENS, "cols": 2048},
-    "silu_and_mul": {"rows": TOKENS, "cols": 11008},
-    "layernorm": {"rows": TOKENS, "cols": 1280},
-    "rope": {"seq": TOKENS, **HEADS},
-    "m_rope": {"seq": TOKENS, **HEADS},
-    "rot_pos_emb": IMAGES,
-    "get_window_index": IMAGES,
-    "get_rope_index": {"batch": [1, 8], "text": 512, "height": 16, "width": 16},
-    "permute": {"tokens": TOKENS, "cols": 2048, "topk": 8, "experts": 128},
-    "unpermute": {"tokens": TOKENS, "cols": 2048, "topk": 8},
-    "cross_entropy": {"rows": [1, 256], "classes": 151936},
-    "sdpa": {"seq": 2048, "kv_seq": 2048, **HEADS},
-    **dict.fromkeys(
-        ("conv2d", "conv2d_input_grad", "conv2d_filter_grad", "fused_conv2d", "graph_conv2d"), LAYER
-    ),
-    **dict.fromkeys(("fused_matmul", "scaled_mm", "quant_matmul"), PROJECTION),
-    "scaled_fp8_quant": {"rows": TOKENS, "cols": 2048},
-}
+
+class OutOfTime(BaseException):
+    pass
 
 
 def main() -> int:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="the folder to write")
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU, try every step on the CPU")
-    parser.add_argument("--minutes", type=float, default=9.5, help="for everything (default: %(default)s)")
+    parser.add_argument("out", type=Path, help="the folder to write, or to go on with")
+    parser.add_argument("--rehearse", action="store_true", help="try every step on the virtual GPU")
+    parser.add_argument("--minutes", type=float, default=9.5, help="for this call (default: %(default)s)")
     parser.add_argument("--op", action="append", choices=SHAPES, help="only this op; repeatable")
     parser.add_argument("--backend", action="append", help="only this backend; repeatable")
-    parser.add_argument("--job", help=argparse.SUPPRESS)
+    parser.add_argument("--no-tests", dest="tests", action="store_false", help="leave out the GPU tests")
     options = parser.parse_args()
-    out = options.out.resolve()
-    if options.job:
-        return do_job(out, options.job)
-    if not (torch.cuda.is_available() or options.rehearse):
-        parser.exit(2, f"No CUDA device is visible to torch {torch.__version__}. REHEARSE=1 tries the CPU.\n")
-    if (out / "run.json").exists():
-        parser.exit(2, f"{out} already holds a report. Move it, or name another folder with OUT=.\n")
-    deadline = time.monotonic() + options.minutes * 60 - REPORT_SECONDS
+    if not (has_card() or options.rehearse):
+        parser.exit(2, f"No CUDA device is visible to torch {torch.__version__}. REHEARSE=1 needs none.\n")
+    if options.rehearse and (why := activation.why_unavailable()):
+        parser.exit(2, f"The virtual GPU cannot be built: {why}\n")
+    params = {"ops": options.op or list(SHAPES), "backends": options.backend, "tests": options.tests}
+    params["device"] = "virtual" if options.rehearse else "cuda"
     try:
-        jobs = begin(out, options.op or list(SHAPES), options.backend)
+        steps = plan_steps(params["ops"], params["backends"], params["device"], options.tests)
+        report = Report(options.out.resolve(), params, steps)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{error}\n")
-    tests = run_steps(out, jobs, deadline)
-    return finish(out, tests)
+    seconds = options.minutes * 60 - CLOSING_SECONDS - (time.monotonic() - began)
+    with contextlib.suppress(OutOfTime, KeyboardInterrupt), time_limit(seconds):
+        report.measure()
+    return report.close()
 
 
-def begin(out: Path, ops: list[str], backends: list[str] | None) -> list[dict[str, Any]]:
-    params = {"ops": ops, "backends": backends, "device": "auto", "probes": "quick", "shapes": SHAPES}
-    params |= {"budget": 0.2, "compile_shapes": 1, "dtypes": ["bfloat16"]}
-    if len(ops) <= FEW_OPS:
-        params |= {"compile_shapes": 2, "dtypes": None}
-    if not torch.cuda.is_available():
-        params["check_shapes"] = {op: [] for op in ops}  # float64 at these sizes is slow on a CPU
-    made = plan.make_plan(plan.Suite(params, resolve_targets(ops)))
-    meta = {"params": params, "engine": "gpu-report"} | provenance.commit(ROOT) | made.meta
-    writing.begin(out, meta, made.keys)
-    return meta["jobs"]
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    def stop(*_: Any) -> NoReturn:
+        raise OutOfTime
 
-
-def do_job(out: Path, name: str) -> int:
-    began, meta = time.monotonic(), load_run(out).meta
-    job = next(job for job in meta["jobs"] if job["name"] == name)
-    suite = plan.Suite(meta["params"], resolve_targets(job["op"] or meta["params"]["ops"]))
-    measuring.record_missing(suite, job["table"], out, name)
-    Journal(out, name).write_outcome("", time.monotonic() - began)
-    return 0
-
-
-def run_steps(out: Path, jobs: list[dict[str, Any]], deadline: float) -> str:
-    """Each step has a share of the time, and none stops another. Returns what went wrong in the tests."""
-    total = deadline - time.monotonic()
-    timings = [job for job in jobs if job["table"] == "timings"]
-    checks = [job for job in jobs if job not in timings]
-    if torch.cuda.is_available():
-        fields = "name,driver_version,memory.total,clocks.max.sm,power.limit,compute_mode"
-        step(out, "nvidia-smi", ["nvidia-smi", f"--query-gpu={fields}", "--format=csv"], 15)
-    with ThreadPoolExecutor(len(checks)) as pool:  # checks mostly wait for compilers
-        list(pool.map(lambda job: job_step(out, job, total * CHECK_SHARE), checks))
-    for job in timings:
-        job_step(out, job, total * TIMING_SHARE / len(timings))
-    tests = "pytest is not installed"
-    if importlib.util.find_spec("pytest"):
-        command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-rs", "-p", "no:cacheprovider"]
-        tests = step(out, "tests", [*command, *gpu_test_files()], deadline - time.monotonic())
-    for job in jobs:  # what time is left goes to jobs that ran out of it
-        if (Journal(out, job["name"]).outcome() or {}).get("problem", "").startswith("out of time"):
-            job_step(out, job, deadline - time.monotonic())
-    return tests
-
-
-def gpu_test_files() -> list[str]:
-    """Only these are collected: other tests import packages that may be absent."""
-    files = sorted(ROOT.glob("tests/*/test_*.py"))
-    return [str(path) for path in files if re.search(r"mark\.gpu|each_backend\(", path.read_text())]
-
-
-def job_step(out: Path, job: dict[str, Any], seconds: float) -> None:
-    command = [sys.executable, __file__, str(out), "--job", job["name"]]
-    if problem := step(out, job["name"], command, seconds):
-        Journal(out, job["name"]).write_outcome(problem, 0.0)
-
-
-def step(out: Path, name: str, command: list[str], seconds: float) -> str:
-    """What went wrong, or nothing."""
-    began, log = time.monotonic(), out / "logs" / f"{name}.txt"
-    log.parent.mkdir(exist_ok=True)
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, stop)
+    signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
     try:
-        with log.open("ab") as file:
-            code = _run(command, file, seconds) if seconds > 1 else None
-        problem = "out of time" if code is None else f"exit code {code}" if code else ""
-    except OSError as error:
-        problem = describe_error(error)
-    problem = problem and f"{problem}; see logs/{log.name}"
-    print(f"{name:<28} {time.monotonic() - began:5.0f} s  {problem or 'done'}", flush=True)
-    return problem
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _run(command: list[str], log: Any, seconds: float) -> int | None:
-    process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, start_new_session=True)
-    with tether.on_death(tether.kill_group(process.pid)):
-        try:
-            return process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+class Report:
+    def __init__(self, out: Path, params: dict[str, Any], steps: list[Step]) -> None:
+        self.out, self.steps, self.is_rehearsal = out, steps, params["device"] == "virtual"
+        keys = {t: [item.key() for step in steps if step.table == t for item in step.items] for t in TABLES}
+        described = {"params": params, "hardware": machine.hardware(), "versions": machine.versions()}
+        described["code"] = provenance.digests({"ops": []})
+        if not (out / "run.json").exists():
+            if out.exists() and any(out.iterdir()):
+                raise ValueError(f"{out} holds other files. Name an empty or new folder with OUT=.")
+            jobs = [{"name": t, "table": t, "op": None, "planned": len(keys[t])} for t in TABLES]
+            own = {"engine": "gpu-report", "device": params["device"], "jobs": jobs, "tables": plan.tables()}
+            writing.begin(out, described | own | provenance.commit(ROOT) | {"steps": {}, "deaths": {}}, keys)
+        self.meta = load_run(out).meta
+        if changed := [name for name, value in described.items() if self.meta.get(name) != value]:
+            raise ValueError(
+                f"{out} holds a report that differs in its {' and '.join(changed)}, so it cannot go on. "
+                "Move it, or name another folder with OUT=."
+            )
+        self.rows = {table: Journal(out, table).recorded(self.key_columns(table)) for table in TABLES}
 
+    def key_columns(self, table: str) -> list[str]:
+        return self.meta["tables"][table]["key"]
 
-def finish(out: Path, tests: str) -> int:
-    on_gpu = torch.cuda.is_available()
-    notes = [] if on_gpu else ["A rehearsal on the CPU: nothing here ran on a GPU, and the GPU tests skip."]
-    notes += [f"GPU tests: {tests}."] if tests else []
-    absent = [
-        name for name in ("pandas", "pyarrow", "jinja2", "matplotlib") if not importlib.util.find_spec(name)
-    ]
-    if absent:
-        notes.append(
-            f"Without {', '.join(absent)}: rows are in CSV. `opbench report` elsewhere draws the page."
+    def key(self, table: str, row: Row) -> Key:
+        return key_of(row, self.key_columns(table))
+
+    def left(self) -> list[Step]:
+        """The steps that have not ended, without the rows that they have given."""
+        return [
+            replace(
+                step,
+                items=[i for i in step.items if self.key(step.table, i.key()) not in self.rows[step.table]],
+            )
+            for step in self.steps
+            if step.name not in self.meta["steps"]
+        ]
+
+    def measure(self) -> None:
+        with contextlib.ExitStack() as files:
+            record = {t: files.enter_context(Journal(self.out, t).recorder("rows-all.jsonl")) for t in TABLES}
+            while steps := self.left():
+                isolated = set(self.meta["deaths"])
+                job = run_in_worker(
+                    run_steps, steps, isolated, timeout=3 * TIMEOUT, virtual=self.is_rehearsal
+                )
+                try:
+                    with contextlib.closing(job):
+                        for kind, body in job:
+                            if kind == "end":
+                                self.end(steps.pop(0), body)
+                            else:
+                                row = stored(body)
+                                record[steps[0].table](row)
+                                self.rows[steps[0].table][self.key(steps[0].table, row)] = row
+                except WorkerDied as death:
+                    self.after_death(steps[0], death)
+
+    def end(self, step: Step, result: dict[str, Any]) -> None:
+        if self.is_rehearsal and step.table == "flush":
+            result["rows"] = []
+        self.meta["steps"][step.name] = result
+        writing.save_meta(self.out, self.meta, done=False)
+        print(f"{step.name:<60} {result['seconds']:6.1f} s", flush=True)
+
+    def after_death(self, step: Step, death: WorkerDied) -> None:
+        """Rows are tried again, in workers. Anything else, or a second death, ends the step."""
+        if step.target is None or step.name in self.meta["deaths"]:
+            self.end(step, {"seconds": 0.0, "failed": {step.name: death.reason}})
+        else:
+            self.meta["deaths"][step.name] = death.reason
+
+    def close(self) -> int:
+        """Write the state and the summary. Returns the exit code: 1 where something failed."""
+        left = self.left()
+        lacking = {job["name"]: job["planned"] - len(self.rows[job["name"]]) for job in self.meta["jobs"]}
+        for table, count in lacking.items():
+            Journal(self.out, table).write_outcome(f"{count:,} rows are still to be made" if count else "", 0)
+        failures = self.failures()
+        self.meta["notes"] = [REHEARSAL] * self.is_rehearsal + [self.tests_in_words()]
+        writing.save_meta(self.out, self.meta, done=not left and not any(lacking.values()))
+        state = (
+            f"{len(left)} of {len(self.steps)} steps are left: call it again." if left else "Every step ran."
         )
-    run = writing.seal(out, notes, parquet=not {"pandas", "pyarrow"} & set(absent))
-    lines, failed = summary(out, run.meta)
-    text = "\n".join([f"{run.meta['state']} on {run.meta['device']}", *notes, *lines])
-    (out / "summary.txt").write_text(text + "\n")
-    print(text)
-    if not absent:
-        from opbench.report import write_report
+        card = "the virtual GPU" if self.is_rehearsal else ", ".join(self.meta["hardware"]["gpus"])
+        sections = [[f"GPU report on {card}. {state}", *self.meta["notes"]], failures, self.bandwidths()]
+        sections += [self.flushes(), self.stages()]
+        text = "\n\n".join("\n".join(lines) for lines in sections if lines)
+        write_atomically(self.out / "summary.txt", text + "\n")
+        print(f"\n{text}\n\nWritten to {self.out}")
+        return int(bool(failures))
 
-        write_report(run)
-    print(f"Written to {out}")
-    return int(failed or bool(tests) or not run.complete)
+    def tests_in_words(self) -> str:
+        results = self.meta["steps"].values()
+        passed = sum(result.get("passed", 0) for result in results)
+        failed, skipped = (sum(len(r.get(kind, ())) for r in results) for kind in ("failed", "skipped"))
+        reasons = sorted({why for result in results for why in result.get("skipped", {}).values()})
+        return f"GPU tests: {passed} passed, {failed} failed, {skipped} skipped. {'; '.join(reasons)}".strip()
+
+    def failures(self) -> list[str]:
+        found = {name: why for r in self.meta["steps"].values() for name, why in r.get("failed", {}).items()}
+        for table, rows in self.rows.items():
+            for row in rows.values():
+                if row["status"] in FAILURES:
+                    name = f"{table} of {row['op']}/{row['backend']}, {row['status']}"
+                    found.setdefault(name, row["reason"][:500])
+        return [f"FAILED {name}: {why}" for name, why in found.items()]
+
+    def rows_of(self, step: Step) -> list[Row]:
+        found = (self.rows[step.table].get(self.key(step.table, item.key())) for item in step.items)
+        return [row for row in found if row]
+
+    def bandwidths(self) -> list[str]:
+        rows = [row for step in self.steps if "bandwidth" in step.stage for row in self.rows_of(step)]
+        lines = [
+            f"{row['op']:<17} {row['dtype']:<9} {row['direction']:<17} {row['backend']:<13} "
+            f"{row['median_us']:9.1f} us {row['gb_per_s']:7,.0f} GB/s {row['ceiling_share']:5.0%}  {row['flags']}"
+            for row in rows
+            if row["status"] == "ok"
+        ]
+        return (
+            ["Largest shapes, as a share of the bandwidth that a copy or a sum reaches:", *lines]
+            if lines
+            else []
+        )
+
+    def flushes(self) -> list[str]:
+        return [
+            f"L2 flush by {row['method']:<9} {row['bytes_moved'] / 2**20:6.1f} MiB {row['median_us']:8.1f} us"
+            for result in self.meta["steps"].values()
+            for row in result.get("rows", ())
+        ]
+
+    def stages(self) -> list[str]:
+        """For each stage: the steps that ended, and its rows by status."""
+        lines = []
+        for stage in dict.fromkeys(step.stage for step in self.steps):
+            steps = [step for step in self.steps if step.stage == stage]
+            rows = [row for step in steps for row in self.rows_of(step)]
+            tally = Counter("rehearsed" if row["reason"] == REHEARSED else row["status"] for row in rows)
+            tally["to come"] = sum(len(step.items) for step in steps) - len(rows)
+            ended = f"{sum(step.name in self.meta['steps'] for step in steps)} of {len(steps)} steps"
+            lines.append(f"{stage:<24} {ended:<15} {', '.join(f'{n} {k}' for k, n in tally.items() if n)}")
+        return lines
 
 
-def summary(out: Path, meta: dict[str, Any]) -> tuple[list[str], bool]:
-    """Failures, unfinished jobs, then a tally for each backend. Also whether any row failed."""
-    failures, unfinished, tallies = {}, [], {}
-    for job in meta["jobs"]:
-        record = read_job(out, meta, job)
-        unfinished += [f"UNFINISHED {job['name']}: {record.problem}"] if record.problem else []
-        for row in record.rows if job["op"] else []:
-            name = f"{job['table']:<8} {row['op']:<13} {row['backend']:<15}"
-            tallies.setdefault(name, Counter())[row["status"]] += 1
-            if row["status"] in FAILURES:
-                failures.setdefault(name, f"FAILED {name} {row['status']}: {row['reason'][:300]}")
-    counted = [
-        name + ", ".join(f"{n} {status}" for status, n in tally.items()) for name, tally in tallies.items()
-    ]
-    return [*failures.values(), *unfinished, *counted], bool(failures)
+def stored(row: Row) -> Row:
+    """Smaller, and with no path of this machine: failing tensors are not among the eight files."""
+    if "samples_us" in row:
+        return row | {"samples_us": [round(sample, 3) for sample in row["samples_us"]]}
+    return row | {"artifact": ""}
 
 
 if __name__ == "__main__":

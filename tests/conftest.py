@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 # Tests share the cores, and OpenMP's idle threads would spin on them. It reads this as torch loads.
@@ -6,12 +7,14 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 from github_stand_in import GitHub
-from hypothesis import settings
 
 from opbench.dispatch.devices import has_card
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the GPU report runs tests where little is installed
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
 
 
 # Under Actions, the tests must not reach its API, its tokens or its step summary.

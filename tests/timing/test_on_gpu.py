@@ -34,8 +34,11 @@ def out_of_bounds(x):
     return x[torch.full((1,), 2 * len(x), device=x.device)] + x
 
 
-def rows_of(candidate, **options):
-    timings = opbench.bench(sine, candidate, inputs=inputs, dtypes="float32", device="cuda", budget=0.2, **options)
+def rows_of(candidate, isolate=False, **options):
+    options["isolate"] = isolate  # a worker takes seconds to start
+    timings = opbench.bench(
+        sine, candidate, inputs=inputs, dtypes="float32", device="cuda", budget=0.2, **options
+    )
     return timings.frame.set_index(["backend", "clock"]).sort_index()
 
 
@@ -43,7 +46,9 @@ def test_all_clocks_run_forward_and_backward():
     rows = rows_of(sine, directions=["forward", "forward+backward"])
     assert set(rows["status"]) == {"ok"}, rows["reason"].tolist()
     assert len(rows) == 12
-    assert not rows["suspect"].drop([] if has_card() else "wall", level="clock").any()  # the model has no wall time
+    assert (
+        not rows["suspect"].drop([] if has_card() else "wall", level="clock").any()
+    )  # the model has no wall time
     assert not rows["flags"].str.contains("side_stream|launch_gaps").any(), rows["note"].tolist()
     assert (rows["peak_bytes"] >= 4 * SIZE).all()
 
@@ -64,7 +69,7 @@ def test_the_device_clocks_see_more_work():
 
 
 def test_a_device_side_assert_costs_its_own_rows():
-    rows = rows_of(out_of_bounds)
+    rows = rows_of(out_of_bounds, isolate=True)
     assert set(rows.loc["candidate", "status"]) == {"crashed"}
     assert set(rows.loc["pytorch", "status"]) == {"ok"}
 

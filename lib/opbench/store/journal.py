@@ -32,11 +32,18 @@ class Journal:
         return _read_lines(self.folder / "planned.jsonl")
 
     @contextmanager
-    def recorder(self) -> Iterator[Callable[[Row], None]]:
-        """A function that records a row. Once it returns, the row survives this process."""
+    def recorder(self, name: str | None = None) -> Iterator[Callable[[Row], None]]:
+        """A function that records a row. Once it returns, the row survives this process.
+
+        A lone writer may `name` its file, as rows-*.jsonl, and add to it in every attempt.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         synced = time.monotonic()
-        with (self.folder / f"rows-{time.time_ns()}-{uuid.uuid4().hex[:6]}.jsonl").open("ab") as file:
+        with (self.folder / (name or f"rows-{time.time_ns()}-{uuid.uuid4().hex[:6]}.jsonl")).open(
+            "ab"
+        ) as file:
+            if file.tell():
+                file.write(b"\n")  # a kill may have cut the last line short
 
             def record(row: Row) -> None:
                 nonlocal synced

@@ -47,22 +47,23 @@ def begin(folder: Path, meta: dict[str, Any], planned: dict[str, list[Row]]) -> 
     write_json(folder / "run.json", head | {"started": _now(), "finished": None, "notes": []} | meta)
 
 
-def seal(folder: Path, notes: list[str], *, parquet: bool = True) -> Run:
+def seal(folder: Path, notes: list[str]) -> Run:
     """Write the tables from the journals, and then the state."""
     run = load_run(folder)
     for name, table in run.meta["tables"].items():
         write_atomically(folder / f"{name}.csv", tables.as_csv(run._rows(name), table["columns"]))
-        if parquet:
-            tables.write_parquet(folder / f"{name}.parquet", getattr(run, name))
+        tables.write_parquet(folder / f"{name}.parquet", getattr(run, name))
     jobs = [
         job | {"seconds": (Journal(folder, job["name"]).outcome() or {}).get("seconds")}
         for job in run.meta["jobs"]
     ]
-    state = (
-        {"state": INCOMPLETE, "finished": None} if run.unfinished else {"state": COMPLETE, "finished": _now()}
-    )
-    write_json(folder / "run.json", run.meta | state | {"jobs": jobs, "notes": notes})
+    save_meta(folder, run.meta | {"jobs": jobs, "notes": notes}, done=not run.unfinished)
     return load_run(folder)
+
+
+def save_meta(folder: Path, meta: dict[str, Any], *, done: bool) -> None:
+    state = {"state": COMPLETE, "finished": _now()} if done else {"state": INCOMPLETE, "finished": None}
+    write_json(folder / "run.json", meta | state)
 
 
 def point_latest(folder: Path) -> None:

@@ -11,6 +11,7 @@ from opbench.dispatch import REFERENCE
 from opbench.harness.calls import cases_of
 from opbench.harness.cases import (
     CASE_KEY,
+    VIRTUAL,
     Case,
     Shapes,
     as_list,
@@ -128,9 +129,9 @@ def _plan_backend(target: Target, options: CheckOptions, backend: str, device: s
         if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
             continue
         over = budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
-        yield PlannedCheck(
-            Case.on(device, target.name, dtype, shape, variant), backend, probe, over or absent
-        )
+        huge = "too large for the virtual GPU" if probe == "gpu.huge" and device == VIRTUAL else ""
+        case = Case.on(device, target.name, dtype, shape, variant)
+        yield PlannedCheck(case, backend, probe, over or absent or huge)
     if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
         for case in cases_of(target.name, options.calls, device):
             yield PlannedCheck(case, backend, "shape.given", absent)

@@ -7,6 +7,7 @@ That kernel then runs in the emulator, and its machine code is made only for a c
 import math
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ def install() -> None:
     triton.runtime.driver._default = triton.runtime.driver.active
     triton.compiler.compile = compile_lazily
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _run_untimed
+    triton.testing.Mark.run = _skip_benchmark
     # A real card may share the cache folder, and must not inherit a choice that was made here.
     triton.runtime.Autotuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
     after_import("triton.runtime.interpreter", _serve_interpreted_kernels)
@@ -135,6 +137,11 @@ def _serve_interpreted_kernels() -> None:
             streams.launch(*triton_launch.prepare_call(kernel, args, kwargs, grid))
 
     InterpretedFunction.run = run
+
+
+def _skip_benchmark(mark: Any, *args: Any, **kwargs: Any) -> None:
+    """In place of a `perf_report`'s `run`, which would emulate its large shapes for hours to plot nothing."""
+    print(f"{mark.fn.__name__} is not run: the virtual GPU gives no times.", file=sys.stderr)
 
 
 def _run_untimed(function: Callable[[], Any], *args: Any, **options: Any) -> float | list[float]:
