@@ -39,7 +39,7 @@ pr: $(ENVIRONMENT) ## Compare the working tree with BASE (default: main): params
 	$(PY) -B -m opbench pr params/pr.yaml --base "$(BASE)" --results "$(RESULTS)" $(ARGS)
 
 lab: $(ENVIRONMENT) ## Open JupyterLab on the notebooks
-	$(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
+	$(PY) -m opbench virtual --on-demand $(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
 test: $(ENVIRONMENT) ## The tests
 	$(PY) -m pytest $(PARALLEL) $(ARGS)

@@ -195,7 +195,8 @@ class Report:
         rows = [row for step in self.steps if "bandwidth" in step.stage for row in self.rows_of(step)]
         lines = [
             f"{row['op']:<17} {row['dtype']:<9} {row['direction']:<17} {row['backend']:<13} "
-            f"{row['median_us']:9.1f} us {row['gb_per_s']:7,.0f} GB/s {row['ceiling_share']:5.0%}  {row['flags']}"
+            f"{row['median_us']:9.1f} us {row['gb_per_s']:7,.0f} GB/s {row['ceiling_share']:5.0%}  "
+            f"{row['flags']}"
             for row in rows
             if row["status"] == "ok"
         ]

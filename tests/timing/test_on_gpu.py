@@ -1,4 +1,4 @@
-"""The clocks on CUDA tensors. On the virtual GPU they read its model of time, which tests their logic alone."""
+"""The clocks on CUDA tensors. On the virtual GPU they read its model of time, which tests their logic."""
 
 import pytest
 import torch

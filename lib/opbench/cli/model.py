@@ -80,7 +80,7 @@ def _run_script(given: Namespace) -> "Capture | None":
 
 
 def _generate(given: Namespace) -> "Capture":
-    from opbench.harness.cases import dtype_name, resolve_device
+    from opbench.harness.cases import dtype_name, use_device
     from opbench.models import programs
 
     if given.arguments:
@@ -96,7 +96,7 @@ def _generate(given: Namespace) -> "Capture":
         except UsageError as error:
             raise UsageError(f"--{name.replace('_', '-')}: {error}") from None
     dtype = given.dtype and dtype_name(given.dtype)
-    return programs.of_generation(given.model, dtype, resolve_device(given.device), **sizes)
+    return programs.of_generation(given.model, dtype, use_device(given.device), **sizes)
 
 
 COMMANDS = {"capture": (capture, capture_options)}

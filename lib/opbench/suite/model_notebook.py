@@ -10,7 +10,7 @@ import pandas as pd
 
 from opbench import ops
 from opbench.dispatch import REFERENCE
-from opbench.harness.cases import as_list, dtype_name, resolve_device
+from opbench.harness.cases import VIRTUAL, as_list, dtype_name, resolve_device
 from opbench.harness.errors import UsageError, find_name
 from opbench.plots.units import format_us
 from opbench.suite import notebook, spelling
@@ -38,7 +38,7 @@ class Settings:
             "prompt": _text,
             "new_tokens": _count,
             "dtype": dtype_name,
-            "device": resolve_device,
+            "device": _timed_device,
             "backends": lambda names: _backends(names, given["device"]),
             "budget": spelling.seconds,
             "seconds": spelling.seconds,
@@ -55,6 +55,12 @@ def _text(value: Any) -> str:
     if value is None or not str(value).strip():
         raise UsageError("expected some text")
     return str(value)
+
+
+def _timed_device(value: Any) -> str:
+    if (device := resolve_device(value)) == VIRTUAL:
+        raise UsageError("this notebook tunes and times a model, and the virtual GPU gives no times; use cpu")
+    return device
 
 
 def _count(value: Any) -> int:

@@ -11,12 +11,15 @@ from torch import Tensor
 from opbench import jit, ops
 from opbench.dispatch import Declined, OpsProxy
 from opbench.dispatch.backend import Backend
+from opbench.dispatch.devices import virtual_operations
+from opbench.harness.cases import VIRTUAL, use_device
 from opbench.harness.errors import describe_error
 from opbench.harness.workers import WorkerDied, run_in_worker
 from opbench.ops.quantised import formats, quant_matmul_op, scaled_mm_op
 from opbench.ops.quantised.operands import EIGHT_BIT, total_bytes
 from opbench.validation.expected import Expected
 from opbench.validation.promotion import widen
+from opbench.virtual.card import unsupported_in
 
 Row = dict[str, Any]
 
@@ -77,7 +80,7 @@ def measure(backend: str, layers: Sequence[Layer], device: str, timeout: float) 
     waiting = [layer for layer in layers if backend in layer.scheme.op.backends]
     while waiting:
         try:
-            for row in run_in_worker(_job, backend, waiting[:], device, timeout=timeout):
+            for row in run_in_worker(_job, backend, waiting[:], device, timeout=timeout, virtual=device == VIRTUAL):
                 yield waiting.pop(0).facts | {"backend": backend} | row
         except WorkerDied as death:
             ending = {"backend": backend, "status": death.status, "reason": death.reason}
@@ -85,11 +88,11 @@ def measure(backend: str, layers: Sequence[Layer], device: str, timeout: float) 
 
 
 def _job(backend: str, layers: Sequence[Layer], device: str) -> Iterator[Row]:
-    return (_run(backend, layer, device) for layer in layers)
+    return (_run(backend, layer, use_device(device)) for layer in layers)
 
 
 def _run(name: str, layer: Layer, device: str) -> Row:
-    op = layer.scheme.op
+    op, operations = layer.scheme.op, virtual_operations()
     args = [arg.to(device) if isinstance(arg, Tensor) else arg for arg in layer.args]
     backend, expected = op.backends[name], Expected(op, args)
     try:
@@ -98,10 +101,11 @@ def _run(name: str, layer: Layer, device: str) -> Row:
     except Declined as refusal:
         return {"status": "skipped", "reason": str(refusal)}
     except Exception as error:
-        return {"status": "error", "reason": describe_error(error)}
+        limit = unsupported_in(error)
+        return {"status": "skipped" if limit else "error", "reason": limit or describe_error(error)}
     fault = expected.fault(out)
     return {
-        "mode": "emulated" if emulation.launches else "native",
+        "mode": "emulated" if emulation.launches or virtual_operations() > operations else "native",
         "status": "wrong" if fault else "ok",
         "reason": fault or "",
         "kernel_error": relative_error(out.cpu(), layer.dequantised),

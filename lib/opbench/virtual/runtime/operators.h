@@ -64,7 +64,10 @@ class Call {
       StreamView view(is_kernel ? views_.gpu_storages() : Storages());
       for (const auto& tensor : mutated)
         if (is_kernel) device.note_write(tensor.storage(), false);
+      const auto narrow = widen_sums();
       run_cpu_kernel();
+      // Layer norm's statistics, which follow its output, stay in float32.
+      if (narrow) convert(at::kFloat, *narrow, name_ == "native_layer_norm" ? first_ + 1 : stack_.size());
     }
     for (const auto& tensor : mutated) views_.write_back(tensor);
     results_to_gpu(!is_empty || fills_empty);
@@ -139,7 +142,8 @@ class Call {
     Stack frozen;
     for (size_t i = first_; i < stack_.size(); ++i)
       frozen.push_back(map_tensors(stack_[i], [&](const at::Tensor& tensor) {
-        return tensor.is_cuda() ? tensor_on(tensor.storage(), tensor) : tensor.unsafeGetTensorImpl()->is_wrapped_number() || is_copy_ ? tensor : tensor.clone();
+        if (tensor.is_cuda()) return tensor_on(tensor.storage(), tensor);
+        return is_copy_ || tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
       }));
     return frozen;
   }
@@ -176,6 +180,24 @@ class Call {
       *widens = false;
     }
     if (name_.ends_with("softmax_backward_data")) *argument("input_dtype") = argument("output")->toTensor().scalar_type();
+  }
+
+  // These CPU kernels sum in the dtype of their inputs, and a card's in float32. Returns the dtype to go back to.
+  std::optional<at::ScalarType> widen_sums() {
+    if (schema_.is_mutable() || !is_among(name_, {"native_layer_norm", "native_layer_norm_backward",
+                                                  "embedding_dense_backward", "convolution_backward", "nll_loss_forward"}))
+      return {};
+    const auto dtype = stack_[first_].toTensor().scalar_type();
+    const IValue* weight = argument("weight");
+    const bool is_mixed = weight && weight->isTensor() && weight->toTensor().defined() && weight->toTensor().dtype() != dtype;
+    if (is_mixed || (dtype != at::kHalf && dtype != at::kBFloat16)) return {};
+    convert(dtype, at::kFloat, stack_.size());
+    return dtype;
+  }
+
+  void convert(at::ScalarType from, at::ScalarType to, size_t end) {
+    for (size_t i = first_; i < end; ++i)
+      stack_[i] = map_tensors(stack_[i], [&](const at::Tensor& t) { return t.scalar_type() == from ? t.to(to) : t; });
   }
 
   void run_cpu_kernel() {
