@@ -80,7 +80,9 @@ def measure(backend: str, layers: Sequence[Layer], device: str, timeout: float) 
     waiting = [layer for layer in layers if backend in layer.scheme.op.backends]
     while waiting:
         try:
-            for row in run_in_worker(_job, backend, waiting[:], device, timeout=timeout, virtual=device == VIRTUAL):
+            for row in run_in_worker(
+                _job, backend, waiting[:], device, timeout=timeout, virtual=device == VIRTUAL
+            ):
                 yield waiting.pop(0).facts | {"backend": backend} | row
         except WorkerDied as death:
             ending = {"backend": backend, "status": death.status, "reason": death.reason}

@@ -141,6 +141,8 @@ class CheckReport:
             (self.frame.kind == "unavailable") & self.frame.reason.str.contains("did not compile")
         ]
         notes = {f"{row.op}/{row.backend} is {row.reason}": None for row in unbuilt.itertuples()}
+        noted = self.frame[self.frame.note != ""] if "note" in self.frame else self.frame[:0]
+        notes |= {f"{row.op}/{row.backend} is {row.note}": None for row in noted.itertuples()}
         for row in (
             self.frame[["op", "backend", "oracle", "rule", "deviation"]]
             .drop_duplicates()
