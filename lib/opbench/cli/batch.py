@@ -135,6 +135,8 @@ def _print_ending(run: "Run") -> None:
     found = news.of_run(run)
     print()
     print_table(findings.overview(run.checks, run.timings, run.missing))
+    if baselines := findings.baselines(run):
+        print(baselines)
     print()
     print(*findings.in_words(run, found.verdict), *found.in_words(), sep="\n")
     if saved := savings.of_run(run):

@@ -26,12 +26,14 @@ def status_options(parser: ArgumentParser) -> None:
 
 
 def status(given: Namespace) -> int:
-    """Ops by backends: available, or why not."""
+    """The torch build, the driver and the card; then ops by backends: available, or why not."""
     from opbench.cli.terminal import print_table
     from opbench.cli.vendor import print_vendor_kernels
-    from opbench.harness import availability
+    from opbench.harness import availability, cards
 
     frame = availability.status(*given.targets)
+    lines = [f"{name:<6}  {value}" for name, value in cards.describe().items()]
+    print(*filter(None, [*lines, cards.unusable_gpu()]), sep="\n", end="\n\n")
     print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
     if given.kernels or not given.targets or "vllm" in set(frame["backend"]):
         print_vendor_kernels(given.kernels)

@@ -11,9 +11,10 @@ from torch.utils import _pytree as pytree
 from opbench.dispatch.devices import MIXED, missing_device
 from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Unavailable
 
-__all__ = ["REFERENCE", "Backend", "Checker", "Declined", "Kernel", "needs_gradient"]
+__all__ = ["NATIVE", "REFERENCE", "Backend", "Checker", "Declined", "Kernel", "needs_gradient"]
 
 REFERENCE = "pytorch"
+NATIVE = "torch_native"  # PyTorch's own function for the op
 
 Checker = Callable[..., bool | str]
 

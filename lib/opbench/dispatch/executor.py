@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from opbench.dispatch import routes
-from opbench.dispatch.backend import REFERENCE, Backend
+from opbench.dispatch.backend import NATIVE, REFERENCE, Backend
 from opbench.dispatch.registration import Options, make_backends
 from opbench.dispatch.runners import Kernel, Ready
 
@@ -47,6 +47,8 @@ class Executor:
         """Like `op.register_lazy`."""
         require_op(op)
         options.setdefault("devices", self.devices)
+        if self.name == NATIVE and options.get("automatic") is None:
+            options["automatic"] = True  # a program's own executor of this name serves once it is in a list
         backends = make_backends(op, self.name, loader, options)
         for backend in backends:
             backend.joins_defaults = False

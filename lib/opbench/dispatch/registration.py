@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from opbench.dispatch.adapters import Differentiable, GradientRule, Transformed
-from opbench.dispatch.backend import REFERENCE, Backend, Checker
+from opbench.dispatch.backend import NATIVE, REFERENCE, Backend, Checker
 from opbench.dispatch.runners import Descriptor, Kernel, Ready
 from opbench.dispatch.signatures import conform, signature_of
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from opbench.dispatch.proxy import OpsProxy
 
 _DEVICES_BY_NAME = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
-_ON_REQUEST_ONLY = ("torch_compile", "liger")
+_ON_REQUEST_ONLY = ("torch_compile", NATIVE, "liger")
 
 
 class Options(TypedDict, total=False):

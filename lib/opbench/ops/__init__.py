@@ -19,6 +19,7 @@ with _registry.built_in():
     from opbench.ops.norms.layernorm_op import layernorm
     from opbench.ops.norms.rmsnorm_op import rmsnorm
     from opbench.ops.peers.liger import register_liger
+    from opbench.ops.peers.native import register_native
     from opbench.ops.positions.m_rope_op import m_rope
     from opbench.ops.positions.rope_op import rope
     from opbench.ops.positions.rot_pos_emb_op import rot_pos_emb
@@ -27,6 +28,9 @@ with _registry.built_in():
     from opbench.ops.quantised.scaled_mm_op import scaled_mm
 
     register_liger(add_rmsnorm, cross_entropy, layernorm, m_rope, rmsnorm, rope, silu_and_mul)
+    register_native(add_rmsnorm, cross_entropy, layernorm, rmsnorm, silu_and_mul)
+    register_native(fused_matmul, scaled_mm, sdpa)
+    register_native(conv2d, conv2d_filter_grad, conv2d_input_grad, fused_conv2d, graph_conv2d)
 
 __all__ = [
     "add_rmsnorm",

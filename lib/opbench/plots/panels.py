@@ -29,7 +29,8 @@ class Panel:
 class Sheet:
     """The `ok` rows of one op, with what they all share."""
 
-    def __init__(self, frame: pd.DataFrame) -> None:
+    def __init__(self, frame: pd.DataFrame, note: str = "") -> None:
+        self.note = note  # under the heading
         ops = list(frame["op"].unique()) if len(frame) else []
         if len(ops) > 1:
             raise UsageError(f"a plot shows one op, and these rows are of {', '.join(ops)}")
@@ -95,8 +96,8 @@ class Sheet:
         columns = columns or (2 if count == 4 else min(count, _MOST_COLUMNS))
         lines = math.ceil(count / columns)
         cut = f" (first {count} of {len(titles)} panels)" if count < len(titles) else ""
-        size = (max(7.5, 4.6 * columns), 1.1 + height * lines)
-        figure = style.new_figure(f"{self.op}: {title}{cut}", self._subtitle(), size=size)
+        size = (max(7.5, 4.6 * columns), 1.1 + 0.3 * bool(self.note) + height * lines)
+        figure = style.new_figure(f"{self.op}: {title}{cut}", self._subtitle(), self.note, size=size)
         grid = figure.add_gridspec(lines, columns)
         every_axes = [style.style_axes(figure.add_subplot(grid[index])) for index in range(count)]
         for axes, text in zip(every_axes, titles, strict=False):

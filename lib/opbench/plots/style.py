@@ -18,6 +18,7 @@ DPI = 130
 _USUAL = {
     "pytorch": ("#555555", "o"),
     "torch_compile": ("#E69F00", "s"),
+    "torch_native": ("#8C564B", "h"),
     "triton": ("#009E73", "^"),
     "cuda_inline": ("#D55E00", "v"),
     "cpp": ("#0072B2", "D"),
@@ -58,12 +59,18 @@ def plain(text: object, limit: int = 80) -> str:
     return line.replace("$", r"\$")
 
 
-def new_figure(title: str, subtitle: str = "", *, size: tuple[float, float] = (7.0, 4.2)) -> Figure:
-    """An empty figure of `size` inches with a heading. Both texts go through `plain`."""
+def new_figure(
+    title: str, subtitle: str = "", note: str = "", *, size: tuple[float, float] = (7.0, 4.2)
+) -> Figure:
+    """An empty figure of `size` inches with a heading. Its texts go through `plain`."""
     figure = NotebookFigure(figsize=size, dpi=DPI, facecolor="white")
     FigureCanvasAgg(figure)
     width, height = size
-    lines = textwrap.wrap(subtitle, int(width * 14), max_lines=3, placeholder=" …")
+    lines = [
+        line
+        for text in (subtitle, note)
+        for line in textwrap.wrap(text, int(width * 14), max_lines=3, placeholder=" …")
+    ]
     heading = 0.46 + 0.16 * len(lines) if lines else 0.4
     figure.set_layout_engine("constrained", rect=(0, 0, 1, 1 - heading / height), h_pad=0.06, w_pad=0.08)
     left = 0.12 / width

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 
 from opbench.dispatch import REFERENCE
 from opbench.plots import style
+from opbench.plots.baselines import baselines_in_words
 from opbench.plots.panels import SUSPECT, Panel, Sheet, add_legend
 from opbench.plots.units import format_bytes, format_number, format_us
 
@@ -34,21 +35,33 @@ def latency(frame: pd.DataFrame) -> Figure:
 
 
 def speedup(frame: pd.DataFrame) -> Figure:
-    """The baseline's time over each backend's, from paired samples, with 95% intervals."""
-    sheet, title = Sheet(frame), f"speed-up over {REFERENCE}"
-    if sheet.rows.empty:
-        return sheet.nothing_timed(title)
-    rivals = sheet.rows[(sheet.rows["backend"] != REFERENCE) & sheet.rows["speedup"].notna()]
+    """The time of the fastest of PyTorch's own over each backend's, from paired samples, with 95% intervals.
+
+    Rows of older runs, which lack the `torch_*` columns, are drawn against the reference.
+    """
+    if (sheet := Sheet(frame)).rows.empty:
+        return sheet.nothing_timed("speed-up")
+    rows, columns = sheet.rows, ("torch_speedup", "torch_speedup_low", "torch_speedup_high")
+    if not (compared := "torch_baseline" in rows and rows["torch_speedup"].notna().any()):
+        old = {name: rows[name.removeprefix("torch_")] for name in columns}
+        rows = rows.assign(torch_baseline=REFERENCE, **old)
+    rows = rows[rows["torch_speedup"].notna()]
+    baselines = list(rows["torch_baseline"].unique()) or [REFERENCE]
+    # One baseline is the line at 1. Several are drawn, so that each is seen to touch it where it is fastest.
+    over = baselines[0] if len(baselines) == 1 else "the fastest of PyTorch's own"
+    title, rivals = f"speed-up over {over}", rows[rows["backend"] != over]
     if rivals.empty:
-        return style.message_figure(f"{sheet.op}: {title}", f"No backend was timed beside {REFERENCE}.")
-    columns, name = ("speedup", "speedup_low", "speedup_high"), "speed-up (paired, 95% interval)"
-    baseline: dict[str, Any] = {"color": style.backend_colour(REFERENCE), "linewidth": 1.1}
+        return style.message_figure(f"{sheet.op}: {title}", f"No backend was timed beside {over}.")
+    note = baselines_in_words(rows) if compared else ""
+    name = "speed-up (paired, 95% interval)"
     figure, value_axes = _against_size(
-        Sheet(rivals), title, columns, name, lambda v: f"{format_number(v)}\u00d7", 1
+        Sheet(rivals, note), title, columns, name, lambda v: f"{format_number(v)}\u00d7", 1
     )
+    one = len(baselines) == 1
+    look: dict[str, Any] = {"color": style.backend_colour(over) if one else style.INK, "linewidth": 1.1}
     for axis in value_axes:
-        (axis.axes.axhline if axis is axis.axes.yaxis else axis.axes.axvline)(1, zorder=1, **baseline)
-    add_legend(figure, rivals, [Line2D([], [], label=REFERENCE, **baseline)])
+        (axis.axes.axhline if axis is axis.axes.yaxis else axis.axes.axvline)(1, zorder=1, **look)
+    add_legend(figure, rivals, [Line2D([], [], label=over if one else "PyTorch's fastest", **look)])
     return figure
 
 

@@ -41,7 +41,7 @@ def of_run(run: Run, past: "Past | None" = None) -> list[Plot]:
         return []
     from opbench.plots import checks, timings
 
-    ranked = ranking.ranked(run.checks, run.timings, run.missing)
+    ranked = ranking.compared(run.checks, run.timings, run.missing)
     wanted: list[tuple[str, pd.DataFrame, tuple[Draw, ...]]] = [
         ("checks", run.checks, (checks.matrix, checks.margins)),
         ("timings", ranked, (timings.speedup, timings.latency, timings.roofline, timings.distribution)),

@@ -2,12 +2,14 @@
 
 import math
 import shlex
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from opbench.plots.baselines import PYTORCHS_OWN, baselines_in_words
 from opbench.report.markdown import plural, printable
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
@@ -15,6 +17,7 @@ from opbench.store import Run, ranking
 
 EXAMPLES = 3
 _LINES_OF_A_KIND = 10
+_OVER_REFERENCE = f"over {ranking.REFERENCE}"
 _CASE_COLUMNS = ("probe", "dtype", "shape", "variant", "direction", "clock")
 
 
@@ -56,7 +59,17 @@ def first_of(pairs: Iterable[tuple[str, str]]) -> str:
     return f"{backend} of {op}" + (f" and {plural(len(others), 'other backend')}" if others else "")
 
 
+def unusable_gpu(run: Run) -> str:
+    """Why torch could not use a card of the run's machine, and the remedy. Empty if there was none such."""
+    return str(run.meta.get("unusable_gpu") or "")
+
+
 def verdict(run: Run) -> str:
+    """The run's headline."""
+    return f"{result(run)} {unusable_gpu(run)}".rstrip()
+
+
+def result(run: Run) -> str:
     if run.meta.get("kind") == "pr":
         return f"{comment.verdict(Outcome.load(run.path))}."
     parts = []
@@ -87,9 +100,12 @@ def counts(run: Run) -> dict[str, dict[str, int]]:
 def overview(
     checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
 ) -> pd.DataFrame:
-    """A line for each op and backend, failures first. Speed-ups are a geometric mean and a range."""
+    """A line for each op and backend, failures first. Speed-ups are a geometric mean and a range.
+
+    `speed-up` is over the fastest of PyTorch's own in each case, and `against` names those.
+    """
     barred = ranking.unranked(checks, timings, missing)
-    ranked = ranking.ranked(checks, timings, missing)
+    ranked = ranking.compared(checks, timings, missing)
     best = ranking.winners(ranked)
     lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
     pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
@@ -104,11 +120,19 @@ def overview(
         wins = f"{(own_wins['tied_with'] == '').sum()} of {len(own_ranked)}" if len(own_ranked) else ""
         emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
         name = f"{backend} (emulated)" if emulated else backend
-        result = _result(own_checks, own_timings, len(own_lost))
-        lines.append((op, name, result, speed, wins, _tally(own_checks)))
+        outcome = _result(own_checks, own_timings, len(own_lost))
+        against = ", ".join(each for each in PYTORCHS_OWN if each in set(own_ranked["torch_baseline"]))
+        speeds = (speed, "" if speed == "baseline" else against, _mean(own_ranked["speedup"]))
+        lines.append((op, name, outcome, *speeds, wins, _tally(own_checks)))
     ops = list(dict.fromkeys(pairs["op"]))
     lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
-    return pd.DataFrame(lines, columns=["op", "backend", "result", "speed-up", "fastest in", "checks"])
+    columns = ["op", "backend", "result", "speed-up", "against", _OVER_REFERENCE, "fastest in", "checks"]
+    return pd.DataFrame(lines, columns=columns)
+
+
+def baselines(run: Run) -> str:
+    """What the speed-ups of the run's `overview` are over."""
+    return baselines_in_words(ranking.compared(run.checks, run.timings, run.missing))
 
 
 def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
@@ -130,13 +154,19 @@ def _tally(checks: pd.DataFrame) -> str:
 def _speed(timings: pd.DataFrame) -> str:
     if timings.empty:
         return "not timed"
-    if timings["backend"].iloc[0] == ranking.REFERENCE:
+    if (timings["backend"] == timings["torch_baseline"]).all():
         return "baseline"
-    ratios = [ratio for ratio in timings["speedup"] if 0 < ratio < math.inf]
-    if not ratios:
+    if not (ratios := _finite(timings["torch_speedup"])):
         return "no baseline"
-    mean = math.exp(sum(map(math.log, ratios)) / len(ratios))
-    return f"{mean:.2f}x" + (f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else "")
+    return _mean(ratios) + (f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else "")
+
+
+def _finite(speedups: Iterable[float]) -> list[float]:
+    return [ratio for ratio in speedups if 0 < ratio < math.inf]
+
+
+def _mean(speedups: Iterable[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f}x" if (ratios := _finite(speedups)) else ""
 
 
 def skips(rows: pd.DataFrame) -> pd.DataFrame:
@@ -156,6 +186,7 @@ def fastest(ranked: pd.DataFrame) -> pd.DataFrame:
 
 
 def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
+    """Rows without the `torch_*` columns have only their speed-up over the reference."""
     rows = timings.to_dict("records")
     return (
         timings[[*ranking.TIMED_CASE, "backend", "status"]]
@@ -163,7 +194,9 @@ def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
         .assign(
             **{
                 "time, µs": [_interval(row["median_us"], row["low_us"], row["high_us"]) for row in rows],
-                "speed-up": [_speedup(row) for row in rows],
+                "speed-up": [_speedup(row, row.get("torch_baseline"), "torch_") for row in rows],
+                "against": timings.get("torch_baseline", ""),
+                _OVER_REFERENCE: [_speedup(row, ranking.REFERENCE) for row in rows],
                 "flags": timings["flags"],
                 "reason": timings["reason"],
             }
@@ -171,10 +204,11 @@ def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _speedup(row: dict[str, Any]) -> str:
-    if row["backend"] == ranking.REFERENCE:
+def _speedup(row: dict[str, Any], baseline: str | None, prefix: str = "") -> str:
+    if not baseline or row["backend"] == baseline:
         return ""
-    return f"{_interval(row['speedup'], row['speedup_low'], row['speedup_high'])} {row['verdict']}".strip()
+    interval = _interval(*(row[f"{prefix}speedup{end}"] for end in ("", "_low", "_high")))
+    return f"{interval} {row[f'{prefix}verdict']}".strip()
 
 
 def _interval(value: float, low: float, high: float) -> str:

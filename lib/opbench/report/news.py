@@ -40,8 +40,8 @@ class News:
 
     @property
     def verdict(self) -> str:
-        own = "No backend failed." if self.run.ok and self._concerns else findings.verdict(self.run)
-        return " ".join([own, *self._concerns])
+        own = "No backend failed." if self.run.ok and self._concerns else findings.result(self.run)
+        return " ".join(filter(None, [own, *self._concerns, findings.unusable_gpu(self.run)]))
 
     @property
     def mood(self) -> str:
@@ -49,7 +49,7 @@ class News:
             "bad"
             if findings.failures(self.run)
             else "good"
-            if self.run.ok and not self._concerns
+            if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run))
             else "partial"
         )
 

@@ -35,6 +35,7 @@ def render(run: Run, plots: list[Plot], news: News) -> str:
         unfinished=_unfinished(run),
         resume=findings.resume_command(run) if "code" in run.meta else "",
         overview=findings.overview(run.checks, run.timings, run.missing),
+        baselines=findings.baselines(run),
         savings=savings.of_run(run),
         pass_plots=[plot for plot in plots if plot.table == "pass"],
         about_savings=savings.EXPLANATION,
@@ -75,12 +76,11 @@ def _unfinished(run: Run) -> list[dict[str, Any]]:
 
 def _op_section(run: Run, op: str, plots: list[Plot], past: Past | None) -> dict[str, Any]:
     checks, timings = (rows[rows["op"] == op] for rows in (run.checks, run.timings))
-    ranked = ranking.ranked(checks, timings, run.missing)
+    ranked = ranking.compared(checks, timings, run.missing)
     timed = set(timings.loc[timings["status"] == "ok", "backend"])
     barred = ranking.unranked(checks, timings, run.missing)
-    shown = timings[
-        (timings["status"] != "skipped") & ((timings["status"] != "ok") | timings.index.isin(ranked.index))
-    ]
+    failed = ranking.failures(timings).assign(torch_baseline="")
+    shown = pd.concat([ranked, failed]).sort_index() if len(failed) else ranked
     skipped = pd.concat(
         [findings.skips(checks).assign(stage="validation"), findings.skips(timings).assign(stage="timing")]
     )

@@ -30,8 +30,8 @@ def render(run: Run, plots: list[Plot], news: News) -> str:
     blocks += [
         "## Backends",
         table(findings.overview(run.checks, run.timings, run.missing)),
-        "Speed-ups are over `pytorch`: the geometric mean and range of the cases timed. "
-        "Only backends that passed are ranked.",
+        f"{text(findings.baselines(run))} A speed-up is the geometric mean and range of the cases timed. "
+        "Only backends that passed are ranked.".lstrip(),
         table(pd.DataFrame(findings.counts(run)).T.reset_index(names="rows")),
         *(f"![{text(p.op)}: speed-up](plots/{p.file.name})" for p in plots if p.file and p.name == "speedup"),
     ]

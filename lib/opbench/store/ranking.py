@@ -2,9 +2,9 @@
 
 import pandas as pd
 
+from opbench.plots.baselines import REFERENCE, TIMED_CASE
+
 FAILURES = ("wrong", "crashed", "timeout", "error")  # most serious first
-REFERENCE = "pytorch"
-TIMED_CASE = ["op", "dtype", "device", "shape", "variant", "direction", "clock"]
 
 
 def failures(rows: pd.DataFrame) -> pd.DataFrame:
@@ -37,6 +37,15 @@ def ranked(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | 
     barred = unranked(checks, timings, missing)
     allowed = [pair not in barred for pair in zip(timings["op"], timings["backend"], strict=True)]
     return timings[(timings["status"] == "ok") & pd.Series(allowed, index=timings.index, dtype=bool)]
+
+
+def compared(
+    checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """The `ranked` rows, each against the fastest of PyTorch's own among them, so never a barred one."""
+    from opbench.timing import baselines  # imports torch, which reading a run does not need
+
+    return baselines.among(ranked(checks, timings, missing))
 
 
 def winners(timings: pd.DataFrame) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from opbench.dispatch.backend import NATIVE
 from opbench.harness.targets import Target
 
 _LARGEST_OFFERED = 1 << 22  # the product of the sizes
@@ -27,5 +28,9 @@ def usual_shape(target: Target) -> dict[str, list[int]]:
 
 
 def usual_backends(target: Target) -> list[str]:
-    """All but those that serve only on request, or spend seconds on compiling each shape."""
-    return [name for name, info in target.backends.items() if info.automatic and not info.compiles_per_shape]
+    """PyTorch's own function, and those that serve unasked; none that spends seconds on compiling a shape."""
+    return [
+        name
+        for name, info in target.backends.items()
+        if (info.automatic or name == NATIVE) and not info.compiles_per_shape
+    ]

@@ -145,7 +145,7 @@ def open_run(namespace: Mapping[str, Any]) -> Run:
 
 _SMALL_RUN = """
 ops: rmsnorm
-backends: [pytorch, cpp, cuda_inline]
+backends: [pytorch, torch_native, cpp, cuda_inline]
 dtypes: float32
 budget: 0.2
 shapes: {rmsnorm: {rows: [1, 16, 256], cols: 2048}}

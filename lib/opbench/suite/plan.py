@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opbench import timing, validation
-from opbench.harness import machine
+from opbench.harness import cards, machine
 from opbench.harness.cases import resolve_device
 from opbench.harness.errors import UsageError
 from opbench.harness.targets import Target
@@ -123,6 +123,7 @@ def make_plan(suite: Suite) -> Plan:
         jobs.append(job | {"planned": len(rows)})
         keys[job["name"]] = rows
     described = {"device": device, "hardware": machine.hardware(), "versions": machine.versions()}
+    described |= {"unusable_gpu": why} if (why := cards.unusable_gpu()) else {}
     return Plan(described | {"tables": tables(), "jobs": jobs}, keys)
 
 

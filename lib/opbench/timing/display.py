@@ -5,7 +5,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from opbench.harness.errors import shorten
+from opbench.plots.baselines import REFERENCE, baselines_in_words
 from opbench.plots.units import format_bytes, format_number, format_us
+from opbench.timing import baselines
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -13,16 +15,17 @@ if TYPE_CHECKING:
 MOST_ROWS = 200
 _CONTEXT = ("op", "dtype", "device", "variant", "direction", "clock", "shape")
 _CELL = 'style="text-align:left;white-space:nowrap"'
+_WARNING = 'style="color:var(--jp-warn-color0,#e65100)"'
 
 
-def as_text(frame: "pd.DataFrame") -> str:
+def as_text(frame: "pd.DataFrame", warning: str = "") -> str:
     heading, table, remarks = _summary(frame)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    return "\n".join([heading, *lines, *remarks])
+    return "\n".join(filter(None, [warning, heading, *lines, *remarks]))
 
 
-def as_html(frame: "pd.DataFrame") -> str:
+def as_html(frame: "pd.DataFrame", warning: str = "") -> str:
     heading, table, remarks = _summary(frame)
     lines = [
         "".join(f"<{tag} {_CELL}>{html.escape(cell)}</{tag}>" for cell in cells)
@@ -30,9 +33,10 @@ def as_html(frame: "pd.DataFrame") -> str:
     ]
     rows = "".join(f"<tr>{line}</tr>" for line in lines)
     items = "".join(f"<li>{html.escape(remark)}</li>" for remark in remarks)
+    first = f"<p {_WARNING}><b>{html.escape(warning)}</b></p>" if warning else ""
     # The classes keep MathJax away from a `$` in a name.
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(heading)}</b>'
+        f'<div class="tex2jax_ignore mathjax_ignore">{first}<b>{html.escape(heading)}</b>'
         f"<table>{rows}</table><ul>{items}</ul></div>"
     )
 
@@ -44,16 +48,18 @@ def _summary(frame: "pd.DataFrame") -> tuple[str, list[list[str]], list[str]]:
     varying = [name for name in _CONTEXT if frame[name].nunique() > 1]
     shared = [frame[name].iloc[0] for name in _CONTEXT if name not in varying]
     heading = ", ".join([*(value for value in shared if value != "default"), *frame["device_name"].unique()])
-    timed = frame[frame["status"] == "ok"]
+    timed = baselines.among(frame[frame["status"] == "ok"])
     timed = timed.assign(case=timed.groupby(list(_CONTEXT), sort=False).ngroup())
     records = [
         {name: row[name] for name in varying} | _cells(row)
         for row in timed.sort_values(["case", "median_us"]).head(MOST_ROWS).to_dict("records")
     ]
     names = [name for name in (records[0] if records else ()) if any(record[name] for record in records)]
+    if timed["torch_baseline"].isin(["", REFERENCE]).all():  # they would repeat the speed-up
+        names = [name for name in names if name not in ("against", f"over {REFERENCE}")]
     table = [names, *([record[name] for name in names] for record in records)] if records else []
     more = [f"and {len(timed) - MOST_ROWS} more rows in .frame"] if len(timed) > MOST_ROWS else []
-    return heading, table, more + _remarks(frame)
+    return heading, table, [*more, *filter(None, [baselines_in_words(timed)]), *_remarks(frame)]
 
 
 def _cells(row: dict[Any, Any]) -> dict[str, str]:
@@ -64,12 +70,15 @@ def _cells(row: dict[Any, Any]) -> dict[str, str]:
     margin = (
         f"±{spread:.1%}" if spread < 0.5 else f"({format_us(row['low_us'])} to {format_us(row['high_us'])})"
     )
-    bounds = f" ({row['speedup_low']:.2f} to {row['speedup_high']:.2f})" if row["verdict"] else ""
+    low, high = row["torch_speedup_low"], row["torch_speedup_high"]
+    bounds = f" ({low:.2f} to {high:.2f})" if row["torch_verdict"] else ""
     return {
         "backend": row["backend"],
         "time": f"{format_us(row['median_us'])} {margin}",
-        "speed-up": cell("speedup", lambda value: f"{value:.2f}x{bounds}"),
-        "verdict": row["verdict"],
+        "speed-up": cell("torch_speedup", lambda value: f"{value:.2f}x{bounds}"),
+        "against": row["torch_baseline"],
+        "verdict": row["torch_verdict"],
+        f"over {REFERENCE}": cell("speedup", "{:.2f}x".format),
         "GB/s": cell("gb_per_s", format_number),
         "of ceiling": cell("ceiling_share", "{:.0%}".format),
         "peak memory": cell("peak_bytes", format_bytes),

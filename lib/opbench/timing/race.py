@@ -12,7 +12,7 @@ from opbench.dispatch.choice import CHOSEN
 from opbench.dispatch.fingerprints import fingerprint
 from opbench.harness.errors import describe_error
 from opbench.harness.workers import mark
-from opbench.timing import rows, statistics
+from opbench.timing import baselines, rows, statistics
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.entrant import Entrant, Marked
 from opbench.timing.gpu_clocks import CannotCapture
@@ -86,6 +86,7 @@ class _Race:
         if series := [results[clock][0].seconds[name] for name, clock in timed]:
             self._measure_ceilings(ceilings, traffic, series)
         measured = {lane: self._row(lane, *results[lane[1]], traffic, ceilings) for lane in timed}
+        measured = baselines.of_heat(measured, self.options.margin)
         shared = self._about_dispatch() if self.heat.asks_dispatch else {}
         return {lane: row | shared for lane, row in (self.failures | measured).items()}
 

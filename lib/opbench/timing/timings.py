@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from opbench.harness import cards
 from opbench.harness.errors import UsageError, find_name, unknown
 from opbench.harness.progress import with_progress
 from opbench.harness.targets import resolve_targets
-from opbench.timing import display
+from opbench.timing import baselines, display
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import TIMING_KEY, plan_timings
 from opbench.timing.rows import TIMING_COLUMNS, Row
@@ -26,6 +27,7 @@ class Timings:
 
     def __init__(self, frame: "pd.DataFrame") -> None:
         self.frame = frame
+        self._unusable_gpu = cards.unusable_gpu()
 
     @classmethod
     def from_rows(cls, rows: Iterable[Row]) -> "Timings":
@@ -45,13 +47,14 @@ class Timings:
         ops = list(self.frame["op"].unique())
         if op is None and len(ops) > 1:
             raise UsageError(f"these timings are of several ops; choose one with op=: {', '.join(ops)}")
-        return draw(self.frame if op is None else self.frame[self.frame["op"] == find_name("op", op, ops)])
+        rows = self.frame if op is None else self.frame[self.frame["op"] == find_name("op", op, ops)]
+        return draw(baselines.among(rows))
 
     def __repr__(self) -> str:
-        return display.as_text(self.frame)
+        return display.as_text(self.frame, self._unusable_gpu)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self.frame)
+        return display.as_html(self.frame, self._unusable_gpu)
 
 
 def bench(
@@ -66,7 +69,8 @@ def bench(
     Args:
         target, candidate, inputs: as for `opbench.check`.
         shapes: a grid such as {"rows": [1, 4096], "cols": 2048}, or a list of grids.
-        backends, dtypes: default: all. `pytorch` is always measured, as the baseline.
+        backends, dtypes: default: all. `pytorch` is always measured. The table and the plot lead with the
+            speed-up over the fastest of it, `torch_native` and `torch_compile`, of those that were timed.
         variants: as {"interleave": [False, True]}. Default: the first value of each.
         device: auto, cpu, cuda or cuda:N.
         directions: forward (the default), forward+backward, or both.

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opbench.dispatch import REFERENCE
+from opbench.harness import cards
 from opbench.harness.cases import FAILURES
 from opbench.validation.plan import CHECK_COLUMNS
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may la
 
 SHOWN_FAILURES = 6
 _GREEN, _RED = "var(--jp-success-color0,#1b5e20)", "var(--jp-error-color1,#d32f2f)"
+_AMBER = "var(--jp-warn-color0,#e65100)"
 _FAILURE = (
     f"white-space:pre-wrap;overflow-wrap:anywhere;margin:1em 0;padding-left:1em;border-left:3px solid {_RED}"
 )
@@ -41,6 +43,7 @@ class CheckReport:
 
     def __init__(self, frame: pd.DataFrame) -> None:
         self.frame = frame
+        self._unusable_gpu = cards.unusable_gpu()
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -111,6 +114,9 @@ class CheckReport:
         return figures
 
     def _headline(self) -> str:
+        return f"{self._result()}. {self._unusable_gpu}" if self._unusable_gpu else self._result()
+
+    def _result(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.frame.status.value_counts().items())
         if not self.failures.empty:
             names = dict.fromkeys(f"{row.op}/{row.backend}" for row in self.failures.itertuples())
@@ -159,7 +165,7 @@ class CheckReport:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        colour = _GREEN if self.ok else _RED
+        colour = _RED if not self.ok else _AMBER if self._unusable_gpu else _GREEN
         parts = [f'<p style="color:{colour}"><b>{html.escape(self._headline())}</b></p>']
         if not self.frame.empty:
             parts.append(_table(self.by_backend()))

@@ -64,6 +64,10 @@ def _where(outcome: Outcome) -> str:
     return f"Base {outcome.base_commit[:10]}{named}, head {head}, on {_cut(outcome.hardware)}"
 
 
+def _unusable_gpu(outcome: Outcome) -> str:
+    return _cut(outcome.unusable_gpu, 400)
+
+
 def in_words(outcome: Outcome) -> list[str]:
     """The same, briefly and as plain text."""
     found = [f"{f.subject}: {_about(f)}" for kind in (NEW_FAILURE, VANISHED) for f in outcome.of_kind(kind)]
@@ -72,7 +76,8 @@ def in_words(outcome: Outcome) -> list[str]:
     rest = len(found) + len(changed) - len(lines)
     lines += [f"and {rest:,} more"] if rest else []
     notes = [_cut(note, 400) for note in outcome.notes]
-    return [f"{verdict(outcome)}. {_where(outcome)}.", *(f"  {_cut(line, 400)}" for line in lines), *notes]
+    headline = f"{verdict(outcome)}. {_unusable_gpu(outcome)}".rstrip()
+    return [f"{headline} {_where(outcome)}.", *(f"  {_cut(line, 400)}" for line in lines), *notes]
 
 
 def describe(change: Change) -> str:
@@ -91,8 +96,11 @@ class _Comment:
     def blocks(self, plots: Mapping[str, str], remark: str) -> list[str]:
         outcome = self.outcome
         sign = "✅" if outcome.passed else "❌" if outcome.complete else "⚠️"
+        if outcome.passed and outcome.unusable_gpu:
+            sign = "⚠️"
+        headline = f"{verdict(outcome)}. {text(_unusable_gpu(outcome))}".rstrip()
         return [
-            f"{sign} **{verdict(outcome)}.** {text(_where(outcome))}.",
+            f"{sign} **{headline}** {text(_where(outcome))}.",
             self._findings("New failures", NEW_FAILURE),
             self._findings("Vanished", VANISHED),
             *(f"> {text(_cut(note, 400))}" for note in outcome.notes[: min(self.most, SHOWN)]),

@@ -3,7 +3,7 @@
 import json
 import math
 import typing
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,7 @@ class Outcome:
     findings: list[Finding]
     changes: list[Change]  # every row that both sides were timed on
     head_only: list[Timed]
+    unusable_gpu: str = ""  # as in run.json; older files lack it
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind == kind]
@@ -119,7 +120,8 @@ class Outcome:
 
 def _typed(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and is_dataclass(kind):
-        made = kind(**{field.name: _typed(field.type, value[field.name]) for field in fields(kind)})
+        given = [field for field in fields(kind) if field.default is MISSING or field.name in value]
+        made = kind(**{field.name: _typed(field.type, value[field.name]) for field in given})
         if isinstance(made, Change) and not made.ratio > 0:
             raise ValueError(f"a ratio of {made.ratio}")
         return made

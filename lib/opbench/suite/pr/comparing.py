@@ -149,6 +149,7 @@ class _Comparison:
             head_commit=self.meta["commit"],
             dirty=self.meta["dirty"],
             hardware=machine_in_words(self.meta),
+            unusable_gpu=self.meta.get("unusable_gpu", ""),
             threshold=self.request.threshold,
             command=_command(self.request),
             complete=not stopped,

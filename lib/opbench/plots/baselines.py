@@ -1,0 +1,46 @@
+"""Which of PyTorch's own backends the speed-ups of some timing rows are over, in words."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+REFERENCE = "pytorch"
+PYTORCHS_OWN = (REFERENCE, "torch_native", "torch_compile")
+TIMED_CASE = ["op", "dtype", "device", "shape", "variant", "direction", "clock"]
+
+
+def baselines_in_words(rows: "pd.DataFrame") -> str:
+    """For `ok` rows. It names only backends that were compared, and says which were not."""
+    rows = rows[rows["torch_baseline"] != ""]
+    if rows.empty:
+        return ""
+    compared: dict[tuple[str, ...], set[str]] = {}
+    baselines = {}
+    columns = ["backend", "torch_baseline", "speedup", *TIMED_CASE]
+    for backend, baseline, speedup, *case in rows[columns].itertuples(index=False):
+        # The reference is timed even where it gets no row.
+        compared.setdefault(tuple(case), set()).update([backend, baseline], [REFERENCE] * (speedup > 0))
+        baselines[tuple(case)] = baseline
+    absent = {name: sum(name not in names for names in compared.values()) for name in PYTORCHS_OWN}
+    present = [name for name in PYTORCHS_OWN if absent[name] < len(compared)]
+    if len(present) == 1:
+        first = f"Speed-ups are over {present[0]} alone."
+    else:
+        wins = [f"{name} in {count:,}" for name, count in Counter(baselines.values()).most_common()]
+        which = (
+            f"{_listed(wins)} of {len(compared):,} cases" if len(wins) > 1 else next(iter(baselines.values()))
+        )
+        first = f"Speed-ups are over the {'faster' if len(present) == 2 else 'fastest'} of {_listed(present)}"
+        first += f": {which}."
+    gaps = [
+        f"{name} in {count:,} of {len(compared):,} cases" if name in present else name
+        for name, count in absent.items()
+        if count
+    ]
+    return f"{first} Not compared: {', '.join(gaps)}." if gaps else first
+
+
+def _listed(items: list[str]) -> str:
+    return f"{', '.join(items[:-1])} and {items[-1]}"
