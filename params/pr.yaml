@@ -1,7 +1,7 @@
 # For a pull request: every probe of the quick level, and timings from decoding to prefill.
 # Keys: docs/params.md. Widths are Qwen2.5-VL-3B's; rows and seq count tokens.
 ops: [rmsnorm, silu_and_mul, rope]
-backends: [pytorch, cpp, triton, cuda_inline]
+backends: [pytorch, cpp, triton, cuda_inline]    # each against its own base, so torch_native would add nothing
 dtypes: [float32, bfloat16]
 probes: quick
 directions: [forward, forward+backward]

@@ -55,7 +55,10 @@ def install(monkeypatch):
     ("setting", "said"),
     [
         ({}, "is a CPU-only build. Install a torch built for CUDA 12 ("),
-        ({"cuda": "13.0"}, "needs CUDA 13.0, and the driver stops at 12.4. Install a torch built for CUDA 12"),
+        (
+            {"cuda": "13.0"},
+            "needs CUDA 13.0, and the driver stops at 12.4. Install a torch built for CUDA 12",
+        ),
         ({"cuda": "12.8"}, "CUDA does not start"),
         ({"cuda": "12.8", "visible": "1"}, "CUDA_VISIBLE_DEVICES='1' names no card"),
         ({"cuda": "12.8", "usable": [H100], "built": ["sm_80", "sm_100"]}, "Install a torch built for sm_90"),

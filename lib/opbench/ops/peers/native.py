@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.nn import functional, grad
 
 from opbench.dispatch import OpsProxy
-from opbench.dispatch.backend import NATIVE
+from opbench.dispatch.backend import NATIVE, needs_gradient
 from opbench.ops.common.products import ACTIVATIONS, library_dtype, without_autocast
 from opbench.ops.convolution import chain
 from opbench.ops.convolution.geometry import Pair, pair
 from opbench.ops.quantised.operands import as_matrix
+
+_MOST_ROWS = 4096  # times a loss of 16 is the end of float16's range
+_MOST_TERMS = 64  # of a sum in 16 bits that stays within what rounding explains
 
 _autocast_is_on = torch._C._is_any_autocast_enabled
 
@@ -58,6 +61,10 @@ def _accepts(valid: Any, objection: Any, /, *args: Any, **kwargs: Any) -> bool |
     return (objection and objection(*args, **kwargs)) or True
 
 
+def _trains_in_16_bits_on_the_cpu(x: Tensor, *trained: Tensor | None) -> bool:
+    return x.is_cpu and x.itemsize == 2 and needs_gradient(trained)
+
+
 def _rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
@@ -74,8 +81,8 @@ def _layernorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float
 def _layernorm_objection(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
 ) -> str | None:
-    if bias is not None and bias.dtype != weight.dtype:
-        return "layer_norm needs one dtype for weight and bias"
+    if _trains_in_16_bits_on_the_cpu(x, weight, bias):
+        return "on the CPU, layer_norm adds up the gradients of weight and bias in 16 bits"
     if x.is_cuda and weight.dtype != x.dtype:
         return "on a GPU, layer_norm needs a weight of the dtype of x"
     return None
@@ -96,6 +103,19 @@ def _cross_entropy(
     return functional.cross_entropy(logits, target.long(), ignore_index=ignore_index, reduction=reduction)
 
 
+def _cross_entropy_objection(
+    logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
+) -> str | None:
+    if (
+        logits.is_cpu
+        and logits.dtype is torch.float16
+        and reduction == "mean"
+        and target.numel() > _MOST_ROWS
+    ):
+        return f"on the CPU, a float16 sum of more than {_MOST_ROWS} losses can overflow before it is divided"
+    return None
+
+
 def _sdpa(
     query: Tensor,
     key: Tensor,
@@ -109,6 +129,12 @@ def _sdpa(
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
+
+
+def _sdpa_objection(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> str | None:
+    if query.shape[1] > _MOST_TERMS * key.shape[1] and _trains_in_16_bits_on_the_cpu(query, key, value):
+        return f"on the CPU, it adds up a group's gradients in 16 bits: too coarse past {_MOST_TERMS} heads"
+    return None
 
 
 def _fused_matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
@@ -188,6 +214,16 @@ def _graph_conv2d(
     return chain.apply(chain.parse(graph, len(operands)), convolved, operands)
 
 
+def _convolution_objection(x: Tensor, weight: Tensor, *rest: Any, **options: Any) -> str | None:
+    return _filter_grad_objection(x) if needs_gradient(weight) else None
+
+
+def _filter_grad_objection(upstream: Tensor, *rest: Any, **options: Any) -> str | None:
+    if len(upstream) > _MOST_TERMS and library_dtype(upstream) is not upstream.dtype:
+        return f"on this CPU, it adds up a filter's gradient in 16 bits: too coarse past {_MOST_TERMS} images"
+    return None
+
+
 def _scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -234,18 +270,29 @@ def _scaled_mm_objection(
     return None
 
 
+# Timing allows no deviation. So what PyTorch gets wrong on ordinary values is declined above, and these are
+# only what the validator's other probes find.
+_CROSS_ENTROPY_DEVIATIONS = dict.fromkeys(
+    ("shape.odd", "shape.block", "shape.long", "shape.mixed", "shape.given"),
+    "a 16-bit mean's backward rounds 1 / rows, which biases every gradient alike",
+)
+_SDPA_DEVIATIONS = {
+    "values.nan": "on the CPU, a query whose scores are all NaN gives zeros",
+    "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
+}
+
 _NATIVES = {
     "rmsnorm": _Native(_rmsnorm, "triton"),
     "add_rmsnorm": _Native(_add_rmsnorm, "triton"),
     "layernorm": _Native(_layernorm, "triton", _layernorm_objection),
     "silu_and_mul": _Native(_silu_and_mul, "triton"),
-    "cross_entropy": _Native(_cross_entropy, "triton"),
-    "sdpa": _Native(_sdpa, "math"),
+    "cross_entropy": _Native(_cross_entropy, "triton", _cross_entropy_objection, _CROSS_ENTROPY_DEVIATIONS),
+    "sdpa": _Native(_sdpa, "math", _sdpa_objection, _SDPA_DEVIATIONS),
     "fused_matmul": _Native(_fused_matmul, "vendor"),
-    "conv2d": _Native(_conv2d, "vendor"),
+    "conv2d": _Native(_conv2d, "vendor", _convolution_objection),
     "conv2d_input_grad": _Native(_conv2d_input_grad, "vendor"),
-    "conv2d_filter_grad": _Native(_conv2d_filter_grad, "vendor"),
-    "fused_conv2d": _Native(_fused_conv2d, "vendor"),
-    "graph_conv2d": _Native(_graph_conv2d, "vendor"),
+    "conv2d_filter_grad": _Native(_conv2d_filter_grad, "vendor", _filter_grad_objection),
+    "fused_conv2d": _Native(_fused_conv2d, "vendor", _convolution_objection),
+    "graph_conv2d": _Native(_graph_conv2d, "vendor", _convolution_objection),
     "scaled_mm": _Native(_scaled_mm, "triton", _scaled_mm_objection),
 }
