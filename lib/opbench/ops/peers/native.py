@@ -276,6 +276,9 @@ _CROSS_ENTROPY_DEVIATIONS = dict.fromkeys(
     ("shape.odd", "shape.block", "shape.long", "shape.mixed", "shape.given"),
     "a 16-bit mean's backward rounds 1 / rows, which biases every gradient alike",
 )
+_GRAPH_DEVIATIONS = {
+    "values.large_mean": "each step rounds to 16 bits, which an activation's exponential tail magnifies"
+}
 _SDPA_DEVIATIONS = {
     "values.nan": "on the CPU, a query whose scores are all NaN gives zeros",
     "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
@@ -293,6 +296,6 @@ _NATIVES = {
     "conv2d_input_grad": _Native(_conv2d_input_grad, "vendor"),
     "conv2d_filter_grad": _Native(_conv2d_filter_grad, "vendor", _filter_grad_objection),
     "fused_conv2d": _Native(_fused_conv2d, "vendor", _convolution_objection),
-    "graph_conv2d": _Native(_graph_conv2d, "vendor", _convolution_objection),
+    "graph_conv2d": _Native(_graph_conv2d, "vendor", _convolution_objection, _GRAPH_DEVIATIONS),
     "scaled_mm": _Native(_scaled_mm, "triton", _scaled_mm_objection),
 }
