@@ -57,7 +57,7 @@ def test_the_table_leads_with_it_and_keeps_the_reference():
     assert first.split()[-3:] == ["torch_native", "faster", f"{mine(timings.frame)['speedup']:.2f}x"]
     assert mine(timings.frame)["torch_speedup"] == pytest.approx(1.5, rel=0.02)
     assert mine(timings.frame)["speedup"] == pytest.approx(6, rel=0.02)
-    assert last == "Speed-ups are over the fastest of pytorch, torch_native and torch_compile: torch_native."
+    assert last.endswith("the fastest of pytorch, torch_native and torch_compile, which is torch_native.")
     assert last in timings._repr_html_()
 
 

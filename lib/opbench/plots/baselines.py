@@ -29,11 +29,11 @@ def baselines_in_words(rows: "pd.DataFrame") -> str:
         first = f"Speed-ups are over {present[0]} alone."
     else:
         wins = [f"{name} in {count:,}" for name, count in Counter(baselines.values()).most_common()]
-        which = (
-            f"{_listed(wins)} of {len(compared):,} cases" if len(wins) > 1 else next(iter(baselines.values()))
-        )
         first = f"Speed-ups are over the {'faster' if len(present) == 2 else 'fastest'} of {_listed(present)}"
-        first += f": {which}."
+        if len(wins) > 1:
+            first += f": {_listed(wins)} of {len(compared):,} cases."
+        else:
+            first += f", which is {rows['torch_baseline'].iloc[0]}."
     gaps = [
         f"{name} in {count:,} of {len(compared):,} cases" if name in present else name
         for name, count in absent.items()
