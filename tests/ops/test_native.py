@@ -71,6 +71,7 @@ def test_it_takes_the_arguments_that_the_factories_never_make():
     [
         (ops.layernorm, "bf16", {"rows": 1024, "cols": 16}, "gradients of weight and bias in 16 bits"),
         (ops.sdpa, "bf16", {"heads": 1024, "kv_heads": 1, "head_dim": 4}, "a group's gradients in 16 bits"),
+        (ops.sdpa, "bf16", {"seq": 16386, "head_dim": 4}, "a group's gradients in 16 bits"),
         (ops.cross_entropy, "fp16", {"rows": 32768, "classes": 16}, "can overflow"),
     ],
 )

@@ -11,6 +11,7 @@ from torch.nn import functional, grad
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.backend import NATIVE, needs_gradient
+from opbench.ops.common.gpu import ceil_div
 from opbench.ops.common.products import ACTIVATIONS, library_dtype, without_autocast
 from opbench.ops.convolution import chain
 from opbench.ops.convolution.geometry import Pair, pair
@@ -132,8 +133,13 @@ def _sdpa(
 
 
 def _sdpa_objection(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> str | None:
-    if query.shape[1] > _MOST_TERMS * key.shape[1] and _trains_in_16_bits_on_the_cpu(query, key, value):
-        return f"on the CPU, it adds up a group's gradients in 16 bits: too coarse past {_MOST_TERMS} heads"
+    if not _trains_in_16_bits_on_the_cpu(query, key, value):
+        return None
+    # A key's gradient gets a term from each block of queries, in each head that shares it.
+    seq = query.shape[2]
+    blocks = ceil_div(seq, 256 if seq >= 768 else 64 if seq >= 192 else 32)
+    if (terms := blocks * query.shape[1] // key.shape[1]) > _MOST_TERMS:
+        return f"on the CPU, it adds up a group's gradients in 16 bits: too coarse for {terms} terms"
     return None
 
 
