@@ -15,6 +15,9 @@ PY := "$(or $(GIVEN_PYTHON),.venv/bin/python)"
 ENVIRONMENT := $(if $(GIVEN_PYTHON),,.venv/installed)
 export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
 
+# pytest exits 5 when ARGS leave it no test.
+ON_VIRTUAL_GPU = $(1) -m opbench virtual $(1) -m pytest $(PARALLEL) $(ARGS) -m "gpu and not slow" $(if $(ARGS),|| test $$? = 5)
+
 .PHONY: help setup run nightly pr lab test test-slow lint gpu-report slurm-start slurm-stop test-slurm
 
 help: ## List the targets
@@ -41,8 +44,9 @@ pr: $(ENVIRONMENT) ## Compare the working tree with BASE (default: main): params
 lab: $(ENVIRONMENT) ## Open JupyterLab on the notebooks
 	$(PY) -m opbench virtual --on-demand $(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
-test: $(ENVIRONMENT) ## The tests
+test: $(ENVIRONMENT) ## The tests, then those marked gpu on the virtual GPU
 	$(PY) -m pytest $(PARALLEL) $(ARGS)
+	$(call ON_VIRTUAL_GPU,$(PY))
 
 test-slow: $(ENVIRONMENT) ## The tests that take too long for every commit
 	$(PY) -m pytest -m slow $(PARALLEL) $(ARGS)
@@ -53,7 +57,7 @@ lint: $(ENVIRONMENT) ## ruff, mypy and the layers' import rule
 	$(PY) -m mypy
 	$(PY) -c 'from importlinter.cli import lint_imports_command as main; main()'
 
-gpu-report: ## GPU checks, timings and tests into OUT, installing nothing; REHEARSE=1 tries it on the CPU
+gpu-report: ## GPU checks, timings and tests into OUT, installing nothing; REHEARSE=1 tries it on the virtual GPU
 	"$(or $(GIVEN_PYTHON),$(if $(wildcard .venv/installed),.venv/bin/python),python3)" scripts/gpu_report.py \
 		"$(OUT)" $(if $(REHEARSE),--rehearse) $(ARGS)
 

@@ -27,7 +27,8 @@ def test_a_command_and_its_children_get_the_gpu_and_keep_their_arguments_and_exi
     child = "import torch; print(torch.ones(2, device='cuda').sum(), customised)"
     project.write(
         "main.py",
-        f"import subprocess, sys; print(sys.argv[1:]); subprocess.run(['python', '-c', {child!r}]); sys.exit(7)",
+        f"import subprocess, sys; print(sys.argv[1:])\n"
+        f"subprocess.run(['python', '-c', {child!r}]); sys.exit(7)",
     )
     code, output = project.run("virtual", "main.py", "--help", "-x", "a b", PYTHONPATH=str(project.folder))
     assert code == 7 and "['--help', '-x', 'a b']" in output, output

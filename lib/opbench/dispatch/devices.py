@@ -28,6 +28,11 @@ def has_card() -> bool:
     return not virtual_device() and torch.cuda.is_available()
 
 
+def torch_cuda_release() -> str | None:
+    """What torch was built for. The virtual GPU states one in a CPU build too."""
+    return gpu.torch_cuda_release if (gpu := virtual_device()) else torch.version.cuda
+
+
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 

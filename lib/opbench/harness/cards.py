@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from opbench.dispatch.devices import has_card, torch_cuda_release, virtual_device
 from opbench.harness import machine
+from opbench.virtual.card import CARD
 
 Version = tuple[int, int]
 
@@ -31,10 +33,11 @@ def describe() -> dict[str, str]:
     cards = _cards()
     names = ", ".join(map(str, cards) if cards else machine.hardware()["gpus"])
     reach = f", for CUDA up to {cuda[0]}.{cuda[1]}" if cuda else ""
+    card = f"{names}, hidden by {_setting()}" if cards and _hidden_on_purpose() else names or "none"
     return {
         "torch": f"{torch.__version__}, {_build()}",
         "driver": f"{driver}{reach}" if driver else "NVML finds none",
-        "card": f"{names}, hidden by {_setting()}" if cards and _hidden_on_purpose() else names or "none",
+        "card": f"{card}; cuda:0 is the {CARD.name}" if virtual_device() else card,
     }
 
 
@@ -43,7 +46,7 @@ def unusable_gpu() -> str:
     cards = _cards()
     if not cards or _hidden_on_purpose():
         return ""
-    if torch.cuda.is_available():
+    if has_card():
         cards = _without_kernels(cards)
         cause = cards and _wrong_architecture(cards[0])
     else:
@@ -54,12 +57,12 @@ def unusable_gpu() -> str:
 def _why_unavailable(cards: list[Card]) -> str:
     driver = _driver_cuda()
     fitting = f"a torch built for CUDA {driver[0]}" if driver else "a torch built for CUDA"
-    if not torch.version.cuda:
+    if not (cuda := torch_cuda_release()):
         return f"torch {torch.__version__} is a {_build()}. Install {fitting} ({_INSTALLERS})."
     # A driver runs every minor version of its own major one.
-    if driver and int(torch.version.cuda.partition(".")[0]) > driver[0]:
+    if driver and int(cuda.partition(".")[0]) > driver[0]:
         return (
-            f"torch {torch.__version__} needs CUDA {torch.version.cuda}, and the driver stops at "
+            f"torch {torch.__version__} needs CUDA {cuda}, and the driver stops at "
             f"{driver[0]}.{driver[1]}. Install {fitting} ({_INSTALLERS}), or a newer driver."
         )
     first = _first_visible() or ""
@@ -101,8 +104,8 @@ def _wrong_architecture(card: Card) -> str:
 
 
 def _build() -> str:
-    if torch.version.cuda:
-        return f"built for CUDA {torch.version.cuda}"
+    if cuda := torch_cuda_release():
+        return f"built for CUDA {cuda}"
     return f"ROCm {torch.version.hip} build" if torch.version.hip else "CPU-only build"
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import opbench
-from opbench.dispatch.devices import device_name, has_card, proc_field, virtual_device
+from opbench.dispatch.devices import device_name, has_card, proc_field, torch_cuda_release, virtual_device
 from opbench.harness.errors import UsageError
 from opbench.jit import BuildError, host_compiler
 
@@ -41,7 +41,7 @@ def versions() -> dict[str, str]:
         "opbench": opbench.__version__,
         "torch": str(torch.__version__),
     }
-    if cuda := gpu.torch_cuda_release if (gpu := virtual_device()) else torch.version.cuda:
+    if cuda := torch_cuda_release():
         found["cuda"] = cuda
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -19,13 +19,13 @@ with _registry.built_in():
     from opbench.ops.norms.layernorm_op import layernorm
     from opbench.ops.norms.rmsnorm_op import rmsnorm
     from opbench.ops.peers.liger import register_liger
-    from opbench.ops.peers.native import register_native
     from opbench.ops.positions.m_rope_op import m_rope
     from opbench.ops.positions.rope_op import rope
     from opbench.ops.positions.rot_pos_emb_op import rot_pos_emb
     from opbench.ops.quantised.quant_matmul_op import quant_matmul
     from opbench.ops.quantised.scaled_fp8_quant_op import scaled_fp8_quant
     from opbench.ops.quantised.scaled_mm_op import scaled_mm
+    from opbench.ops.torch_native import register_native
 
     register_liger(add_rmsnorm, cross_entropy, layernorm, m_rope, rmsnorm, rope, silu_and_mul)
     register_native(add_rmsnorm, cross_entropy, layernorm, rmsnorm, silu_and_mul)
