@@ -1,30 +1,59 @@
-"""Where the CUDA headers are: in NVIDIA's wheels, a conda environment or a toolkit."""
+"""Find the CUDA headers: in NVIDIA's wheels, a conda environment or a toolkit.
+
+CUDA 12 and 13 may be installed side by side. The release that torch was built for is preferred,
+because the driver is known to load its code.
+"""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
+# CUDA 12's wheels have a folder each under nvidia/. From CUDA 13 on they share one, such as nvidia/cu13.
+_CUDA_12_WHEELS = ("cuda_runtime", "cuda_nvcc", "cuda_cccl", "cuda_nvrtc")
+
 
 def include_folders() -> list[Path]:
-    """The folders of the first installation that has cuda_fp16.h. Empty when there is none."""
-    for folder in _candidates():
-        if (folder / "cuda_fp16.h").is_file():
-            return [path for path in (folder, folder / "cccl") if path.is_dir()]
-    return []
+    """The include folders of one installation, that of cuda_fp16.h first. Empty when there is none."""
+    found = [roots for roots in installations() if (roots[0] / "include/cuda_fp16.h").is_file()]
+    matching = [roots for roots in found if _release_in(roots[0] / "include") == _torch_release()]
+    roots = next(iter(matching or found), [])
+    return [path for root in roots for path in (root / "include", root / "include/cccl") if path.is_dir()]
+
+
+def release() -> int | None:
+    """The major CUDA release to compile with: torch's, or for a CPU build of torch that of the headers."""
+    return _torch_release() or next(map(_release_in, include_folders()), None)
 
 
 def version() -> str:
     """Changes when the headers do. For cache keys."""
-    stats = [(folder / "cuda_fp16.h").stat() for folder in include_folders()[:1]]
+    marks = ("cuda_fp16.h", "crt/host_defines.h", "cuda/std/version")  # one file of each wheel
+    paths = [folder / mark for folder in include_folders() for mark in marks]
+    stats = [path.stat() for path in paths if path.is_file()]
     return " ".join(f"{stat.st_size} {stat.st_mtime_ns}" for stat in stats)
 
 
-def _candidates() -> Iterator[Path]:
+def installations() -> Iterator[list[Path]]:
+    """Each place where CUDA may be installed, as the folders that hold its include/ and lib/."""
     for entry in sys.path:
-        yield from sorted(Path(entry).absolute().glob("nvidia/cu[0-9]*/include"), reverse=True)
-        yield Path(entry).absolute() / "nvidia/cuda_runtime/include"
-    for root in (sys.prefix, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
-        if root:
-            yield from sorted(Path(root).glob("targets/*/include"))
-            yield Path(root) / "include"
+        wheels = Path(entry).absolute() / "nvidia"
+        yield from ([root] for root in sorted(wheels.glob("cu[0-9]*"), reverse=True))
+        yield [wheels / name for name in _CUDA_12_WHEELS]
+    for prefix in (sys.prefix, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
+        if prefix:
+            yield from ([root] for root in sorted(Path(prefix).glob("targets/*")))
+            yield [Path(prefix)]
+
+
+def _torch_release() -> int | None:
+    return int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
+
+
+def _release_in(include: Path) -> int | None:
+    header = include / "cuda_runtime_api.h"
+    found = header.is_file() and re.search(rb"#define CUDART_VERSION\s+(\d+)", header.read_bytes())
+    return int(found[1]) // 1000 if found else None

@@ -1,11 +1,17 @@
-"""CUDA source to machine code with NVRTC, behind the build cache. Needs no GPU, driver or toolkit."""
+"""CUDA source to machine code with NVRTC, behind the build cache. Needs no GPU, driver or toolkit.
+
+NVRTC is called through ctypes. cuda-bindings loads only the NVRTC of its own release, which need not be
+torch's, and a CUDA 12 driver cannot load what CUDA 13 compiles.
+"""
 
 import base64
+import ctypes
+import functools
 import json
 from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from opbench.jit import cuda_headers
 from opbench.jit.cache import cached
@@ -22,8 +28,8 @@ def compile_cuda(
     name: str, text: str, functions: Sequence[str], capability: int, flags: Sequence[str] = ()
 ) -> Binary:
     """Compile for a compute capability such as 90."""
-    nvrtc, version = _load()
-    supported = _call(nvrtc.nvrtcGetSupportedArchs)
+    nvrtc = _load(cuda_headers.release())
+    version, supported = _version(nvrtc), _architectures(nvrtc)
     native = capability in supported
     older = [arch for arch in supported if arch <= capability]
     if not older:
@@ -45,48 +51,71 @@ def compile_cuda(
     return Binary(base64.b64decode(image), symbols)
 
 
-def _load() -> tuple[Any, str]:
+@functools.cache
+def _load(release: int | None) -> ctypes.CDLL:
+    """Load the NVRTC of a major CUDA release: an installation's, else the one on the loader's path."""
+    name = f"libnvrtc.so.{release}" if release else "libnvrtc.so"
+    paths = (root / "lib" / name for roots in cuda_headers.installations() for root in roots)
+    path = next((path for path in paths if path.is_file()), None)
     try:
-        from cuda.bindings import nvrtc
+        # NVRTC opens its builtins by name, and their folder need not be on the loader's path.
+        for builtins in path.parent.glob(f"libnvrtc-builtins.so.{release}.*") if path else ():
+            ctypes.CDLL(str(builtins))
+        nvrtc = ctypes.CDLL(str(path or name))
+    except OSError as error:
+        wheel = "nvidia-cuda-nvrtc-cu12" if release == 12 else "nvidia-cuda-nvrtc"
+        raise BuildError(f"NVRTC is missing: install {wheel} ({error})") from error
+    nvrtc.nvrtcGetErrorString.restype = c_char_p
+    return nvrtc
 
-        _, major, minor = nvrtc.nvrtcVersion()
-    except Exception as error:  # a missing libnvrtc is a RuntimeError
-        raise BuildError(
-            f"NVRTC is missing: install cuda-bindings and nvidia-cuda-nvrtc ({error})"
-        ) from error
-    return nvrtc, f"{major}.{minor}"
+
+def _version(nvrtc: ctypes.CDLL) -> str:
+    major, minor = c_int(), c_int()
+    _call(nvrtc, "nvrtcVersion", byref(major), byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
+def _architectures(nvrtc: ctypes.CDLL) -> list[int]:
+    count = c_int()
+    _call(nvrtc, "nvrtcGetNumSupportedArchs", byref(count))
+    supported = (c_int * count.value)()
+    _call(nvrtc, "nvrtcGetSupportedArchs", supported)
+    return list(supported)
 
 
 def _compile(
-    nvrtc: Any, name: str, text: str, functions: Sequence[str], options: Sequence[str], native: bool
+    nvrtc: ctypes.CDLL, name: str, text: str, functions: Sequence[str], options: Sequence[str], native: bool
 ) -> Binary:
-    program = _call(nvrtc.nvrtcCreateProgram, text.encode(), b"kernel.cu", 0, [], [])
+    program = c_void_p()
+    _call(nvrtc, "nvrtcCreateProgram", byref(program), text.encode(), b"kernel.cu", 0, None, None)
     try:
         for function in functions:
-            _call(nvrtc.nvrtcAddNameExpression, program, function.encode())
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        if status:
-            log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-            message = log.rstrip(b"\0").decode(errors="replace").strip() or status.name
+            _call(nvrtc, "nvrtcAddNameExpression", program, function.encode())
+        encoded = (c_char_p * len(options))(*(option.encode() for option in options))
+        if status := nvrtc.nvrtcCompileProgram(program, len(options), encoded):
+            log = _fetch(nvrtc, "nvrtcGetProgramLog", program).rstrip(b"\0").strip()
+            message = (log or nvrtc.nvrtcGetErrorString(status)).decode(errors="replace")
             raise BuildError(f"{name} did not compile:\n{message}")
-        if native:
-            image = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
-        else:
-            image = _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
-        lowered = [_call(nvrtc.nvrtcGetLoweredName, program, function.encode()) for function in functions]
-        return Binary(image, {f: symbol.decode() for f, symbol in zip(functions, lowered, strict=True)})
+        image = _fetch(nvrtc, "nvrtcGetCUBIN" if native else "nvrtcGetPTX", program)
+        return Binary(image, {function: _symbol(nvrtc, program, function) for function in functions})
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(byref(program))
 
 
-def _fetch(get_size: Any, get_bytes: Any, program: Any) -> bytes:
-    buffer = bytes(_call(get_size, program) + 1)  # never the one-byte object that CPython shares
-    _call(get_bytes, program, buffer)
-    return buffer[:-1]
+def _symbol(nvrtc: ctypes.CDLL, program: c_void_p, function: str) -> str:
+    symbol = c_char_p()
+    _call(nvrtc, "nvrtcGetLoweredName", program, function.encode(), byref(symbol))
+    return ctypes.string_at(symbol).decode()
 
 
-def _call(function: Any, *args: Any) -> Any:
-    status, *results = function(*args)
-    if status:
-        raise BuildError(f"{function.__name__} failed with {status.name}")
-    return results[0] if results else None
+def _fetch(nvrtc: ctypes.CDLL, getter: str, program: c_void_p) -> bytes:
+    size = c_size_t()
+    _call(nvrtc, f"{getter}Size", program, byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(nvrtc, getter, program, buffer)
+    return buffer.raw
+
+
+def _call(nvrtc: ctypes.CDLL, name: str, *args: object) -> None:
+    if status := getattr(nvrtc, name)(*args):
+        raise BuildError(f"{name} failed with {nvrtc.nvrtcGetErrorString(status).decode()}")

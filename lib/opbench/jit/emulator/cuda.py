@@ -90,10 +90,10 @@ class EmulatedLibrary:
 def _build(name: str, text: str, functions: Sequence[str], flags: Sequence[str]) -> Path:
     folders = cuda_headers.include_folders()
     if not any((folder / "crt/host_defines.h").is_file() for folder in folders):
-        raise BuildError(
-            "emulating CUDA needs its headers: "
-            "install nvidia-cuda-runtime, nvidia-cuda-crt and nvidia-cuda-cccl"
-        )
+        wheels = "nvidia-cuda-runtime, nvidia-cuda-crt and nvidia-cuda-cccl"
+        if cuda_headers.release() == 12:
+            wheels = "nvidia-cuda-runtime-cu12, nvidia-cuda-nvcc-cu12 and nvidia-cuda-cccl-cu12"
+        raise BuildError(f"emulating CUDA needs its headers: install {wheels}")
     text = _EXTERN_SHARED.sub(r"\1* const \2 = (\1*)emulator::dynamic_shared;", text)
     entries = "".join(host_compiler.entry_point(*item) for item in enumerate(functions))
     text = f"// headers: {cuda_headers.version()}\n{flatten(HERE / 'device.h')}{text}{entries}"
