@@ -5,6 +5,7 @@ RESULTS ?= results
 OUT ?= gpu-report
 BASE ?= main
 PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+VERSIONS ?= oldest newest
 ARGS ?=
 
 HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "pydantic"))))
@@ -15,10 +16,17 @@ PY := "$(or $(GIVEN_PYTHON),.venv/bin/python)"
 ENVIRONMENT := $(if $(GIVEN_PYTHON),,.venv/installed)
 export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup run nightly pr lab test test-slow lint gpu-report slurm-start slurm-stop test-slurm
+# The pinned torch needs a driver for CUDA 13. An older driver gets the last torch that PyPI has for
+# CUDA 12, with the Triton and cuda-bindings that it asks for. DRIVER_CUDA=12 stands in for the driver.
+DRIVER_CUDA ?= $(shell python3 scripts/driver_cuda.py)
+CUDA_12 = $(filter 12,$(DRIVER_CUDA))
+TORCH = $(if $(CUDA_12),torch==2.10.0,$(shell grep '^torch==' constraints.txt))
+COPY_PINS = $(if $(CUDA_12),grep -vE '^(torch|triton|cuda-bindings)==',cat)
+
+.PHONY: help setup run nightly pr lab test test-slow test-versions lint gpu-report slurm-start slurm-stop test-slurm
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' Makefile
 
 setup: $(ENVIRONMENT) ## Only create the environment
 
@@ -26,7 +34,8 @@ setup: $(ENVIRONMENT) ## Only create the environment
 .venv/installed: constraints.txt pyproject.toml
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "python3 must be 3.11 or newer")'
 	test -x .venv/bin/pip || python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet -c constraints.txt torch==2.13.0 -e ".[lab,liger,models,slurm,dev]"
+	$(COPY_PINS) constraints.txt > .venv/constraints.txt
+	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt $(TORCH) -e ".[lab,liger,models,slurm,dev]"
 	touch $@
 
 run: $(ENVIRONMENT) ## Validate and time the built-in ops: params/quick.yaml
@@ -46,6 +55,12 @@ test: $(ENVIRONMENT) ## The tests
 
 test-slow: $(ENVIRONMENT) ## The tests that take too long for every commit
 	$(PY) -m pytest -m slow $(PARALLEL) $(ARGS)
+
+test-versions: ## The tests on the oldest and the newest versions that pyproject.toml admits
+	status=0; for versions in $(VERSIONS); do \
+		scripts/versions.sh $$versions build/$$versions \
+		&& build/$$versions/bin/python -m pytest $(PARALLEL) $(ARGS) || status=1; \
+	done; exit $$status
 
 lint: $(ENVIRONMENT) ## ruff, mypy and the layers' import rule
 	$(PY) -m ruff check .

@@ -18,10 +18,9 @@ _CUDA_12_WHEELS = ("cuda_runtime", "cuda_nvcc", "cuda_cccl", "cuda_nvrtc")
 
 def include_folders() -> list[Path]:
     """The include folders of one installation, that of cuda_fp16.h first. Empty when there is none."""
-    found = [roots for roots in installations() if (roots[0] / "include/cuda_fp16.h").is_file()]
-    matching = [roots for roots in found if _release_in(roots[0] / "include") == _torch_release()]
-    roots = next(iter(matching or found), [])
-    return [path for root in roots for path in (root / "include", root / "include/cccl") if path.is_dir()]
+    found = [folders for folders in map(_folders_in, installations()) if folders]
+    matching = [folders for folders in found if _release_in(folders[0]) == _torch_release()]
+    return next(iter(matching or found), [])
 
 
 def release() -> int | None:
@@ -39,14 +38,21 @@ def version() -> str:
 
 def installations() -> Iterator[list[Path]]:
     """Each place where CUDA may be installed, as the folders that hold its include/ and lib/."""
-    for entry in sys.path:
-        wheels = Path(entry).absolute() / "nvidia"
-        yield from ([root] for root in sorted(wheels.glob("cu[0-9]*"), reverse=True))
-        yield [wheels / name for name in _CUDA_12_WHEELS]
+    # One release's wheels may be spread over sys.path: torch's in the system, ours in a virtual environment.
+    sites = [site for entry in sys.path if (site := Path(entry).absolute() / "nvidia").is_dir()]
+    for name in sorted({root.name for site in sites for root in site.glob("cu[0-9]*")}, reverse=True):
+        yield [site / name for site in sites]
+    yield [site / name for site in sites for name in _CUDA_12_WHEELS]
     for prefix in (sys.prefix, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if prefix:
             yield from ([root] for root in sorted(Path(prefix).glob("targets/*")))
             yield [Path(prefix)]
+
+
+def _folders_in(roots: list[Path]) -> list[Path]:
+    folders = [path for root in roots for path in (root / "include", root / "include/cccl") if path.is_dir()]
+    runtime = next((folder for folder in folders if (folder / "cuda_fp16.h").is_file()), None)
+    return sorted(folders, key=lambda folder: folder != runtime) if runtime else []
 
 
 def _torch_release() -> int | None:
