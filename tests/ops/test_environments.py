@@ -44,7 +44,8 @@ def test_without_triton_nvrtc_or_a_compiler(tmp_path):
                 op(*op.spec.inputs(torch.float32, "cpu"))
             with jit.emulate(), pytest.raises(ImportError, match="triton"):
                 op.backends["triton"].loader()
-        with pytest.raises(jit.BuildError, match="install cuda-bindings"):
+        torch.version.cuda = "99.0"  # a release whose NVRTC is not installed
+        with pytest.raises(jit.BuildError, match="install nvidia-cuda-nvrtc"):
             jit.CudaKernel("__global__ void f() {}", "f", "").compile(90)
     """
     run(script, PATH=str(tmp_path), CXX="")
