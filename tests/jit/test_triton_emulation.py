@@ -116,6 +116,28 @@ def test_atomic_add(device, dtype):
     assert out.tolist() == [24, 21]
 
 
+def test_a_histogram_stores_int32_counts(device):
+    @triton.jit
+    def count(x, out):
+        tl.store(out + tl.arange(0, 4), tl.histogram(tl.load(x + tl.arange(0, 8)), 4))
+
+    out = torch.full((8,), -1, dtype=torch.int32, device=device)
+    count[(1,)](torch.tensor([0, 1, 1, 3, 3, 3, 3, 0], dtype=torch.int32, device=device), out)
+    assert out.tolist() == [2, 2, 0, 4, -1, -1, -1, -1]
+
+
+def test_a_chained_comparison():
+    @triton.jit
+    def inside(out, N: tl.constexpr):
+        tl.store(out, 1 if 0 < N < 4 else 2)
+
+    out = torch.zeros(2)
+    with emulate():
+        inside[(1,)](out, 3)
+        inside[(1,)](out[1:], 4)
+    assert out.tolist() == [1, 2]
+
+
 def test_scalars_loops_and_closures_behave_as_compiled(device):
     offset = tl.constexpr(7)
 

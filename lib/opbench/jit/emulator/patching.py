@@ -1,6 +1,6 @@
 """Temporary replacement of attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,26 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
             setattr(owner, name, value)
         yield
     finally:
-        for owner, name, original in reversed(originals):
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        _restore(originals)
+
+
+def recorded_patches(owners: Iterable[Any], apply: Callable[[], object]) -> list[Patch]:
+    """Call `apply`, undo what it sets on `owners`, and return that as patches."""
+    before = {owner: dict(vars(owner)) for owner in owners}
+    apply()
+    patches = [
+        (owner, name, value)
+        for owner, originals in before.items()
+        for name, value in vars(owner).items()
+        if value is not originals.get(name, _ABSENT)
+    ]
+    _restore([(owner, name, before[owner].get(name, _ABSENT)) for owner, name, _ in patches])
+    return patches
+
+
+def _restore(originals: list[Patch]) -> None:
+    for owner, name, original in reversed(originals):
+        if original is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

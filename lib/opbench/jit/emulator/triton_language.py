@@ -11,10 +11,10 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, KernelInterface
 
 from opbench.jit.emulator import triton_semantics
-from opbench.jit.emulator.patching import Patch, patched
+from opbench.jit.emulator.patching import Patch, patched, recorded_patches
 
 KERNEL_MARK = "__opbench_kernel__"  # a global of every rewritten function
 
@@ -34,6 +34,10 @@ _LIBDEVICE = {
     "nearbyint": torch.round,
     "round": lambda x: torch.where((x - x.trunc()).abs() == 0.5, x + 0.5 * x.sign(), x.round()),
 }
+# What the interpreter's rewrite refers to. Triton 3.9 needs the second for `a < b < c`.
+_REWRITE_GLOBALS = {
+    name: getattr(interpreter, name, None) for name in ("interpreter_semantic", "_InterpreterComparison")
+}
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -52,10 +56,10 @@ def interpreted() -> Iterator[Callable[[Any], Any]]:
 @functools.cache
 def _language_patches() -> list[Patch]:
     """What the interpreter patches in `triton.language`. Working that out takes longer than most launches."""
+    owners = {tl, tl.core, tl.math, *(item for item in vars(tl.core).values() if isinstance(item, type))}
     sees_both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-    scope = interpreter._patch_lang(sees_both)
-    patches = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}
-    scope.restore()
+    recorded = recorded_patches(owners, lambda: interpreter._patch_lang(sees_both))
+    patches = {(owner, name): value for owner, name, value in recorded}
     for name, member in vars(tl.tensor).items():
         if isinstance(member, _JITTED):  # `x.sum()` and the like, which only the compiler binds
             patches[tl.tensor, name] = lambda *args, _member=member, **kwargs: _member(*args, **kwargs)
@@ -82,7 +86,7 @@ def _runnable(function: Any) -> Any:
         rewritten = interpreter.FunctionRewriter(copy).rewrite_ast()
         _rewritten[function] = rewritten.__code__, rewritten.__defaults__
     code, defaults = _rewritten[function]
-    namespace = {"range": _range, "interpreter_semantic": interpreter.interpreter_semantic, KERNEL_MARK: True}
+    namespace = {"range": _range, KERNEL_MARK: True, **_REWRITE_GLOBALS}
     namespace |= {name: _stand_in(visible[name]) for name in _names(code) if name in visible}
     return types.FunctionType(code, namespace, function.__name__, defaults)
 
@@ -113,3 +117,21 @@ class _Libdevice:
             return triton_semantics.elementwise(_LIBDEVICE[name], *args)
 
         return call
+
+
+def _launch_through_run(owner: Any) -> None:
+    """Send every launch of an interpreted kernel through its class's `run`, where it can be intercepted."""
+
+    def attribute(kernel: Any, name: str) -> Any:
+        return (
+            functools.partial(owner.run, kernel) if name == "run" else object.__getattribute__(kernel, name)
+        )
+
+    owner.run = lambda kernel, /, *args, **kwargs: vars(kernel)["run"](*args, **kwargs)
+    owner.pre_run_hooks = ()
+    owner.__getattribute__ = attribute
+    owner.__getitem__ = KernelInterface.__getitem__
+
+
+if not hasattr(InterpretedFunction, "run"):  # Triton 3.5 keeps `run` on each instance, and bypasses it
+    _launch_through_run(InterpretedFunction)

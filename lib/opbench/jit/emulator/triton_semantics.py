@@ -4,6 +4,7 @@ The interpreter holds bfloat16 and fp8 as raw integers, truncates when it narrow
 `maximum` propagate NaN, and checks no address.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -108,6 +109,11 @@ def _clamp(builder: Any, x: TensorHandle, low: TensorHandle, high: TensorHandle,
     return builder.binary_op(builder.binary_op(x, low, larger), high, smaller)
 
 
+def _histogram(builder: Any, *args: Any) -> TensorHandle:
+    """Triton 3.5 holds the int32 counts as int64, and would store eight bytes for each."""
+    return TensorHandle(_stock["create_histogram"](builder, *args).data.astype(np.int32), tl.int32)
+
+
 def _folding_in_float32(stock: Callable[..., Any]) -> Callable[..., Any]:
     """A reduction or scan that widens narrow operands first."""
 
@@ -131,13 +137,11 @@ def _folding_in_float32(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _add_narrow(builder: Any, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle) -> Any:
     """A bfloat16 atomic add, lane by lane, since lanes may share an address."""
     old = np.zeros(pointers.data.shape, values.data.dtype)
-    active = TensorHandle(np.ones(1, bool), tl.int1)
     for lane in zip(*np.nonzero(np.broadcast_to(mask.data, old.shape)), strict=True):
-        pointer = TensorHandle(np.array([pointers.data[lane]]), pointers.dtype)
-        before = builder.create_masked_load(pointer, active, None, None, None, False)
-        after = builder.create_fadd(before, TensorHandle(np.array([values.data[lane]]), before.dtype))
-        builder.create_masked_store(pointer, after, active, None, None)
-        old[lane] = before.data[0]
+        cell = ctypes.c_uint16.from_address(int(pointers.data[lane]))
+        old[lane] = cell.value
+        operands = (TensorHandle(np.array([data[lane]]), tl.bfloat16) for data in (old, values.data))
+        cell.value = int(builder.create_fadd(*operands).data[0])
     return TensorHandle(old, values.dtype.scalar)
 
 
@@ -184,6 +188,7 @@ _BUILDER_METHODS = {
     "cast_impl": _cast,
     "create_fp_to_fp": _cast,
     "create_dot": _dot,
+    "create_histogram": _histogram,
     "create_clampf": _clamp,
     "create_minnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmin),
     "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
