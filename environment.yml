@@ -6,14 +6,14 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11,<3.14
-  - pytorch=2.13
-  - triton>=3.6
+  - pytorch>=2.9
+  - triton>=3.5
   - cxx-compiler
   - make
   - pip
-  # NVRTC and the CUDA headers; cuda-version holds them to one release.
-  - cuda-version=13
-  - cuda-bindings
+  # NVRTC and the CUDA headers; cuda-version holds them and pytorch to one release, which the driver supports.
+  - cuda-version>=12.6
+  - cuda-bindings>=12.8
   - cuda-nvrtc
   - cuda-cudart-dev
   - cuda-crt-dev_linux-64  # on Arm: cuda-crt-dev_linux-aarch64
@@ -25,7 +25,7 @@ dependencies:
   - ipywidgets
   - jinja2
   - jupyterlab
-  - matplotlib-base
+  - matplotlib-base>=3.9.1
   - nbformat
   - numpy
   - pandas
@@ -36,7 +36,7 @@ dependencies:
   - pyyaml
   - rich
   - scipy
-  - submitit
+  - submitit>=1.5.2
   - tqdm
   - hypothesis
   - mypy
