@@ -67,6 +67,13 @@ def _rounds(func: Any) -> bool:
     return not func.is_view and torch.Tag.inplace_view not in func.tags and _name(func) not in _EXACT
 
 
+def _narrows_a_double(func: Any, args: Any, kwargs: Any) -> bool:
+    target = kwargs.get("dtype") if _name(func) == "_to_copy" else None
+    return bool(
+        target and target.is_floating_point and target.itemsize < 4 and args[0].dtype == torch.float64
+    )
+
+
 def _sum_length(name: str, args: Any, result: Tensor) -> float:
     operands = tensors_in(args)
     if name in _PRODUCTS:
@@ -128,6 +135,9 @@ class Jitter(Watch):
         rounds = _rounds(func)
         if rounds and self._in_backward and not func._schema.is_mutable:
             args = map_tensors(self._as_stored, args)
+        if _narrows_a_double(func, args, kwargs):
+            # Through float32, where shrunken noise breaks no tie. torch 2.16 would round in one step.
+            args = (args[0].float(), *args[1:])
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
         if not self.saw_steps and any(map(is_real, tensors_in(args))):
