@@ -9,6 +9,7 @@ from builtin import INDEXED_OPS, ROW_OPS, each_of
 from torch import ones
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace as jit_trace  # torch 2.16 keeps the tracer, but not its public name
 
 from opbench import ops
 from opbench.dispatch import Declined
@@ -150,7 +151,7 @@ TRANSFORMS = {
     "vmap": lambda function, x: torch.vmap(function)(torch.stack((x, 2 * x))),
     "grad": lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
     "forward mode": dual_tangent,
-    "jit.trace": lambda function, x: torch.jit.trace(function, x, check_trace=False)(x + 1),
+    "jit.trace": lambda function, x: jit_trace(function, x, check_trace=False)(x + 1),
     "make_fx": lambda function, x: make_fx(function)(x)(x + 1),
 }
 

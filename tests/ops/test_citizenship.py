@@ -177,7 +177,7 @@ class Calls(torch.nn.Module):
         super().__init__()
         self.op, self.constants = op, constants
 
-    def forward(self, *tensors):
+    def forward(self, tensors):  # torch 2.9 writes broken guards for *args
         return self.op(*tensors, *self.constants)
 
 
@@ -191,13 +191,13 @@ def test_an_exported_program_keeps_the_op(op, strict, launches):
         for i, tensor in enumerate(tensors)
     )
     program = torch.export.export(
-        Calls(op, args[len(tensors) :]), tensors, dynamic_shapes=(dynamic,), strict=strict
+        Calls(op, args[len(tensors) :]), (tensors,), dynamic_shapes=(dynamic,), strict=strict
     )
     torch.export.save(program, file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue()))
     assert [node.target for node in loaded.graph.nodes if proxy_of(node.target)] == [op.operator]
     args = inputs(op, size=6)
-    torch.testing.assert_close(loaded.module()(*args[: len(tensors)]), reference(op)(*args))
+    torch.testing.assert_close(loaded.module()(tuple(args[: len(tensors)])), reference(op)(*args))
     assert launches == ["forward"]
 
 

@@ -83,6 +83,8 @@ def test_the_gpus_way_of_forcing_raises_in_place_of_a_substitute_and_restores_th
 
 @pytest.mark.parametrize("backend", ["flash", "efficient", "cudnn"])
 def test_pytorchs_reasons_become_the_backends(backend, recwarn):
+    if backend == "cudnn" and torch.version.cuda and not torch.cuda.is_available():
+        pytest.skip("a CUDA build of torch asks the driver, even about CPU tensors")
     reason = sdpa_kernels.gpu_objection(backend, *inputs(torch.float32, "cpu"))
     assert reason and "Triggered internally" not in reason and not recwarn.list
 
