@@ -220,11 +220,16 @@ def _figure(value: float) -> str:
 
 
 def warnings(run: Run) -> list[str]:
-    """The run's own notes, and timings that were recorded with a doubt."""
+    """The run's own notes, GPU code that was checked on CPU tensors, and timings that were recorded with a doubt."""
     flagged = run.timings[(run.timings["status"] == "ok") & (run.timings["flags"] != "")]
     counted = [f"{flags} ({count})" for flags, count in flagged["flags"].value_counts().items()]
     doubts = [f"Timings with flags: {', '.join(counted)}. Their `note` column says more."] if counted else []
-    return [*run.meta["notes"], *doubts]
+    noted = run.checks[run.checks["note"] != ""] if "note" in run.checks else run.checks[:0]
+    placed = [
+        f"{first_of(zip(rows['op'], rows['backend'], strict=True))}: {note}"
+        for note, rows in (noted.groupby("note", sort=False) if len(noted) else ())
+    ]
+    return [*run.meta["notes"], *placed, *doubts]
 
 
 def resume_command(run: Run) -> str:
