@@ -77,3 +77,28 @@ def test_its_cpu_code_is_vectorised_and_threaded_even_inside_emulation():
     torch.testing.assert_close(result, opbench.ops.rmsnorm.call_with_backend("pytorch", *args))
     assert "at::vec::Vectorized" in code
     assert torch.get_num_threads() == 1 or "#pragma omp parallel" in code
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("capability", "op", "dtype", "reason"),
+    [
+        (
+            (7, 5),
+            "rmsnorm",
+            torch.bfloat16,
+            "torch.bfloat16 needs compute capability 8.0, and this GPU has 7.5",
+        ),
+        ((7, 5), "rmsnorm", torch.float16, None),
+        ((8, 0), "rmsnorm", torch.bfloat16, None),
+        ((8, 0), "scaled_mm", torch.float16, "torch.float8_e4m3fn needs compute capability 8.9"),
+        ((8, 0), "scaled_fp8_quant", torch.float16, "torch.float8_e4m3fn needs compute capability 8.9"),
+        ((8, 9), "scaled_fp8_quant", torch.float16, None),
+    ],
+)
+def test_it_declines_a_dtype_that_the_card_is_too_old_for(monkeypatch, capability, op, dtype, reason):
+    op = getattr(opbench.ops, op)
+    args = op.spec.inputs(dtype, "cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    answer = op.backends["torch_compile"].declines(args, {}) or ""
+    assert reason in answer if reason else "capability" not in answer

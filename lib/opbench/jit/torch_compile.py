@@ -3,33 +3,51 @@
 import functools
 import os
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.jit.host_compiler import find_compiler
 
 _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+# On older cards Inductor skips a graph with bfloat16, and Triton cannot compile this fp8.
+_LEAST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 
 
-def register_torch_compile(proxy: OpsProxy) -> None:
-    """Add the backend `torch_compile`. It is checked and timed, and serves only pinned or tuned calls."""
+def register_torch_compile(proxy: OpsProxy, result_dtypes: Sequence[torch.dtype] = ()) -> None:
+    """Add the backend `torch_compile`. It is checked and timed, and serves only pinned or tuned calls.
+
+    It declines a dtype that the GPU is too old for. `result_dtypes` names any that no argument shows.
+    """
     loader = functools.partial(_load, proxy._table()[REFERENCE].loader)
     proxy.register_lazy(
         "torch_compile",
         loader,
-        checker=_accepts,
+        checker=functools.partial(_accepts, tuple(result_dtypes)),
         static_checker=True,
         automatic=False,
         compiles_per_shape=True,
     )
 
 
-def _accepts(*args: Any, **kwargs: Any) -> bool | str:
-    """So that a tuned call falls through to the next backend under a profiler's mode."""
-    return not torch._C._len_torch_dispatch_stack() or "it would have run eagerly under this dispatch mode"
+def _accepts(result_dtypes: Sequence[torch.dtype], /, *args: Any, **kwargs: Any) -> bool | str:
+    if torch._C._len_torch_dispatch_stack():  # so a tuned call goes to the next backend under a profiler
+        return "it would have run eagerly under this dispatch mode"
+    leaves = pytree.tree_leaves((args, kwargs))
+    on_gpu = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
+    if not on_gpu:
+        return True
+    named = [leaf for leaf in leaves if isinstance(leaf, torch.dtype)]
+    found = torch.cuda.get_device_capability(on_gpu[0].device)
+    for dtype in (*(tensor.dtype for tensor in on_gpu), *named, *result_dtypes):
+        if found < (least := _LEAST_CAPABILITY.get(dtype, found)):
+            return "compiling {} needs compute capability {}.{}, and this GPU has {}.{}".format(
+                dtype, *least, *found
+            )
+    return True
 
 
 def _load(load_reference: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
@@ -76,7 +94,8 @@ def _compile(reference: Callable[..., Any]) -> Callable[..., Any]:
         # Dynamo folds this test away. It runs only if something makes Dynamo step aside.
         if not torch.compiler.is_dynamo_compiling():
             raise RuntimeError(
-                "torch.compile would have run eagerly: it is switched off, or a dispatch mode is active"
+                "torch.compile would have run eagerly: it is switched off, a dispatch mode is active, "
+                "or Inductor skipped the graph, as it does bfloat16 below compute capability 8.0"
             )
         return reference(*args, **kwargs)
 
