@@ -8,7 +8,9 @@ import torch
 from gpu_code import SHARED_BYTES, compile_launches, disassemble
 
 from opbench import ops, packing
-from opbench.ops.quantised import quant_matmul_triton, scaled_fp8_quant_triton, scaled_mm_triton
+from opbench.jit import emulate
+from opbench.ops.quantised import formats, quant_matmul_triton, scaled_fp8_quant_triton, scaled_mm_triton
+from opbench.validation.arguments import same_bits
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 ROWS = [slow(1), slow(32), slow(64), 256]  # one for each tile
@@ -95,3 +97,46 @@ def test_the_narrowest_tiles_compile(m):
         compiled(
             quant_matmul_triton.run, ops.quant_matmul.spec.inputs(torch.bfloat16, "cpu", m, 8, 8, scheme)
         )
+
+
+def ptx_for_ada(run, args):
+    return compile_launches(lambda: run(*args), 89)[-1].asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("run", "args"),
+    [
+        (
+            scaled_mm_triton.run,
+            ops.scaled_mm.spec.inputs(torch.bfloat16, "cpu", 16, 16, 512, "fp8", "per_tensor"),
+        ),
+        (quant_matmul_triton.run, ops.quant_matmul.spec.inputs(torch.bfloat16, "cpu", 16, 16, 512, "w4a8")),
+    ],
+    ids=["scaled_mm", "w4a8"],
+)
+def test_on_ada_fp8_sums_leave_the_tensor_cores_at_every_step(run, args):
+    ptx = ptx_for_ada(run, args)
+    loop = re.search(r"^(\$L__BB\w+):[^\n]*Loop Header(.*?)bra(?:\.uni)?\s+\1;", ptx, re.S | re.M)[2]
+    assert re.search(r"mma\.sync\S*\.e4m3\.e4m3", loop)
+    assert re.search(r"\badd(\.rn)?\.f32", loop)
+
+
+def test_on_ada_a_cast_to_fp8_through_half_starts_from_a_value_that_half_holds():
+    args = ops.scaled_fp8_quant.spec.inputs(torch.bfloat16, "cpu", 32, 128, "static")
+    ptx = ptx_for_ada(scaled_fp8_quant_triton.run, args)
+    narrowed = re.findall(r"cvt\.r[nz]\.f16\.f32\s+%\w+, (%\w+);", ptx)
+    assert narrowed or "e4m3x2.f32" in ptx  # a newer Triton casts directly
+    assert set(narrowed) <= set(re.findall(r"and\.b32\s+(%\w+), %\w+, -8192;", ptx))
+
+
+def test_rounding_to_odd_makes_the_cast_through_half_the_direct_one():
+    levels = torch.arange(127, dtype=torch.uint8).view(formats.FP8).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    near = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), ties * (1 + 2**-12)])
+    values = torch.cat([near, -near, torch.tensor([0, 1e-30, 1e30, torch.inf, torch.nan])])
+    direct = formats.to_fp8(values)
+    assert not same_bits(formats.to_fp8(values.half()), direct)
+    assert same_bits(formats.to_fp8(formats.rounded_to_odd(values).half()), direct)
+    with emulate():
+        by_kernel, _ = scaled_fp8_quant_triton.run(values[None, :-1], torch.ones(1))
+    assert same_bits(by_kernel[0], direct[:-1])

@@ -9,6 +9,7 @@ from opbench.ops.common.arguments import widened
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+BEYOND_HALF = 0x1FFF  # the bits of float32's mantissa that float16 lacks
 PER_WORD = 8  # 4-bit codes in an int32
 CODES = {"gptq": (0, 15), "awq": (0, 15), "w8a16": (-128, 127), "w4a8": (-8, 7)}  # lowest and highest
 SCHEMES = tuple(CODES)
@@ -107,6 +108,16 @@ def sort_act_order(packed: PackedWeight, g_idx: Tensor) -> tuple[PackedWeight, T
 def to_fp8(values: Tensor) -> Tensor:
     """Rounds to nearest even, and saturates."""
     return values.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def rounded_to_odd(values: Tensor) -> Tensor:
+    """Float32 `values` cut to float16's precision, with the last bit set if any was lost.
+
+    On sm_89 Triton casts float32 to fp8 through float16, which turns a value just past a tie into the tie.
+    These pass through float16 unchanged, and round to the same fp8 as `values`.
+    """
+    bits = values.view(torch.int32)
+    return ((bits | ((bits & BEYOND_HALF) + BEYOND_HALF)) & ~BEYOND_HALF).view(torch.float32)
 
 
 def to_words(codes: Tensor, dim: int, interleaved: bool = False) -> Tensor:

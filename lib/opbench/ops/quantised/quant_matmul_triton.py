@@ -11,7 +11,7 @@ from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch
 from opbench.ops.quantised.formats import PackedWeight
 from opbench.ops.quantised.operands import as_matrix, result_dtype
-from opbench.ops.quantised.triton_tiles import fitted, tile_position, tiling, vector
+from opbench.ops.quantised.triton_tiles import add_fp8_product, fitted, tile_position, tiling, vector
 
 
 @triton.jit
@@ -78,10 +78,10 @@ def packed_matmul(  # type: ignore[no-untyped-def]
         weight = codes.to(tl.float32) * load_float32(scales_cols + group * scales_row_stride, in_cols)
         if SCHEME != "w4a8":
             total = tl.dot(x, weight.to(x.dtype), total, input_precision="ieee")
-        elif out_ptr.dtype.element_ty == tl.float32:  # more bits than Hopper's fp8 tensor cores keep of a sum
+        elif out_ptr.dtype.element_ty == tl.float32:  # more bits than fp8 tensor cores keep of a sum
             total = tl.dot(x.to(tl.float16), weight.to(x.dtype).to(tl.float16), total)
         else:
-            total = tl.dot(x, weight.to(x.dtype), total, max_num_imprecise_acc=BLOCK_K)
+            total = add_fp8_product(total, x, weight.to(x.dtype))
     if SCHEME == "w4a8":
         total *= load_float32(channel_scales_ptr + col * channel_scales_stride, in_cols)
         total *= load_float32(x_scale_ptr + row * x_scale_stride, in_rows)

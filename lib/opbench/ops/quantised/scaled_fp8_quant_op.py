@@ -7,7 +7,7 @@ from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
 from opbench.ops.quantised import backends, operands, samples, scaled_fp8_quant_vllm
-from opbench.ops.quantised.formats import FP8_MAX, to_fp8
+from opbench.ops.quantised.formats import FP8, FP8_MAX, rounded_to_odd, to_fp8
 
 SCALINGS = ("per_token", "per_tensor", "static")
 
@@ -55,7 +55,10 @@ def scaled_fp8_quant(
         scale = (peak / FP8_MAX).clamp(min=operands.MIN_SCALE)
     else:
         scale = widened(scale.detach()).reshape(1).clone()
-    return to_fp8(wide / scale), scale
+    scaled = wide / scale
+    if torch.compiler.is_compiling() and scaled.is_cuda and scaled.dtype is torch.float32:
+        scaled = rounded_to_odd(scaled)  # Inductor's cast is Triton's
+    return to_fp8(scaled), scale
 
 
 def _triton_accepts(x: Tensor, scale: Tensor | None = None, per_token: bool = False) -> bool | str:
@@ -64,7 +67,7 @@ def _triton_accepts(x: Tensor, scale: Tensor | None = None, per_token: bool = Fa
 
 
 backends.register_triton(scaled_fp8_quant, _triton_accepts)
-register_torch_compile(scaled_fp8_quant)
+register_torch_compile(scaled_fp8_quant, result_dtypes=[FP8])
 backends.register_vllm(
     scaled_fp8_quant,
     scaled_fp8_quant_vllm.run,

@@ -13,6 +13,7 @@ from opbench.ops.quantised import formats, operands
 
 MAX_BLOCK_COLS = 8192
 FP8_MAX, MIN_SCALE = tl.constexpr(formats.FP8_MAX), tl.constexpr(operands.MIN_SCALE)
+BEYOND_HALF = tl.constexpr(formats.BEYOND_HALF)
 
 
 @triton.jit
@@ -32,6 +33,13 @@ def peak_bits(  # type: ignore[no-untyped-def]
 def scale_for(bits: tl.tensor) -> tl.tensor:
     scale = tl.div_rn(bits.to(tl.float32, bitcast=True), FP8_MAX)
     return tl.where(scale < MIN_SCALE, MIN_SCALE, scale)
+
+
+@triton.jit
+def rounded_to_odd(x: tl.tensor) -> tl.tensor:
+    """`formats.rounded_to_odd`, which makes the cast to fp8 round once on sm_89 too."""
+    bits = x.to(tl.int32, bitcast=True)
+    return ((bits | ((bits & BEYOND_HALF) + BEYOND_HALF)) & (-1 - BEYOND_HALF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -60,7 +68,8 @@ def quantise_rows(  # type: ignore[no-untyped-def]
         col = indices(step, BLOCK_COLS)[None, :]
         mask = (row < rows) & (col < cols)
         # Plain `/` is approximate, and would break ties the other way. The conversion to fp8 saturates.
-        tl.store(out_ptr + row * cols + col, tl.div_rn(load_float32(x_rows + col, mask), scale), mask)
+        scaled = tl.div_rn(load_float32(x_rows + col, mask), scale)
+        tl.store(out_ptr + row * cols + col, rounded_to_odd(scaled), mask)
 
 
 def run(x: Tensor, scale: Tensor | None = None, per_token: bool = False) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch
 from opbench.ops.quantised.operands import as_matrix
-from opbench.ops.quantised.triton_tiles import fitted, tile_position, tiling, vector
+from opbench.ops.quantised.triton_tiles import add_fp8_product, fitted, tile_position, tiling, vector
 
 
 @triton.jit
@@ -27,13 +27,12 @@ def scaled_matmul(  # type: ignore[no-untyped-def]
         across, down = inner[None, :], inner[:, None]
         a = tl.load(a_rows + across * a_col_stride, in_rows & (across < k), other=0.0)
         b = tl.load(b_cols + down * b_row_stride, in_cols & (down < k), other=0.0)
-        # Hopper's fp8 tensor cores keep fewer bits of a sum than float32 has.
         if a.dtype == tl.int8:
             total = tl.dot(a, b, total, out_dtype=tl.int32)
-        elif out_ptr.dtype.element_ty == tl.float32:
+        elif out_ptr.dtype.element_ty == tl.float32:  # more bits than fp8 tensor cores keep of a sum
             total = tl.dot(a.to(tl.float16), b.to(tl.float16), total)
         else:
-            total = tl.dot(a, b, total, max_num_imprecise_acc=BLOCK_K)
+            total = add_fp8_product(total, a, b)
     result = total.to(tl.float32) * load_float32(scale_a_ptr + row * scale_a_stride, in_rows)
     result *= load_float32(scale_b_ptr + col * scale_b_stride, in_cols)
     if bias_ptr is not None:

@@ -1,4 +1,4 @@
-"""What the two Triton matmuls share: the choice and order of output tiles, and the loading of scales."""
+"""What the two Triton matmuls share: the choice and order of tiles, fp8 sums, and the loading of scales."""
 
 import triton
 import triton.language as tl
@@ -16,6 +16,15 @@ def tile_position(m, n, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):  # type: 
     first, place = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
     height = tl.minimum(tl.cdiv(m, BLOCK_M) - first, BAND)
     return first + place % height, place // height
+
+
+@triton.jit
+def add_fp8_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`total + a @ b`, added outside the tensor cores, which keep fewer bits of an fp8 sum than float32.
+
+    Only Hopper obeys `max_num_imprecise_acc`. On every card it stops Triton folding the add into the dot.
+    """
+    return total + tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
 
 
 def tiling(m: int, n: int) -> tuple[int, dict[str, int]]:
