@@ -87,6 +87,46 @@ def test_pytorchs_reasons_become_the_backends(backend, recwarn):
     assert reason and "Triggered internally" not in reason and not recwarn.list
 
 
+@pytest.mark.parametrize(("seq", "kv_seq"), [(6, 9), (9, 6), (6, 6), (1, 5), (5, 1)])
+def test_gpu_flash_is_given_causal_attention_in_squares(seq, kv_seq):
+    args = inputs(torch.float32, "cpu", seq=seq, kv_seq=kv_seq)
+    leaves = [tensor.requires_grad_() for tensor in args[:3]]
+    calls = sdpa_kernels.gpu_calls("flash", *args)
+    assert all(query.shape[2] == key.shape[2] for query, key, *_, is_causal in calls if is_causal)
+    results = torch.cat([sdpa_kernels.forced("flash", *call, None) for call in calls], 2), by_torch(*args)
+    found, expected = ((out, *torch.autograd.grad(out.square().sum(), leaves)) for out in results)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("backend", ["efficient", "cudnn"])
+def test_the_fused_kernels_share_their_deviations(backend):
+    assert ops.sdpa.backends[backend].deviations.keys() == {"values.nan", "values.huge"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_on_a_gpu_rows_reach_the_kernels_aligned_and_are_copied_only_for_that(dtype):
+    def rows(width):
+        return torch.randn(2, 4, 6, width, dtype=dtype, device="cuda")[..., :16]
+
+    aligned, apart = rows(24), rows(17)
+    batches_apart = torch.randn(2, 4 * 6 * 16 + 1, dtype=dtype, device="cuda")[:, :-1].view(2, 4, 6, 16)
+    query, key, value, _ = sdpa_kernels._for_fused("efficient", aligned, apart, batches_apart, None)
+    assert query is aligned
+    for copy, original in ((key, apart), (value, batches_apart)):
+        assert torch.equal(copy, original) and all(s * dtype.itemsize % 16 == 0 for s in copy.stride()[:3])
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_upstream_gradient_reaches_the_kernel_aligned(monkeypatch):
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda query, *_, **__: query * 2)
+    args, addresses = inputs(torch.float16, "cuda"), []
+    result = sdpa_kernels.forced("efficient", args[0].requires_grad_(), *args[1:], None)
+    result.grad_fn.register_prehook(lambda gradients: addresses.append(gradients[0].data_ptr() % 16))
+    result.backward(result.new_ones(result.numel() + 1)[1:].view(result.shape))
+    assert addresses == [0]
+
+
 def test_flash_serves_by_default_and_math_where_it_declines():
     query, key, value, mask, _ = inputs(torch.float32, "cpu", mask="additive")
     assert ops.sdpa.explain(query, key, value, mask).chosen == "flash"

@@ -25,11 +25,10 @@ _FUSED = {
     "efficient": (SDPBackend.EFFICIENT_ATTENTION, cuda.can_use_efficient_attention),
     "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
 }
+# Both come with the online softmax, which all the fused kernels use.
 _DEVIATIONS = {
-    "flash": {
-        "values.nan": "on the CPU, a query whose scores are all NaN gives zeros",
-        "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
-    },
+    "values.nan": "a query whose scores are all NaN may count as masked, and give zeros",
+    "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
 }
 
 _switches = threading.RLock()  # PyTorch's switches for its GPU kernels belong to the whole process
@@ -43,7 +42,7 @@ def register(proxy: OpsProxy) -> None:
             checker=functools.partial(accepts, name),
             static_checker=name != "cudnn",  # whose answer follows deterministic mode
             devices={"flash": ("cpu", "cuda"), "math": None}.get(name, "cuda"),
-            deviations=_DEVIATIONS.get(name),
+            deviations=_DEVIATIONS if name in _FUSED else None,
         )
 
 
@@ -76,12 +75,26 @@ def accepts(
     if name == "math":
         return True
     if query.is_cuda:
-        return gpu_objection(name, *_for_fused(name, query, key, value, attn_mask), is_causal) or True
+        calls = gpu_calls(name, *_for_fused(name, query, key, value, attn_mask), is_causal)
+        return next(filter(None, (gpu_objection(name, *call) for call in calls)), True)
     if value.shape[3] != query.shape[3]:
         return "on the CPU it needs one head_dim for query, key and value"
     if additive is not None and additive.requires_grad and torch.is_grad_enabled():
         return "it has no gradient for attn_mask"
     return True
+
+
+def gpu_calls(
+    name: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
+) -> list[tuple[Tensor, Tensor, Tensor, Tensor | None, bool]]:
+    """The arguments of the kernel's calls, for consecutive queries. Flash is causal only on a square."""
+    seq, kv_seq = query.shape[2], key.shape[2]
+    if name != "flash" or not is_causal or seq == kv_seq:
+        return [(query, key, value, mask, is_causal)]
+    if seq < kv_seq:  # no query attends to the later keys
+        return [(query, key[:, :, :seq], value[:, :, :seq], None, True)]
+    # The later queries attend to every key.
+    return [(query[:, :, :kv_seq], key, value, None, True), (query[:, :, kv_seq:], key, value, None, False)]
 
 
 def gpu_objection(name: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool) -> str:
@@ -113,7 +126,9 @@ def run(
             )[0]
         query, key, value, mask = _for_fused(name, query, key, value, attn_mask)
         if query.is_cuda:
-            return forced(name, query, key, value, mask, is_causal, scale)
+            calls = gpu_calls(name, query, key, value, mask, is_causal)
+            results = [forced(name, *call, scale) for call in calls]
+            return results[0] if len(results) == 1 else torch.cat(results, dim=2)
         return torch._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale
         )[0]
@@ -124,9 +139,12 @@ def forced(
 ) -> Tensor:
     """Through the public function, which pads heads and masks as the GPU's kernels need."""
     with _switches, sdpa_kernel(_FUSED[name][0]):
-        return torch.nn.functional.scaled_dot_product_attention(
+        result = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
         )
+    if result.requires_grad:
+        result.register_hook(_readable_gradient)
+    return result
 
 
 def _for_fused(
@@ -149,9 +167,21 @@ def _shares_heads(name: str, key: Tensor, value: Tensor) -> bool:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    if tensor.stride(3) == 1 and (tensor.is_cpu or tensor.data_ptr() % ACCESS_BYTES == 0):
+    if tensor.stride(3) == 1 and (tensor.is_cpu or _rows_are_aligned(tensor)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _readable_gradient(upstream: Tensor | None) -> Tensor | None:
+    """The backward kernels read the upstream gradient as they read the inputs."""
+    return upstream if upstream is None or unreadable(upstream) else _readable(upstream)
+
+
+def _rows_are_aligned(tensor: Tensor) -> bool:
+    """Whether every row starts on 16 bytes. Rows of an odd length need not, since PyTorch pads them."""
+    step = ACCESS_BYTES // tensor.itemsize
+    strides = () if tensor.shape[3] % step else tensor.stride()[:3]
+    return tensor.data_ptr() % ACCESS_BYTES == 0 and all(stride % step == 0 for stride in strides)
 
 
 def _additive(mask: Tensor | None, query: Tensor) -> Tensor | None:
