@@ -13,9 +13,10 @@ from opbench.harness.errors import describe_error
 from opbench.validation import state
 from opbench.validation.arguments import Arguments, is_real, same_bits
 from opbench.validation.measures import Size, size_of
+from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.noise import Jitter, NarrowestArithmetic, Rerounding, unit_roundoff
 from opbench.validation.passes import Pass, Results, detached
-from opbench.validation.promotion import DrawsRandomNumbers, in_float64, widen
+from opbench.validation.promotion import DrawsRandomNumbers, Promotion, in_float64, widen
 from opbench.validation.rule import OutsideDomain
 
 MakeUpstream = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -45,6 +46,7 @@ class Oracle:
         self.name = ITSELF
         self.saw_steps = False
         self._dtype: torch.dtype | None = None
+        self._halves_kept: int | None = None
         self._jitters: list[Results] = []
         self._rerounded: dict[int, Results] = {}
         self._run_forward()
@@ -61,6 +63,7 @@ class Oracle:
             with state.Guard() as guard:
                 self.first = Pass(guard.watching(self.reference), given)
         except Exception as error:
+            raise_if_out_of_memory(error, "the reference")
             raise OutsideDomain(f"the reference raises {describe_error(error)}") from error
         self.changes_state = guard.changed
         self.mutated = [
@@ -83,6 +86,7 @@ class Oracle:
                     return
                 self.usual |= run.backward({name: gradient.clone() for name, gradient in upstream.items()})
         except Exception as error:
+            raise_if_out_of_memory(error, "the reference's backward")
             self.no_gradients = f"the reference's backward raises {describe_error(error)}"
         else:
             self.wanted, self.upstream, self.no_gradients = wanted, upstream, ""
@@ -96,21 +100,49 @@ class Oracle:
         for dtype in (torch.float64, torch.float32) if self.precise else ():
             if dtype == torch.float32 and self._storage_dtype is None:
                 break
-            self._dtype = dtype
+            self._dtype, self._halves_kept = dtype, None
             try:
-                results, promoted = self._rerun()
+                results, promotion = self._rerun()
             except OutsideDomain:
                 raise
             except DrawsRandomNumbers:  # from a generator of its own
                 self.name = RANDOM
                 break
-            except Exception:  # whatever stops it in this dtype, the next may do
+            except Exception as error:  # whatever else stops it in this dtype, the next may do
+                raise_if_out_of_memory(error, "the oracle")
                 continue
-            if _shapes(results) == _shapes(self.usual):
-                self.name = FLOAT32 if dtype == torch.float32 else PROMOTED if promoted else FLOAT64
+            if _shapes(results) != _shapes(self.usual):
+                continue
+            if promotion is None:
+                self.name = FLOAT32
                 return results
+            unrounded = self._before_last_rounding(results, promotion.half_requests)
+            self.name = PROMOTED if promotion.intervened or unrounded else FLOAT64
+            return unrounded or results
         self._dtype = None
         return self.usual
+
+    def _before_last_rounding(self, rounded: Results, half_requests: int) -> Results | None:
+        """The results before the reference rounds them to a half dtype that it names or is given.
+
+        Tries promoting every request for a half dtype, then only the last. A run counts if its results
+        round to `rounded`, so a cast that the later steps depend on stays.
+        """
+        if not half_requests or not any(_is_half(value) for value in self.usual.values()):
+            return None
+        for kept in sorted({0, half_requests - 1}):
+            self._halves_kept = kept
+            try:
+                results = self._rerun()[0]
+            except Exception as error:  # it may need the half dtype
+                raise_if_out_of_memory(error, "the oracle")
+                continue
+            if _shapes(results) == _shapes(rounded) and all(
+                _round_alike(results[name], rounded[name], usual) for name, usual in self.usual.items()
+            ):
+                return results
+        self._halves_kept = None
+        return None
 
     @property
     def in_float64(self) -> bool:
@@ -118,10 +150,10 @@ class Oracle:
 
     @cached_property
     def _storage_dtype(self) -> torch.dtype | None:
-        halves = (t.dtype for t in self.arguments.tensors.values() if is_real(t) and t.element_size() == 2)
+        halves = (tensor.dtype for tensor in self.arguments.tensors.values() if _is_half(tensor))
         return next(halves, None)
 
-    def _rerun(self, mode: Any = None) -> tuple[Results, bool]:
+    def _rerun(self, mode: Any = None) -> tuple[Results, Promotion | None]:
         given = self.arguments.copy()
         if (dtype := self._dtype) is not None:
             given = given.map(lambda tensor: widen(tensor, dtype))
@@ -131,7 +163,9 @@ class Oracle:
 
         def call(*args: Any) -> Any:
             nonlocal promotion
-            with in_float64() if dtype == torch.float64 else contextlib.nullcontext() as promotion:
+            if dtype != torch.float64:
+                return self.reference(*args)
+            with in_float64(self._halves_kept) as promotion:
                 return self.reference(*args)
 
         with state.Guard(), contextlib.ExitStack() as stack:
@@ -144,7 +178,7 @@ class Oracle:
                 stack.enter_context(mode.backward())
             if self.upstream:
                 results |= run.backward({name: g.clone() for name, g in self.upstream.items()})
-        return results, bool(promotion and promotion.intervened)
+        return results, promotion
 
     def spreads(self, name: str, where: Tensor | None) -> Iterator[Size]:
         """How far rounding noise moves this result, in one run after another."""
@@ -222,9 +256,19 @@ class Oracle:
     def _try(self, mode: Any) -> Results:
         try:
             results = self._rerun(mode)[0]
-        except Exception:  # noise may break what the reference asserts; the other floors still hold
+        except Exception as error:  # noise may break what the reference asserts; the other floors still hold
+            raise_if_out_of_memory(error, "the oracle")
             return {}
         return results if _shapes(results) == _shapes(self.exact) else {}
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_real(value) and value.element_size() == 2
+
+
+def _round_alike(a: Any, b: Any, usual: Any) -> bool:
+    """Whether two results are the same in the dtype of the reference's own."""
+    return same_bits(a.to(usual.dtype), b.to(usual.dtype)) if isinstance(usual, Tensor) else a == b
 
 
 def _shapes(results: Results) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from opbench.validation.arguments import is_real
 from opbench.validation.rule import OutsideDomain
 
 _CASTS = frozenset(["to", "type", "type_as", "long", "int", "short", "char", "byte"])
+_HALVES = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _DRAWS = frozenset(
     ["rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"]
 )
@@ -31,11 +32,14 @@ class Promotion(TorchFunctionMode):
     """Requests for float32 become float64, and tensors from outside (a module's weights) are widened.
 
     A cast to a half or fp8 dtype that the reference spells out is part of the specification, and stays.
+    With `halves_kept`, only that many requests for a half dtype stay, and later ones become float64 too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, halves_kept: int | None = None) -> None:
         super().__init__()
         self.intervened = False
+        self.half_requests = 0
+        self._halves_kept = halves_kept
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -47,7 +51,7 @@ class Promotion(TorchFunctionMode):
             raise TypeError("the reference reads the bits of a float")
         if name in _DRAWS:
             raise DrawsRandomNumbers
-        if name == "float":
+        if name == "float" or (name in _HALVES and self._promotes_half()):
             func, self.intervened = Tensor.double, True
         in_place = (
             name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and name[-2:] != "__")
@@ -59,8 +63,14 @@ class Promotion(TorchFunctionMode):
             _require_defined_cast(args[0], result)
         return result
 
+    def _promotes_half(self) -> bool:
+        """Count one request for a half dtype, and say whether it becomes float64."""
+        self.half_requests += 1
+        return self._halves_kept is not None and self.half_requests > self._halves_kept
+
     def _promote(self, value: Any) -> Any:
-        if value is torch.float32:
+        is_half = isinstance(value, torch.dtype) and value in _HALVES.values()
+        if value is torch.float32 or (is_half and self._promotes_half()):
             self.intervened = True
             return torch.float64
         if isinstance(value, Tensor) and value.dtype != torch.float64 and is_real(value):
@@ -82,11 +92,11 @@ def _require_defined_cast(source: Any, result: Any) -> None:
 
 
 @contextlib.contextmanager
-def in_float64() -> Iterator[Promotion]:
+def in_float64(halves_kept: int | None = None) -> Iterator[Promotion]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with Promotion() as promotion:
+        with Promotion(halves_kept) as promotion:
             yield promotion
     finally:
         torch.set_default_dtype(before)
