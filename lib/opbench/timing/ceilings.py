@@ -14,6 +14,7 @@ from opbench.timing import steady
 from opbench.timing.clocks import Call
 from opbench.timing.marks import HARNESS_MARK
 from opbench.timing.rig import Rig
+from opbench.validation.state import tf32
 
 # Probes are library kernels, and a tuned one may beat them by a little. Only more than this is suspect.
 HEADROOM = 1.5
@@ -91,7 +92,8 @@ class Ceilings:
     def _probe_compute(self, rig: Rig, dtype: str) -> None:
         # A kernel may compute a narrow type in float32, which many CPUs do much faster.
         for name in {dtype, "float32"} if dtype in ("float16", "bfloat16", "float32", "float64") else ():
-            rate = _matmul_rate(rig, getattr(torch, name))
+            with tf32(rig.device, allowed=True):  # a card's fastest way with float32, and cuDNN's default
+                rate = _matmul_rate(rig, getattr(torch, name))
             self.flops_a_second[dtype] = max(rate, self.flops_a_second.get(dtype, 0))
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from opbench.harness.cases import Case
-from opbench.harness.errors import describe_error
 from opbench.harness.targets import Target
 from opbench.harness.workers import mark
 from opbench.timing import rows, steady
@@ -21,11 +20,12 @@ from opbench.timing.gpu_clocks import CannotCapture
 from opbench.timing.heat import Lane
 from opbench.timing.marks import HARNESS_MARK, INPUTS_MARK
 from opbench.timing.options import WITH_BACKWARD, TimingOptions
-from opbench.timing.problem import NotTimed, Problem, is_out_of_memory, require_room_for_inputs
+from opbench.timing.problem import NotTimed, Problem, require_room_for_inputs
 from opbench.timing.race import failure_of
 from opbench.timing.rig import open_rig
 from opbench.timing.rows import Row
 from opbench.timing.work import Inputs
+from opbench.validation.memory import is_out_of_memory, too_large
 from opbench.validation.state import Guard
 
 _WARMS_ITSELF_SECONDS = 0.05
@@ -57,8 +57,8 @@ class Corner:
             return Refusal(rows.failure("skipped", str(error)), error.attempted)
         except BaseException as error:
             row = failure_of(error)
-            if is_out_of_memory(error):
-                row = rows.failure("skipped", f"too large for memory: {describe_error(error)}")
+            if row["status"] == "error" and is_out_of_memory(error):
+                row = rows.failure("skipped", str(too_large(error)))
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # a broken context ends this worker, and not every later case
             return Refusal(row, row["status"] in ("error", "crashed"))

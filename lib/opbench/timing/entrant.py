@@ -17,7 +17,7 @@ from opbench.timing.native import native_only
 from opbench.timing.problem import NotTimed, Problem
 from opbench.timing.rig import Rig
 from opbench.timing.work import Inputs
-from opbench.validation.state import Guard
+from opbench.validation import state
 
 
 class Entrant:
@@ -69,13 +69,30 @@ class Entrant:
         """What is wrong with the answer of the recording that this clock timed, if it timed one."""
         with self.running():
             answer = self.watches[clock].replay()
-        return None if answer is None else self._fault(problem, answer)
+        return None if answer is None else self._fault(problem, answer, tf32="tf32" in self.notes)
 
     def _checked_call(self, problem: Problem, when: str) -> float:
-        """The seconds that it took."""
+        """The seconds that it took. Raises unless its answer is right.
+
+        A library may pick TF32 where PyTorch's switches allow it. Then the answer must be roughly right,
+        and right with the switches off. A kernel that uses TF32 whatever they say fails the second.
+        """
+        seconds, answer = self._call()
+        fault = self._fault(problem, answer)
+        may_use_tf32 = self.rig.device != "cpu" and state.tf32_is_allowed()
+        if fault and may_use_tf32 and not self._fault(problem, answer, tf32=True):
+            with state.tf32(self.rig.device, allowed=False):
+                fault = self._fault(problem, self._call()[1])
+            self.notes["tf32"] = "it was timed in TF32, which PyTorch's switches allow, and is right without"
+        if fault:
+            raise NotTimed("wrong", f"{when}: {fault}")
+        return seconds
+
+    def _call(self) -> tuple[float, Any]:
+        """The seconds that one call took, and a copy of its answer."""
         (call,) = self.work.calls(1)
         self.rig.synchronize()  # the inputs are still being written, and the backend may use another stream
-        with self.running(), Guard() as guard, native_only(self.rig.device):
+        with self.running(), state.Guard() as guard, native_only(self.rig.device):
             start = time.perf_counter()
             self.answer = call()
             self.rig.synchronize()
@@ -85,12 +102,10 @@ class Entrant:
         # Its rivals would be timed under the changed setting. Drawing random numbers slows nobody.
         if changed := [name for name in guard.changed if "random" not in name]:
             raise NotTimed("wrong", f"changes {' and '.join(changed)} for the whole process")
-        if fault := self._fault(problem, answer):
-            raise NotTimed("wrong", f"{when}: {fault}")
-        return seconds
+        return seconds, answer
 
-    def _fault(self, problem: Problem, answer: Any) -> str | None:
-        return problem.fault(*self.work.split(answer), self.work.inputs.copies[0].args)
+    def _fault(self, problem: Problem, answer: Any, *, tf32: bool = False) -> str | None:
+        return problem.fault(*self.work.split(answer), self.work.inputs.copies[0].args, tf32=tf32)
 
 
 @dataclass

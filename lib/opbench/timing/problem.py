@@ -19,8 +19,8 @@ from opbench.harness.tensors import map_tensors, tensors_in
 from opbench.plots.units import format_bytes
 from opbench.timing.arguments import Arguments, distinct_bytes
 from opbench.timing.work import Forward, ForwardBackward, Inputs, writable_alias
-from opbench.validation import Expected, OutsideDomain, with_gradients
-from opbench.validation.state import Guard
+from opbench.validation import Expected, OutsideDomain, state, with_gradients
+from opbench.validation.memory import is_out_of_memory, too_large
 
 _INPUT_COPIES = 3  # the original, the working copy, and the fresh values
 _SPARE_OUTPUTS = 3  # the reference's, and temporaries
@@ -54,7 +54,7 @@ class Problem:
     """One case on one seed. Raises NotTimed when the factory or the reference will not have it."""
 
     def __init__(self, proxy: OpsProxy, case: Case, backward: bool, seed: int, fresh: bool = False) -> None:
-        self.proxy, self.backward = proxy, backward
+        self.proxy, self.backward, self.device = proxy, backward, case.device
         self.names = argument_names(proxy._pytorch_fallback)
         args = _make_inputs(proxy, case, seed, fresh)
         self.arguments = Arguments(with_gradients(proxy, args) if backward else args)
@@ -70,9 +70,10 @@ class Problem:
             upstream = _upstream([outputs[i] for i in self.differentiable], seed)
             self.arguments = Arguments(self.arguments.args, upstream)
         try:
-            self.expected = Expected(
-                proxy, self.arguments.args, self.arguments.upstream if backward else None
-            )
+            with state.tf32(self.device, allowed=False):
+                self.expected = Expected(
+                    proxy, self.arguments.args, self.arguments.upstream if backward else None
+                )
         except OutsideDomain as error:
             raise NotTimed("skipped", str(error)) from error
 
@@ -81,7 +82,7 @@ class Problem:
         copy = self.arguments.copy()
         args = map_tensors(lambda t: writable_alias(t) if t.requires_grad else t, copy.args)
         try:
-            with Guard():
+            with state.Guard():
                 outputs = self.proxy._pytorch_fallback(*args)
         except Exception as error:
             raise _rejection("the reference", error, "skipped") from error
@@ -95,19 +96,22 @@ class Problem:
             ForwardBackward(kernel, inputs, self.differentiable) if self.backward else Forward(kernel, inputs)
         )
 
-    def fault(self, outputs: Any, gradients: list[Tensor] | None, args: tuple[Any, ...]) -> str | None:
+    def fault(
+        self, outputs: Any, gradients: list[Tensor] | None, args: tuple[Any, ...], *, tf32: bool = False
+    ) -> str | None:
         """What is wrong with a backend's answer, if anything. `args` are as it left them."""
         for tensor in tensors_in((outputs, gradients)):
             if type(tensor) not in self.output_types:
                 return f"returns a {type(tensor).__name__}, which could put its work off until it is read"
         try:
-            return self.expected.fault(outputs, gradients, args)
+            with state.tf32(self.device, allowed=False):
+                return self.expected.fault(outputs, gradients, args, tf32=tf32)
         except OutsideDomain as error:
             raise NotTimed("skipped", str(error)) from error
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise NotTimed("skipped", f"too large for memory to check: {describe_error(error)}") from error
+            raise NotTimed("skipped", str(too_large(error, "the comparison"))) from error
 
     def traffic(self) -> Traffic:
         args, spec = self.arguments.args, self.proxy.spec
@@ -153,14 +157,9 @@ def _require_room(device: str, needed: int) -> None:
         raise NotTimed("skipped", f"too large for memory: timing and checking it {sizes}")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("can't allocate memory", "size calculation overflowed", "integer multiplication overflow")
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(p in str(error) for p in phrases)
-
-
 def _rejection(who: str, error: Exception, status: str) -> NotTimed:
     if is_out_of_memory(error):
-        return NotTimed("skipped", f"too large for memory: {describe_error(error)}")
+        return NotTimed("skipped", str(too_large(error, who)))
     verb = "rejects this case" if status == "skipped" else "failed"
     return NotTimed(status, f"{who} {verb}: {describe_error(error)}")
 

@@ -20,11 +20,12 @@ from opbench.timing.heat import Heat, Lane
 from opbench.timing.marks import DISPATCH_MARK, HARNESS_MARK, INPUTS_MARK
 from opbench.timing.nvml import Conditions
 from opbench.timing.options import WITH_BACKWARD, TimingOptions
-from opbench.timing.problem import NotTimed, Problem, Traffic, is_out_of_memory, require_room_for_inputs
+from opbench.timing.problem import NotTimed, Problem, Traffic, require_room_for_inputs
 from opbench.timing.rig import Rig
 from opbench.timing.rows import Row
 from opbench.timing.sampling import Samples
 from opbench.timing.work import Inputs
+from opbench.validation.memory import allocation_failed, is_out_of_memory, too_large
 from opbench.validation.state import Guard
 
 
@@ -55,7 +56,7 @@ def run_heat(
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        row = rows.failure("skipped", f"too large for memory: {describe_error(error)}")
+        row = rows.failure("skipped", str(too_large(error)))
     rig.synchronize()  # a reference that broke the device must end this worker, not fail every later case
     return dict.fromkeys(heat.lanes, row)
 
@@ -259,6 +260,8 @@ def failure_of(error: BaseException) -> Row:
         return rows.failure(error.status, error.reason)
     if isinstance(error, Declined):
         return rows.failure("skipped", f"declined: {error}")
+    if allocation_failed(error):
+        return rows.failure("skipped", str(too_large(error)))
     if isinstance(error, SystemExit):
         return rows.failure("crashed", f"it called sys.exit({error.code!r})")
     return rows.failure("error", describe_error(error))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opbench.validation import contract, state
 from opbench.validation.arguments import Arguments, copy_tensors, same_bits
+from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.passes import Pass, detached
 from opbench.validation.rule import Fault
 from opbench.validation.trial import Trial
@@ -94,14 +95,29 @@ def other_settings(trial: Trial) -> None:
         judge.oracle.reference, arguments
     ):
         raise Fault("global state", "it sets the default dtype to a fixed one, not back to the caller's")
+    if (device := trial.case.device) != "cpu":  # checks run with TF32 off, which hides switching it off
+        ours, theirs = (_switches_tf32_off(f, arguments, device) for f in (kernel, judge.oracle.reference))
+        if ours and not theirs:
+            raise Fault("global state", "it switches TF32 off, and does not put it back")
+
+
+def _switches_tf32_off(function: Callable[..., object], arguments: Arguments, device: str) -> bool:
+    with state.tf32(device, allowed=True), state.Guard() as guard:
+        completed = _completes(function, arguments)
+    return completed and any(name.endswith("precision") for name in guard.changed)
 
 
 def _resets_default_dtype(function: Callable[..., object], arguments: Arguments) -> bool:
     other = torch.float32 if torch.get_default_dtype() == torch.float64 else torch.float64
     with state.Guard():
         torch.set_default_dtype(other)
-        try:
-            Pass(function, arguments.copy())
-        except Exception:  # it need not work under this default
-            return False
-        return torch.get_default_dtype() != other
+        return _completes(function, arguments) and torch.get_default_dtype() != other
+
+
+def _completes(function: Callable[..., object], arguments: Arguments) -> bool:
+    try:
+        Pass(function, arguments.copy())
+    except Exception as error:  # it need not work under other settings
+        raise_if_out_of_memory(error, "a call under other settings")
+        return False
+    return True

@@ -23,7 +23,7 @@ from opbench.harness.places import is_compile_error
 from opbench.harness.targets import Target
 from opbench.harness.workers import mark
 from opbench.jit.emulator import session
-from opbench.validation import evidence
+from opbench.validation import evidence, memory, state
 from opbench.validation.arguments import Arguments
 from opbench.validation.budget import Budget
 from opbench.validation.plan import CheckOptions, PlannedCheck, matches
@@ -162,6 +162,7 @@ class Examiner:
                 stack.enter_context(self._with_triton_compiler(case))
             elif case.device != "cpu":
                 stack.enter_context(torch.cuda.device(case.device))
+            stack.enter_context(state.tf32(case.device, allowed=False))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(torch.inference_mode(False))
             try:
@@ -170,11 +171,10 @@ class Examiner:
                 trial.margin, trial.left_out = None, {f"outside the domain: {error}": None}
             except Declined as error:
                 trial.margin, trial.left_out = None, {str(error): None}
-            except torch.OutOfMemoryError as error:
-                trial.margin, trial.left_out = (
-                    None,
-                    {f"the comparison does not fit: {describe_error(error)}": None},
-                )
+            except (MemoryError, RuntimeError) as error:
+                if not memory.is_out_of_memory(error):
+                    raise
+                trial.margin, trial.left_out = None, {str(memory.too_large(error, "the comparison")): None}
             except Fault as error:
                 fault = error.with_traceback(None)
         if fault and virtual_device() and (limit := unsupported_in(fault.__cause__)):

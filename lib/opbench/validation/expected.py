@@ -17,6 +17,9 @@ from opbench.validation.passes import GRADIENT, Results, detached, named_leaves
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.verdict import CLOSE, Verdict
 
+# The RMS error that TF32 may cause, over the result's RMS. A gradient moves far where a kink is crossed.
+_TF32_OUTPUT_SHARE, _TF32_GRADIENT_SHARE = 0.01, 0.2
+
 
 class Judge:
     """Judges results against one oracle. `redraws` yields oracles on other inputs of the same kind."""
@@ -109,9 +112,17 @@ class Expected:
         self._rule: Rule = proxy.spec.rule or Rule()
 
     def fault(
-        self, outputs: Any, gradients: Sequence[Tensor | None] | None = None, args: Any = None
+        self,
+        outputs: Any,
+        gradients: Sequence[Tensor | None] | None = None,
+        args: Any = None,
+        *,
+        tf32: bool = False,
     ) -> str | None:
-        """What is wrong, or None. `args` are the backend's arguments after the call, for an in-place op."""
+        """What is wrong, or None. `args` are the backend's arguments after the call, for an in-place op.
+
+        `tf32` also lets through an error as large as TF32 may cause, which is too coarse to stand alone.
+        """
         oracle = self._oracle
         results = named_leaves(outputs)
         try:
@@ -123,13 +134,23 @@ class Expected:
                 usual = oracle.usual[GRADIENT + name]
                 results[GRADIENT + name] = torch.zeros_like(usual) if gradient is None else gradient
             doubtful = {
-                name: value for name, value in detached(results).items() if not self._is_near(name, value)
+                name: value
+                for name, value in detached(results).items()
+                if not (self._is_near(name, value) or (tf32 and self._is_within_tf32(name, value)))
             }
             if doubtful and not own_nan(oracle, doubtful):
                 Judge(oracle, self._rule).margin(doubtful)
         except Fault as fault:
             return fault.cause
         return None
+
+    def _is_within_tf32(self, name: str, actual: Any) -> bool:
+        usual = self._oracle.usual[name]
+        if not (isinstance(actual, Tensor) and is_real(actual)):
+            return False
+        share = _TF32_GRADIENT_SHARE if name.startswith(GRADIENT) else _TF32_OUTPUT_SHARE
+        finite = usual.isfinite()
+        return size_of(actual, usual, finite).rms <= share * size_of(usual, where=finite).rms
 
     def _is_near(self, name: str, actual: Any) -> bool:
         """So near the reference that the rule must hold, whatever float64 would say."""

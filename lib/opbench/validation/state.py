@@ -1,4 +1,4 @@
-"""Process-wide state that a kernel should leave alone, and poison for fresh memory."""
+"""Process-wide state that a kernel should leave alone, the TF32 switches, and poison for fresh memory."""
 
 import contextlib
 import ctypes
@@ -92,6 +92,7 @@ _SETTINGS: dict[str, _Setting] = {
     "CUDA autocast": _autocast("cuda"),
     "CUDA matmul precision": _precision("cuda", "matmul"),
     "cuDNN convolution precision": _precision("cuda", "conv"),
+    "cuDNN RNN precision": _precision("cuda", "rnn"),
     "CPU matmul precision": _precision("mkldnn", "matmul"),
 }
 
@@ -133,6 +134,41 @@ class Guard:
             return result
 
         return watched
+
+
+_TF32_SWITCHES = [_precision("cuda", operation) for operation in ("matmul", "conv", "rnn")]
+
+
+def tf32_is_allowed() -> bool:
+    """Whether cuBLAS or cuDNN may round float32 operands to TF32. cuDNN may by default."""
+    return any(get() == "tf32" for get, _ in _TF32_SWITCHES)
+
+
+@contextlib.contextmanager
+def tf32(device: str, *, allowed: bool) -> Iterator[None]:
+    """Allows or forbids TF32 in cuBLAS and cuDNN meanwhile. Does nothing for the CPU."""
+    if device == "cpu":
+        yield
+        return
+    # PyTorch has older switches too, and reading one raises if it disagrees with the newer ones.
+    older: list[tuple[_Setting, Any]] = [
+        ((torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32), allowed),
+        (
+            (torch._C._get_float32_matmul_precision, torch._C._set_float32_matmul_precision),
+            "high" if allowed else "highest",
+        ),
+    ]
+    with contextlib.ExitStack() as restore:
+        for get, put in (*_TF32_SWITCHES, _precision("mkldnn", "matmul")):  # the older ones set these too
+            restore.callback(put, get())
+        for (get, put), value in older:
+            with contextlib.suppress(RuntimeError):  # they disagree already
+                restore.callback(put, get())
+                put(value)
+        for get, put in _TF32_SWITCHES:
+            if (get() == "tf32") != allowed:
+                put("tf32" if allowed else "ieee")
+        yield
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error
 from opbench.harness.places import describe_located
 from opbench.harness.workers import mark
-from opbench.validation import contract, state
+from opbench.validation import contract, memory, state
 from opbench.validation.arguments import Arguments, copy_tensors, is_real
 from opbench.validation.expected import Judge, own_nan
 from opbench.validation.measures import all_finite
@@ -76,6 +76,7 @@ class Trial:
                 with state.Guard():
                     args = self.case.make_inputs(self.proxy, self.seed + number, fresh=number > 0)
             except Exception as error:
+                memory.raise_if_out_of_memory(error, "the input factory")
                 raise OutsideDomain(f"the input factory raises {describe_error(error)}") from error
             self._drawn[number] = Arguments.of(self.proxy, args).map(Tensor.detach)
         return self._drawn[number]
@@ -230,6 +231,8 @@ class Trial:
         except (Declined, UsageError):
             raise
         except Exception as error:
+            if memory.allocation_failed(error):
+                raise memory.too_large(error, "the backend") from None
             if when == _IN_BACKWARD and isinstance(error, NotImplementedError):
                 raise Declined(f"it refuses a backward: {describe_error(error)}") from error
             raise Fault(

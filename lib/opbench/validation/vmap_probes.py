@@ -12,6 +12,7 @@ from opbench.dispatch import Backend, OpsProxy
 from opbench.dispatch.decorator import FunctionOp
 from opbench.dispatch.runners import Descriptor, Kernel, Ready
 from opbench.validation.arguments import Arguments
+from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.rule import OutsideDomain
 from opbench.validation.trial import Trial
 
@@ -89,7 +90,8 @@ def _batch(trial: Trial, levels: Sequence[InDims], first_draw: int) -> Arguments
     ]
     try:
         stacks = {n: torch.stack([s.tensors[n] for s in samples], dim) for n, dim in levels[-1].items()}
-    except (RuntimeError, KeyError, IndexError):
+    except (RuntimeError, KeyError, IndexError) as error:
+        raise_if_out_of_memory(error, "the batch of inputs")
         raise OutsideDomain("the factory's tensors cannot be stacked") from None
     return samples[0].replace(stacks)
 
