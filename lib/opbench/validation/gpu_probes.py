@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from opbench.harness.cases import label
-from opbench.validation.arguments import Arguments
+from opbench.validation.arguments import Arguments, is_real, same_bits, storage_bytes
 from opbench.validation.footprint import Footprint
 from opbench.validation.rule import OutsideDomain
 from opbench.validation.trial import Trial
@@ -19,18 +20,21 @@ def side_stream(trial: Trial) -> None:
     """The inputs arrive late on a side stream. A kernel launched on any other stream reads them too early."""
     judge = trial.expect(wanted=[])
     trial.forward(judge, judge.oracle.arguments.copy())  # compiles, so that the launch below is prompt
-    kernel = trial.kernel
+    kernel, stand_ins = trial.kernel, _stand_ins(trial)
+    if not stand_ins:
+        raise OutsideDomain("no input on the GPU has other values that are safe to read early")
 
     def on_side_stream(*args: object) -> object:
-        given = Arguments.of(trial.proxy, args)
-        late = {name: given.tensors[name].clone() for name in given.reals()}
-        for name in late:
-            given.tensors[name].fill_(math.nan)
+        given = Arguments.of(trial.proxy, args).tensors
+        memories = [storage_bytes(given[name]) for name in stand_ins]
+        late = [memory.clone() for memory in memories]
+        for name, stand_in in stand_ins.items():
+            _unexpanded(given[name]).copy_(stand_in)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(50_000_000)  # clock cycles: some tens of milliseconds
-            for name, values in late.items():
-                given.tensors[name].copy_(values)
+            for memory, values in zip(memories, late, strict=True):
+                memory.copy_(values)
             result = kernel(*args)
         torch.cuda.synchronize()
         return result
@@ -38,6 +42,52 @@ def side_stream(trial: Trial) -> None:
     trial.kernel = on_side_stream
     with trial.attempt("on a non-default stream"):
         trial.forward(judge, judge.oracle.arguments.copy())
+
+
+def _stand_ins(trial: Trial) -> dict[str, Tensor]:
+    """What each GPU input holds until its own values arrive. One that would not differ is left out.
+
+    Floating-point inputs hold NaN. Others may be indices, offsets or counts, so they hold another draw from
+    the factory, or else their own least value throughout.
+    """
+    arguments, others = trial.draw(), _another_draw(trial)
+    stand_ins = {}
+    for name, tensor in arguments.tensors.items():
+        if not (tensor.is_cuda and tensor.numel() and tensor.layout == torch.strided):
+            continue
+        tensor = _unexpanded(tensor)
+        if is_real(tensor) or tensor.is_complex():
+            stand_ins[name] = tensor.new_full((), math.nan)
+        elif name in others and not same_bits(other := _unexpanded(others[name]), tensor):
+            stand_ins[name] = other
+        elif not same_bits((least := _least(tensor)).expand(tensor.shape), tensor):
+            stand_ins[name] = least
+    return stand_ins
+
+
+def _another_draw(trial: Trial) -> dict[str, Tensor]:
+    """Its tensors, if they are valid in this call: all layouts, and all that is not on the GPU, agree."""
+
+    def outline(leaf: object) -> object:
+        if not isinstance(leaf, Tensor):
+            return repr(leaf)
+        if leaf.layout != torch.strided:
+            return leaf.shape
+        return (leaf.shape, leaf.stride(), leaf.dtype) if leaf.is_cuda else leaf.tolist()
+
+    ours, theirs = (pytree.tree_map(outline, trial.draw(number).args) for number in (0, 1))
+    return trial.draw(1).tensors if ours == theirs else {}
+
+
+def _least(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point():  # fp8, which has no `min`
+        return tensor.view(torch.uint8).min().view(tensor.dtype)
+    return tensor.long().min().to(tensor.dtype)
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """A view that can be written to: one element along each axis of stride 0."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def huge(trial: Trial) -> None:
