@@ -187,6 +187,11 @@ def test_a_graph_rotates_its_inputs_so_that_no_call_finds_them_in_l2(card):
     assert [clock.measure(1) for _ in range(2)] == pytest.approx([4 * US] * 2)
 
 
+def test_a_graph_of_calls_with_large_outputs_holds_few_of_them(card):
+    work = Repeat(lambda: (card.launch(US), torch.empty(card.l2_bytes, dtype=torch.uint8))[1], input_bytes=8)
+    assert GraphClock(card, work).calls_in_one == 3
+
+
 def test_a_graph_that_is_slow_to_launch_is_timed_without_its_launch(card):
     card.graph_launch = 1000 * US
     assert GraphClock(card, Kernel(card, 4 * US)).measure(1) == pytest.approx(4 * US)
@@ -379,6 +384,20 @@ def test_a_failed_capture_costs_one_row(card, bench_on):
     assert rows[rows["status"] != "ok"]["reason"].to_dict() == {
         ("uncapturable", "graph"): "cannot be captured in a CUDA graph: RuntimeError: not while capturing"
     }
+
+
+def test_a_graph_that_does_not_fit_in_memory_costs_one_row(card, bench_on):
+    proxy = doubling_op(card)
+
+    @proxy.register("hungry")
+    def _(x):
+        if card.recording is not None:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return doubling(card, US)(x)
+
+    rows = bench_on(proxy).loc["hungry"]
+    assert rows["status"].to_dict() == {"device": "ok", "graph": "skipped", "wall": "ok"}
+    assert rows["reason"]["graph"].startswith("is too large for memory as a CUDA graph")
 
 
 def test_a_backend_that_poisons_the_context_gets_the_blame_and_the_rest_a_new_one(

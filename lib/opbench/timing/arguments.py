@@ -25,8 +25,7 @@ class Arguments:
     @functools.cached_property
     def memory_bytes(self) -> int:
         """What a copy takes: a small view brings the whole tensor that it is cut from."""
-        memories = [_bits(tensor) for tensor in self.tensors]
-        return sum({memory.data_ptr(): memory.nbytes for memory in memories}.values())
+        return memory_bytes(self.tensors)
 
     def copy(self) -> "Arguments":
         copies = iter(copy_tensors({str(i): tensor for i, tensor in enumerate(self.tensors)}).values())
@@ -81,6 +80,11 @@ def _interchangeable(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return _is_dense(a) and _layout(a) == _layout(b)
     return a is b or (isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b)
+
+
+def memory_bytes(tensors: Iterable[Tensor]) -> int:
+    """Bytes of the storages under these tensors."""
+    return sum({memory.data_ptr(): memory.nbytes for memory in map(_bits, tensors)}.values())
 
 
 def distinct_bytes(tree: Any) -> int:

@@ -23,10 +23,11 @@ class Gpu:
 
     @functools.cached_property
     def _scrub(self) -> torch.Tensor:
-        return torch.empty(max(2 * self.l2_bytes, 1 << 20), dtype=torch.uint8, device="cuda")
+        return torch.ones(max(2 * self.l2_bytes, 1 << 20) // 4, dtype=torch.float32, device="cuda")
 
     def flush_l2(self) -> None:
-        self._scrub.zero_()
+        """Read twice L2's size. Writing would leave dirty lines, for the timed work to write back."""
+        self._scrub.sum()
 
     def hold(self, seconds: float) -> None:
         """Keep the stream busy. It ends by itself, so work that waits for the device cannot deadlock."""
@@ -79,10 +80,9 @@ class Gpu:
         with torch.cuda.stream(stream):
             warm_up()  # libraries set up a workspace for each new stream, which must not be captured
             with torch.cuda.graph(graph, stream=stream):
-                result = calls[0]()
-                for call in calls[1:]:
-                    call()
-        return graph.replay, result
+                # A freed result's memory would serve the next call, and could stay in L2.
+                results = [call() for call in calls]
+        return graph.replay, results[0]
 
     @functools.cached_property
     def _capture_stream(self) -> Any:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opbench.harness.errors import describe_error
-from opbench.harness.tensors import map_tensors
+from opbench.harness.tensors import map_tensors, tensors_in
+from opbench.timing.arguments import memory_bytes
 from opbench.timing.clocks import Call, Repeat, Stopwatch, WallClock, Work, no_collection
 from opbench.timing.gpu import Gpu
+from opbench.validation.memory import allocation_failed
 
 SHORTEST_HOLD = 2e-4
 LONGEST_HOLD = 0.1
@@ -25,8 +27,9 @@ _HIDDEN_SECONDS = 3e-6
 class CannotCapture(Exception):
     """The work cannot run as a CUDA graph. `attempted`: a failed capture may have spoilt the process."""
 
-    def __init__(self, reason: str, *, attempted: bool) -> None:
-        super().__init__(f"cannot be captured in a CUDA graph: {reason}")
+    def __init__(self, reason: str, *, attempted: bool, too_large: bool = False) -> None:
+        what = "is too large for memory as" if too_large else "cannot be captured in"
+        super().__init__(f"{what} a CUDA graph: {reason}")
         self.attempted = attempted
 
 
@@ -117,7 +120,7 @@ class DeviceClock(_HeldClock):
 
 
 class GraphClock(_HeldClock):
-    """Many calls replayed as one graph. Each reads its own copy of the inputs, so none finds them in L2."""
+    """Many calls replayed as one graph. Each has its own inputs and outputs, so none finds them in L2."""
 
     def __init__(self, gpu: Gpu, work: Work) -> None:
         super().__init__(gpu, work)
@@ -126,16 +129,18 @@ class GraphClock(_HeldClock):
             raise CannotCapture("it waits for the device", attempted=False)
         if eager.fenced:
             raise CannotCapture("it works on a stream that is not joined to the caller's", attempted=False)
-        # Enough calls to be long against the events, within three times L2 of copies.
-        by_size = 3 * gpu.l2_bytes / max(work.input_bytes, 1)
+        # Enough calls to be long against the events, within three times L2 of inputs and outputs.
+        output_bytes = memory_bytes(tensors_in(work.calls(1)[0]()))
+        by_size = 3 * gpu.l2_bytes / max(work.input_bytes + output_bytes, 1)
         by_time = WALL_SAMPLE_SECONDS / max(eager.measure(1), 1e-9)
         self.calls_in_one = max(1, math.ceil(min(by_size, by_time, MOST_GRAPH_CALLS)))
-        calls = work.calls(self.calls_in_one, rotate=True)
         try:
+            calls = work.calls(self.calls_in_one, rotate=True)
             with no_collection():  # freeing an old graph or kernel would invalidate the capture
                 self._replay, result = gpu.capture(calls[0], calls)
         except Exception as error:
-            raise CannotCapture(describe_error(error), attempted=True) from error
+            too_large = allocation_failed(error)
+            raise CannotCapture(describe_error(error), attempted=True, too_large=too_large) from error
         # A live autograd graph would tie the inputs' gradients to the capture's stream in later calls.
         self._result = map_tensors(lambda tensor: tensor.detach(), result)
 
