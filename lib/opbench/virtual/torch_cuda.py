@@ -120,7 +120,7 @@ def _cuda_names(gpu: VirtualGpu) -> dict[str, Any]:
         "_cached_device_count": 1,
         "_is_in_bad_fork": lambda: gpu.owner not in (None, os.getpid()),
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo needs two functions
         "_get_device_properties": lambda device: CARD,
         "_cudart": types.SimpleNamespace(cudaMemGetInfo=gpu.memory_info),
         "Stream": streams.Stream,
