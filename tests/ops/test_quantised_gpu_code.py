@@ -1,4 +1,4 @@
-"""The quantised Triton kernels, compiled for real cards. Nothing runs."""
+"""The quantised Triton kernels, compiled for real cards. None runs on one."""
 
 import re
 from functools import partial
@@ -9,7 +9,13 @@ from gpu_code import SHARED_BYTES, compile_launches, disassemble
 
 from opbench import ops, packing
 from opbench.jit import emulate
-from opbench.ops.quantised import formats, quant_matmul_triton, scaled_fp8_quant_triton, scaled_mm_triton
+from opbench.ops.quantised import (
+    formats,
+    quant_matmul_triton,
+    scaled_fp8_quant_op,
+    scaled_fp8_quant_triton,
+    scaled_mm_triton,
+)
 from opbench.validation.arguments import same_bits
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -140,3 +146,12 @@ def test_rounding_to_odd_makes_the_cast_through_half_the_direct_one():
     with emulate():
         by_kernel, _ = scaled_fp8_quant_triton.run(values[None, :-1], torch.ones(1))
     assert same_bits(by_kernel[0], direct[:-1])
+
+
+@pytest.mark.gpu
+def test_compiled_for_a_gpu_the_reference_survives_a_cast_through_half(monkeypatch):
+    reference = ops.scaled_fp8_quant._pytorch_fallback
+    args = torch.full((1, 8), 1.0625 + 2**-16, device="cuda"), torch.ones(1, device="cuda")  # just past a tie
+    monkeypatch.setattr(scaled_fp8_quant_op, "to_fp8", lambda values: formats.to_fp8(values.half()))
+    compiled = torch.compile(reference, backend="eager", fullgraph=True)
+    assert [f(*args)[0].float().max().item() for f in (reference, compiled)] == [1.0, 1.125]

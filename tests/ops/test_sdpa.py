@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from opbench import Declined, ops
+from opbench import Declined, check, ops
+from opbench.dispatch.devices import has_card
 from opbench.ops.attention import sdpa_kernels
 
 inputs = ops.sdpa.spec.inputs
@@ -125,6 +126,19 @@ def test_on_a_gpu_the_upstream_gradient_reaches_the_kernel_aligned(monkeypatch):
     result.grad_fn.register_prehook(lambda gradients: addresses.append(gradients[0].data_ptr() % 16))
     result.backward(result.new_ones(result.numel() + 1)[1:].view(result.shape))
     assert addresses == [0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["flash", "efficient", "cudnn"])
+def test_on_a_gpu_a_fused_kernel_passes_the_causal_probes_or_says_what_it_lacks(backend):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("flash and cudnn need compute capability 8.0")
+    options = {"dtypes": "float16", "variants": {"mask": "causal"}, "device": "cuda", "isolate": False}
+    rows = check(
+        "sdpa", backends=backend, only=["base", "layout.misaligned", "upstream.misaligned"], **options
+    ).frame
+    assert set(rows.status) == {"ok" if has_card() else "skipped"}, rows.reason.tolist()
+    assert has_card() or rows.reason.str.contains("virtual GPU").all()
 
 
 def test_flash_serves_by_default_and_math_where_it_declines():

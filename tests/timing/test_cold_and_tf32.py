@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import opbench
 from opbench.harness.cases import Case
@@ -15,6 +14,7 @@ from opbench.timing.gpu import Gpu
 from opbench.timing.problem import NotTimed, Problem
 from opbench.timing.rig import GpuRig
 from opbench.timing.work import Inputs
+from opbench.validation.noise import Watch
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +34,7 @@ def test_captured_calls_have_an_output_each():
 def test_the_flush_reads_twice_l2_and_writes_next_to_nothing():
     gpu, traffic = Gpu(), []
 
-    class Traffic(TorchDispatchMode):
+    class Traffic(Watch):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
             traffic.append((args[0].nbytes, result.nbytes))

@@ -53,6 +53,15 @@ def test_all_clocks_run_forward_and_backward():
     assert (rows["peak_bytes"] >= 4 * SIZE).all()
 
 
+def test_a_backend_in_tf32_is_timed_on_every_clock_and_flagged():
+    def like_cudnn(x):
+        return torch.sin(x.half().float() if torch.backends.cudnn.allow_tf32 else x)
+
+    rows = rows_of(like_cudnn).loc["candidate"]
+    assert set(rows["status"]) == {"ok"}, rows["reason"].tolist()
+    assert len(rows) == 3 and rows["flags"].str.contains("tf32").all()
+
+
 def test_a_side_stream_is_found():
     assert "side_stream" in rows_of(on_a_side_stream).loc["candidate", "flags"]["device"].split()
 

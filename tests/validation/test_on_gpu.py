@@ -107,3 +107,13 @@ def test_a_backend_that_the_card_refuses_is_skipped(check):
     row = check(convolve, hungry, images, "base")
     assert row.status == "skipped"
     assert row.reason.startswith("too large for memory: the backend raises OutOfMemoryError")
+
+
+@pytest.mark.real_gpu("only cuDNN picks TF32 by layout")
+def test_float32_convolutions_pass_and_are_timed_in_every_layout():
+    backends = ["vendor", "vendor[layout=nchw]", "vendor[layout=nhwc]"]
+    options = {"backends": backends, "dtypes": "float32", "device": "cuda", "isolate": False}
+    shapes = {"batch": 8, "channels": 64, "filters": 64, "height": 28, "width": 28}
+    assert opbench.check("conv2d", only="base", shapes=shapes, **options).ok
+    rows = opbench.bench("conv2d", shapes=shapes, clocks="device", budget=0.1, **options).frame
+    assert set(rows.status) == {"ok"} and not rows.suspect.any(), rows.reason.tolist()

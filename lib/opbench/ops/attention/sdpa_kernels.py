@@ -14,6 +14,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opbench.dispatch import OpsProxy
+from opbench.dispatch.devices import virtual_device
 from opbench.dispatch.runners import Unavailable
 from opbench.ops.attention.shapes import require_valid
 from opbench.ops.common.arguments import unreadable
@@ -74,6 +75,8 @@ def accepts(
         return f"needs a positive scale, not {scale!r}"  # the kernels scale after they mask
     if name == "math":
         return True
+    if query.is_cuda and virtual_device():
+        return "the virtual GPU has none of PyTorch's fused attention kernels"
     if query.is_cuda:
         calls = gpu_calls(name, *_for_fused(name, query, key, value, attn_mask), is_causal)
         return next(filter(None, (gpu_objection(name, *call) for call in calls)), True)
