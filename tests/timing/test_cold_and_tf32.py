@@ -1,6 +1,8 @@
 """What keeps a GPU's L2 cold, and how TF32 is timed. No test here reads a time."""
 
 import runpy
+import weakref
+from collections import UserList
 from pathlib import Path
 
 import pytest
@@ -20,11 +22,14 @@ pytestmark = pytest.mark.gpu
 
 
 def test_captured_calls_have_an_output_each():
-    x, addresses = torch.ones(1024, device="cuda"), []
+    """The virtual GPU reuses no memory within a capture, so this also asks that no result was freed."""
+    x, addresses, results = torch.ones(1024, device="cuda"), [], []
 
     def call():
-        result = x + 1
-        addresses.append(result.data_ptr())
+        assert all(earlier() is not None for earlier in results)
+        result = UserList([x + 1])
+        addresses.append(result[0].data_ptr())
+        results.append(weakref.ref(result))
         return result
 
     Gpu().capture(lambda: x + 1, [call] * 8)
