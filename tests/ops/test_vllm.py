@@ -52,8 +52,7 @@ def gpu(monkeypatch):
     card = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (card.major, card.minor))
-    for module in (vllm_install, vendor_kernels):
-        monkeypatch.setattr(module, "missing_device", lambda devices: None)
+    monkeypatch.setattr(vllm_install, "missing_device", lambda devices: None)
     return card
 
 

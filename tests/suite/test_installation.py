@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import opbench
+from opbench.report import write_report
 
 ROOT = Path(__file__).parents[2]
 OPTIONAL = ["rich", "pandas", "pyarrow", "jinja2", "matplotlib", "yaml", "tqdm", "psutil", "scipy"]
@@ -28,22 +28,30 @@ def test_the_gpu_report_refuses_without_a_gpu(project):
     assert not project.results.exists()
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a rehearsal is for machines without a GPU")
-def test_the_gpu_report_needs_little_but_torch(project):
+def test_the_gpu_report_goes_on_after_a_kill_and_needs_little_but_torch(project):
     project.write("sitecustomize.py", f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}))")
-    arguments = "ARGS=--op rmsnorm --backend cpp --backend cuda_inline"
-    done = gpu_report(project, "REHEARSE=1", arguments, PYTHONPATH=str(project.folder))
-    assert "Without pandas, pyarrow, jinja2, matplotlib" in done.stdout, done.stdout + done.stderr
+    chosen = ["--op", "scaled_fp8_quant", "--backend", "triton", "--no-tests"]
+    command = [sys.executable, ROOT / "scripts/gpu_report.py", project.results, "--rehearse", *chosen]
+    journal = project.results / "jobs/timings/rows-all.jsonl"
+    with subprocess.Popen(command, env=project.env | {"PYTHONPATH": str(project.folder)}) as first:
+        project.wait_for(lambda: first.poll() is not None or (journal.exists() and journal.stat().st_size))
+        first.kill()
+    saved = journal.read_bytes()
+    assert not opbench.load_run(project.results).complete
+
+    done = gpu_report(project, "REHEARSE=1", f"ARGS={' '.join(chosen)}", PYTHONPATH=str(project.folder))
+    assert done.returncode == 0 and "Every step ran" in done.stdout, done.stdout + done.stderr
     run = opbench.load_run(project.results)
-    assert run.ok, done.stdout
-    assert set(run.checks.query("status == 'ok'")["backend"]) >= {"cpp", "cuda_inline"}
-    assert (
-        (project.results / "timings.csv").read_text().count(",ok,")
-        == (run.timings["status"] == "ok").sum()
-        > 0
-    )
-    assert project.run("report", project.results)[0] == 0
+    assert run.ok and journal.read_bytes().startswith(saved)
+    assert journal.read_text().count('"op"') == len(run.timings), "a row was made twice"
+    assert set(run.timings.query("reason.str.startswith('rehearsed')")["clock"]) == {
+        "device",
+        "graph",
+        "wall",
+    }
+    assert run.timings["median_us"].isna().all() and set(run.checks["mode"]) == {"emulated"}
+    assert sum(path.is_file() for path in project.results.rglob("*")) <= 8
+    write_report(run)
     assert "rehearsal" in (project.results / "report.html").read_text()
 
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opbench.dispatch.devices import missing_device
 from opbench.dispatch.runners import NotInstalled
 from opbench.harness.errors import UsageError, describe_error, shorten
 from opbench.harness.workers import WorkerDied, mark, run_in_worker
@@ -153,7 +152,7 @@ def _in_vllm(name: str) -> Finding:
     from opbench.ops.quantised.vllm_kernels import KERNELS
 
     where, reason = vllm_install.locate(name)
-    if (reason := reason or missing_device(("cuda",))) or name not in KERNELS:
+    if (reason := reason or vllm_install.missing_card()) or name not in KERNELS:
         return where, reason or ""
     major, minor = torch.cuda.get_device_capability()
     return where, KERNELS[name].unsuited(10 * major + minor) or ""

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from opbench.dispatch import REFERENCE, OpsProxy
+from opbench.dispatch.devices import virtual_device
 from opbench.jit.host_compiler import find_compiler
 
 _SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
@@ -40,6 +41,8 @@ def _accepts(result_dtypes: Sequence[torch.dtype], /, *args: Any, **kwargs: Any)
     on_gpu = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
     if not on_gpu:
         return True
+    if virtual_device():
+        return "Inductor's kernels need a real GPU"
     named = [leaf for leaf in leaves if isinstance(leaf, torch.dtype)]
     found = torch.cuda.get_device_capability(on_gpu[0].device)
     for dtype in (*(tensor.dtype for tensor in on_gpu), *named, *result_dtypes):

@@ -11,6 +11,7 @@ from torch.nn import functional, grad
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.backend import NATIVE, needs_gradient
+from opbench.ops.attention.sdpa_kernels import rows_are_aligned
 from opbench.ops.common.gpu import ceil_div
 from opbench.ops.common.products import ACTIVATIONS, library_dtype, without_autocast
 from opbench.ops.convolution import chain
@@ -125,6 +126,11 @@ def _sdpa(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
+    if query.is_cuda:  # PyTorch would hand its fused kernels rows that they cannot read
+        query, key, value = (
+            t if rows_are_aligned(t) else t.clone(memory_format=torch.contiguous_format)
+            for t in (query, key, value)
+        )
     if attn_mask is not None and attn_mask.ndim < 2:
         attn_mask = attn_mask.expand(query.shape[2], key.shape[2])
     return functional.scaled_dot_product_attention(

@@ -220,7 +220,7 @@ def _figure(value: float) -> str:
 
 
 def warnings(run: Run) -> list[str]:
-    """The run's own notes, GPU code that was checked on CPU tensors, and timings that were recorded with a doubt."""
+    """The run's own notes, those of its checks, and timings that were recorded with a doubt."""
     flagged = run.timings[(run.timings["status"] == "ok") & (run.timings["flags"] != "")]
     counted = [f"{flags} ({count})" for flags, count in flagged["flags"].value_counts().items()]
     doubts = [f"Timings with flags: {', '.join(counted)}. Their `note` column says more."] if counted else []

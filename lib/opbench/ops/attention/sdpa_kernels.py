@@ -170,7 +170,7 @@ def _shares_heads(name: str, key: Tensor, value: Tensor) -> bool:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    if tensor.stride(3) == 1 and (tensor.is_cpu or _rows_are_aligned(tensor)):
+    if tensor.stride(3) == 1 and (tensor.is_cpu or rows_are_aligned(tensor)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -180,7 +180,7 @@ def _readable_gradient(upstream: Tensor | None) -> Tensor | None:
     return upstream if upstream is None or unreadable(upstream) else _readable(upstream)
 
 
-def _rows_are_aligned(tensor: Tensor) -> bool:
+def rows_are_aligned(tensor: Tensor) -> bool:
     """Whether every row starts on 16 bytes. Rows of an odd length need not, since PyTorch pads them."""
     step = ACCESS_BYTES // tensor.itemsize
     strides = () if tensor.shape[3] % step else tensor.stride()[:3]

@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-from opbench.dispatch.devices import missing_device
+from opbench.dispatch.devices import missing_device, virtual_device
 from opbench.dispatch.runners import NotInstalled, Unavailable
 from opbench.ops.quantised.vllm_kernels import KERNELS, RELEASE
 
@@ -30,10 +30,17 @@ def require_installed() -> None:
         raise NotInstalled("the package vllm is not installed")
 
 
+def missing_card() -> str | None:
+    """Why this machine cannot run compiled kernels, which have no source to emulate."""
+    return (
+        "no CUDA device: compiled kernels need a real GPU" if virtual_device() else missing_device(("cuda",))
+    )
+
+
 def require_usable() -> None:
     """For a backend's loader. A build for another torch can abort as it loads, so a child tries first."""
     require_installed()
-    if reason := missing_device(("cuda",)):  # compiled kernels have no source to emulate
+    if reason := missing_card():
         raise Unavailable(reason)
     if WRAPPERS not in sys.modules and (reason := _trial_import(os.pathsep.join(p or "." for p in sys.path))):
         raise Unavailable(reason)
