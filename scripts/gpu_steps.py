@@ -85,6 +85,7 @@ def plan_steps(ops: Sequence[str], backends: Sequence[str] | None, device: str, 
         *(planner.check("checks", target) for target in targets),
         *(planner.timing("largest shapes", target, clocks="device", **largest) for target in targets),
         *(planner.timing("all shapes and clocks", target) for target in targets),
+        *(planner.check("other variants", target, all_variants=True) for target in targets),
         *(Step("other tests", file, "tests") for file in files if file not in timer_tests),
         *(
             planner.timing("float32 bandwidth", t, dtypes="float32", clocks="device", **largest)
@@ -114,8 +115,11 @@ class _Planner:
         items = [replace(item, skip="") if item.skip == NOT_TIMED else item for item in planned]
         return Step(stage, target.name, "timings", target, options, self._new(items))
 
-    def check(self, stage: str, target: Target, **chosen: Any) -> Step:
-        options = validation.CheckOptions(probes="quick", **self._options(target, **chosen))
+    def check(self, stage: str, target: Target, all_variants: bool = False, **chosen: Any) -> Step:
+        variants = None if all_variants else {name: labels[0] for name, labels in target.variants.items()}
+        options = validation.CheckOptions(
+            probes="quick", variants=variants, **self._options(target, **chosen)
+        )
         planned = validation.plan_checks(target, options) if options.backends else []
         if options.only:  # the reference against itself would only fill the card's memory
             planned = [item for item in planned if item.backend != "pytorch"]
@@ -181,7 +185,7 @@ class _TestResults:
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.skipped:
-            self.skipped[report.nodeid] = report.longrepr[2]
+            self.skipped[report.nodeid] = report.longrepr[2].removeprefix("Skipped: ")
         elif report.failed and (absent := re.search(r"ModuleNotFoundError: (.*)", report.longreprtext)):
             self.skipped[report.nodeid] = absent[1]
         elif report.failed:

@@ -1,6 +1,7 @@
 """opbench away from a full development environment: as a wheel, and with little but torch."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import opbench
+from opbench.harness.cases import expand_shapes
 from opbench.report import write_report
 
 ROOT = Path(__file__).parents[2]
@@ -53,6 +55,12 @@ def test_the_gpu_report_goes_on_after_a_kill_and_needs_little_but_torch(project)
     assert sum(path.is_file() for path in project.results.rglob("*")) <= 8
     write_report(run)
     assert "rehearsal" in (project.results / "report.html").read_text()
+
+
+def test_the_gpu_report_has_shapes_for_every_op():
+    shapes = runpy.run_path(str(ROOT / "scripts/gpu_steps.py"))["SHAPES"]
+    assert set(shapes) == set(opbench.ops.__all__)
+    assert all(expand_shapes(getattr(opbench.ops, op).spec.dimensions, grid) for op, grid in shapes.items())
 
 
 def wheel(folder):

@@ -118,7 +118,8 @@ def _sizes(rig: Rig) -> list[int]:
 
 def _matmul_rate(rig: Rig, dtype: torch.dtype) -> float:
     best, generator = 0.0, torch.Generator(rig.device)
-    for side in _MATMUL_SIDES:
+    is_rehearsal = rig.device != "cpu" and virtual_device()  # the CPU does its products
+    for side in _MATMUL_SIDES[:1] if is_rehearsal else _MATMUL_SIDES:
         matrix = torch.rand(side, side, dtype=dtype, device=rig.device, generator=generator)
         seconds = _best_seconds(rig, functools.partial(torch.mm, matrix, matrix.T), patience=3)
         best = max(best, 2 * side**3 / seconds)
