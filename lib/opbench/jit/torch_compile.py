@@ -41,8 +41,6 @@ def _accepts(result_dtypes: Sequence[torch.dtype], /, *args: Any, **kwargs: Any)
     on_gpu = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
     if not on_gpu:
         return True
-    if virtual_device():
-        return "Inductor's kernels need a real GPU"
     named = [leaf for leaf in leaves if isinstance(leaf, torch.dtype)]
     found = torch.cuda.get_device_capability(on_gpu[0].device)
     for dtype in (*(tensor.dtype for tensor in on_gpu), *named, *result_dtypes):
@@ -50,7 +48,7 @@ def _accepts(result_dtypes: Sequence[torch.dtype], /, *args: Any, **kwargs: Any)
             return "compiling {} needs compute capability {}.{}, and this GPU has {}.{}".format(
                 dtype, *least, *found
             )
-    return True
+    return not virtual_device() or "Inductor's kernels need a real GPU"
 
 
 def _load(load_reference: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
