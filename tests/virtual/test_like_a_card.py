@@ -113,6 +113,24 @@ def test_half_precision_is_summed_in_float32():
     torch.testing.assert_close(gradient("cuda", torch.half), gradient("cpu", torch.double), rtol=1e-3, atol=0)
 
 
+def test_a_matmul_can_give_float32_from_half_precision():
+    a, b = torch.full((2, 8), 257.0, device="cuda").half(), torch.full((8, 2), 257.0, device="cuda").half()
+    assert torch.mm(a, b, out_dtype=torch.float32).tolist() == [[8 * 257**2] * 2] * 2
+    total = ones(2, 2)
+    torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    assert total[0, 0].item() == 8 * 257**2 + 1
+
+
+def test_recurrent_layers_train_on_packed_sequences():
+    layer, x = torch.nn.LSTM(2, 3), torch.linspace(0, 1, 16).view(4, 2, 2)
+    gradients = []
+    for device in ("cpu", "cuda"):
+        out = layer.to(device)(torch.nn.utils.rnn.pack_padded_sequence(x.to(device), [4, 2]))[0].data
+        assert out.device.type == device
+        gradients.append(torch.autograd.grad(out.sum(), layer.weight_ih_l0)[0].cpu())
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
+
+
 def test_autocast_widens_softmax():
     x = ones(4, 4, requires_grad=True)
     with torch.autocast("cuda"):

@@ -7,6 +7,7 @@ import torch
 
 import opbench
 from opbench.harness.gpu_code import Sign, sign_of
+from opbench.store import ranking
 from opbench.virtual import activation
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="about a machine without a GPU")
@@ -73,6 +74,16 @@ def outcomes(report, backend="candidate"):
             "candidate = (lambda x: launch(x, 3.0)) if torch.cuda.is_available() else reference",
             {ON_CPU: "ok", ON_GPU: "wrong"},
         ),
+        ("torch.cuda.set_device(0)\ncandidate = launch", {ON_GPU: "ok"}),
+        (
+            IGNORES_DEVICE + "def candidate(x): return scale[(1,)](x) if x.is_cuda else 2 * x",
+            {ON_CPU: "ok", ON_GPU: "error"},
+        ),
+        (
+            "tuned = triton.autotune([triton.Config({'BLOCK': b}) for b in (128, 256)], ['n'])(scale)\n"
+            "def candidate(x):\n y = x.clone()\n tuned[(1,)](y, y, len(y), 2.0)\n return y",
+            {ON_GPU: "wrong"},  # its trial launch doubles y once more
+        ),
         ("triton.runtime.driver.active.get_current_target()\ncandidate = launch", {ON_GPU: "ok"}),
         ("def candidate(x): return launch(x, y=torch.empty(len(x)))", {ON_GPU: "error"}),
         (IGNORES_DEVICE + "def candidate(x):\n assert x.is_cuda\n return launch(x)", {ON_GPU: "ok"}),
@@ -86,11 +97,46 @@ def test_a_candidate_is_checked_where_its_code_runs(target, code, expected):
     assert outcomes(opbench.check(target(code), only="base")) == expected
 
 
-def test_a_kernel_for_long_inputs_alone_is_still_reached(target):
-    file = target("def candidate(x): return launch(x, 3.0) if x.is_cuda and len(x) > 500 else 2 * x")
+@pytest.mark.parametrize("call", ["launch", "TABLE['fast']"])
+def test_a_kernel_for_long_inputs_alone_is_still_reached(target, call):
+    file = target(f"""
+        TABLE = dict(fast=launch)
+        def candidate(x): return {call}(x, 3.0) if x.is_cuda and len(x) > 500 else 2 * x
+    """)
     report = opbench.check(file, only="base", shapes={"n": 1000})
     assert outcomes(report) == {ON_CPU: "ok", ON_GPU: "wrong"}
     assert "--device virtual" in report.failures.reproduce.iloc[0]
+
+
+def test_a_cuda_operator_for_one_dtype_is_found(target):
+    file = target("""
+        operator = torch.library.custom_op("mine::double", lambda x: launch(x, 3.0), mutates_args=(),
+                                           device_types="cuda", schema="(Tensor x) -> Tensor")
+        def candidate(x): return torch.ops.mine.double(x) if x.is_cuda and x.itemsize == 2 else 2 * x
+        dtypes = [torch.float32, torch.float16]
+    """)
+    assert opbench.check(file, only="base").failures["dtype"].tolist() == ["float16"]
+
+
+def test_a_pass_with_no_launch_says_so_and_its_timing_is_flagged(target):
+    file = target("""
+        def candidate(x):
+            return launch(x) if x.is_cuda and torch.cuda.get_device_capability() >= (9, 0) else 2 * x
+    """)
+    headline = opbench.check(file, only="base").summary().splitlines()[0]
+    assert "No GPU kernel was launched by mine/candidate" in headline
+    assert "cpu_path" in opbench.bench(file, budget=0.01).frame.set_index("backend")["flags"]["candidate"]
+    assert "No GPU kernel" not in opbench.check(target("candidate = launch"), only="base").summary()
+
+
+def test_a_cpu_path_alone_is_no_pass(target):
+    file = target("""
+        def reference(x): return torch.from_numpy(2 * x.numpy())
+        def candidate(x): return launch(x, 3.0) if x.is_cuda else 2 * x
+    """)
+    report = opbench.check(file, only="base")
+    assert report.summary().startswith("NOT CHECKED: nothing ran on the GPU") and not report.ok
+    assert ranking.unchecked_ops(report.frame) == ["mine"]
 
 
 def test_a_reference_that_needs_the_cpu_keeps_the_kernel_there_and_says_so(target):

@@ -19,7 +19,6 @@ from opbench.jit import CudaKernel
 from opbench.jit.emulator.patching import patched
 
 _GPU_WORDS = re.compile(r"cuda|triton", re.IGNORECASE)
-_NO_GPU = re.compile(r"cuda|driver|gpu", re.IGNORECASE)
 _LIBRARIES = {"torch", "numpy", "opbench", "scipy", *sys.stdlib_module_names}  # never looked into
 _ENTRY_POINTS = ("__init__", "__call__", "forward", "backward")
 _MOST_OBJECTS = 2000
@@ -28,7 +27,8 @@ _MOST_OBJECTS = 2000
 class Sign(enum.IntEnum):
     NONE = 0
     POSSIBLE = 1  # it speaks of CUDA, or goes through something that cannot be read: only a call can tell
-    KERNEL = 2  # it, or a function that it calls by name, names a Triton or CUDA kernel
+    NEARBY = 2  # it names a table or an object that holds a kernel, perhaps for another backend
+    KERNEL = 3  # it, or a function that it calls by name, names a Triton or CUDA kernel
 
 
 def backend_signs(proxy: OpsProxy, files: Iterable[Path]) -> dict[str, Sign]:
@@ -66,11 +66,6 @@ def gpu_queries() -> Iterator[list[str]]:
         yield askers
 
 
-def is_missing_gpu(error: BaseException | None) -> bool:
-    """Whether this may be how torch, Triton or the user's code says that there is no GPU."""
-    return isinstance(error, (AssertionError, RuntimeError, SystemExit)) and bool(_NO_GPU.search(str(error)))
-
-
 def sign_of(*functions: Any) -> Sign:
     found, seen = Sign.NONE, {}
     waiting: list[tuple[Any, tuple[str, ...], Sign]] = [(each, (), Sign.KERNEL) for each in functions]
@@ -80,7 +75,7 @@ def sign_of(*functions: Any) -> Sign:
             continue
         seen[key] = value
         if len(seen) > _MOST_OBJECTS:
-            return Sign.POSSIBLE
+            return max(found, Sign.POSSIBLE)
         with contextlib.suppress(Exception):  # a lazy module or an unfilled cell may raise anything
             found = max(found, min(certainty, _own_sign(value)))
             waiting += [(item, used, min(certainty, limit)) for item, used, limit in _named_by(value, names)]
@@ -122,7 +117,8 @@ def _named_by(value: Any, names: tuple[str, ...]) -> Iterator[tuple[Any, tuple[s
         members = [owner.get(name) for owner in owners for name in (*names, *_ENTRY_POINTS)]
         reached = [getattr(member, "__func__", member) for member in members]
     else:
-        yield from ((item, names, Sign.POSSIBLE) for item in _contents(value))
+        limit = Sign.POSSIBLE if is_proxy(value) else Sign.NEARBY
+        yield from ((item, names, limit) for item in _contents(value))
         reached = [] if is_proxy(value) else [type(value), getattr(value, "__wrapped__", None)]
     yield from ((item, names, Sign.KERNEL) for item in reached if item is not None)
 

@@ -1,14 +1,15 @@
 """Where each backend is checked when there is no card: on the CPU, on the virtual GPU, or on both.
 
 A backend that declares its devices goes there. One that shows no sign of GPU code stays on the CPU. The rest
-are called once on each, in workers and only up to their first kernel launch.
+are tried on each, in workers, at their default shape.
 """
 
 import contextlib
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opbench.dispatch import Backend, OpsProxy
@@ -19,10 +20,14 @@ from opbench.harness.examples import Examples
 from opbench.harness.gpu_code import Sign
 from opbench.harness.targets import Target
 from opbench.harness.tensors import tensors_in
-from opbench.harness.workers import WorkerDied, run_in_worker
+from opbench.harness.workers import WorkerDied, mark, run_in_worker
 from opbench.jit.emulator import session
 from opbench.virtual import activation
 from opbench.virtual.card import unsupported_in
+
+_MOST_VARIANTS = 8
+_MOST_PROGRAMS = 40  # of a launch on the virtual GPU; a larger one ends the call
+_MIXED_DEVICES = re.compile("on the same device|cpu tensor|must be on cuda|convert cuda")
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class _Call:
     launches: bool = False  # a Triton or CUDA kernel, or on the CPU anything of the virtual GPU's
     error: str = ""  # the backend's own
     obstacle: str = ""  # what kept it from being called, or from running here at all
-    was_moved: bool = False  # the factory ignores `device`
+    meets_limit: bool = False  # the obstacle is in the backend, and no fault of its own
 
 
 def placements(target: Target, device: Any, timeout: float) -> dict[str, Placement]:
@@ -69,8 +74,8 @@ def _place(target: Target, timeout: float) -> dict[str, Placement]:
         }
     on_cpu, on_virtual = (_calls(target, doubtful, device, timeout) for device in ("cpu", VIRTUAL))
     for name in doubtful:
-        is_known = name in on_gpu or target.backends[name].gpu_code == Sign.KERNEL
-        placed[name] = _decide(on_cpu[name], on_virtual[name], is_known, may_use_cpu=name not in on_gpu)
+        sign = Sign.KERNEL if name in on_gpu else target.backends[name].gpu_code
+        placed[name] = _decide(on_cpu[name], on_virtual[name], sign, may_use_cpu=name not in on_gpu)
     return placed
 
 
@@ -79,14 +84,14 @@ def _is_doubtful(target: Target, name: str) -> bool:
     return bool(backend.gpu_code) and backend.devices != ("cpu",) and not backend.needs_gpu_to_load
 
 
-def _decide(cpu: _Call, gpu: _Call, holds_kernel: bool, may_use_cpu: bool) -> Placement:
-    cpu_problem = cpu.error or cpu.obstacle
-    gets_further = bool(cpu_problem) and cpu_problem != (gpu.error or gpu.obstacle)
+def _decide(cpu: _Call, gpu: _Call, sign: Sign, may_use_cpu: bool) -> Placement:
+    cpu_problem, gpu_problem = cpu.error or cpu.obstacle, gpu.error or gpu.obstacle
+    gets_further = bool(cpu_problem) and cpu_problem != gpu_problem
+    holds_kernel = sign == Sign.KERNEL or (sign == Sign.NEARBY and not gpu_problem)
     if not (holds_kernel or cpu.launches or gpu.launches or gets_further):
         return Placement(("cpu",))
-    # Code that was written around CPU inputs may keep other tensors there too.
-    if not cpu_problem and (why := gpu.obstacle or (gpu.error if gpu.was_moved else "")):
-        return Placement(("cpu",), f"on the virtual GPU, {why}")
+    if cpu.launches and not cpu_problem and gpu.obstacle:
+        return Placement(("cpu",), f"on the virtual GPU, {gpu.obstacle}")
     has_cpu_path = may_use_cpu and not (cpu_problem or cpu.launches)
     return Placement(("cpu", VIRTUAL) if has_cpu_path else (VIRTUAL,))
 
@@ -105,22 +110,30 @@ def _calls(target: Target, names: list[str], device: str, timeout: float) -> dic
 
 
 def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[str, _Call]]:
-    proxy = target.load()
-    variant = expand_variants(target.variants, None, first_only=True)[0]
-    case = Case.on(device, target.name, target.dtypes[0], target.probed_shape, variant)
+    """A backend may keep its kernel for one dtype or variant, so its most telling call counts."""
+    proxy, variants = target.load(), expand_variants(target.variants, None)
+    kinds = [(dtype, variants[0]) for dtype in target.dtypes]
+    kinds += [(target.dtypes[0], variant) for variant in variants[1:_MOST_VARIANTS]]
+    cases = [Case.on(device, target.name, dtype, target.probed_shape, variant) for dtype, variant in kinds]
     for name in names:
         with warnings.catch_warnings(action="ignore"):
-            yield name, _call(proxy, proxy.backends[name], case)
+            calls = [_call(proxy, proxy.backends[name], case) for case in cases]
+        limited = next((call for call in calls if call.meets_limit), None)
+        telling = limited or max(calls, key=lambda call: (call.launches, not call.obstacle, not call.error))
+        yield name, replace(telling, launches=any(call.launches for call in calls))
 
 
 def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Call:
+    mark(backend.name)
     before = virtual_operations()
-    with session.emulate(0) if case.device == "cpu" else session.budget(0) as emulation:
+    with session.emulate(0) if case.device == "cpu" else session.budget(_MOST_PROGRAMS) as emulation:
         try:
-            was_moved = not any(tensor.is_cuda for tensor in tensors_in(case.call_factory(proxy, 0)))
+            is_for_cpu = isinstance(proxy.spec.inputs, Examples) or not any(
+                tensor.is_cuda for tensor in tensors_in(case.call_factory(proxy, 0))
+            )
             with contextlib.suppress(session.OverBudget):  # the reference may be a kernel too
                 proxy._pytorch_fallback(*case.make_inputs(proxy, 0))
-            args, refused = case.make_inputs(proxy, 0), emulation.refused
+            args, earlier = case.make_inputs(proxy, 0), emulation.launches + emulation.refused
         except Exception as error:
             return _Call(obstacle=f"the input factory or the reference raises {_brief(error)}")
         try:
@@ -128,12 +141,13 @@ def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Call:
                 if not backend.declines(args, {}):
                     backend.loader()(*args)
         except Exception as error:
-            if unsupported_in(error):
-                return _Call(obstacle=f"it raises {_brief(error)}")
-            was_moved |= isinstance(proxy.spec.inputs, Examples)
-            return _Call(_is_from_launch(error), f"it raises {_brief(error)}", was_moved=was_moved)
-    uses_gpu = case.device == "cpu" and (refused or virtual_operations() > before)
-    return _Call(launches=bool(emulation.refused > refused or uses_gpu))
+            problem = f"it raises {_brief(error)}"
+            # Code that was written around CPU inputs may keep other tensors there too.
+            if unsupported_in(error) or (is_for_cpu and case.virtual and _MIXED_DEVICES.search(str(error))):
+                return _Call(obstacle=problem, meets_limit=True)
+            return _Call(_is_from_launch(error), problem)
+    uses_gpu = case.device == "cpu" and (earlier or virtual_operations() > before)
+    return _Call(launches=bool(emulation.launches + emulation.refused > earlier or uses_gpu))
 
 
 def _is_from_launch(error: Exception) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, NoneType
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from opbench.harness import foreign, kernelbench, loading
 from opbench.harness.cases import as_list, dtype_name, resolve_device, value_label
 from opbench.harness.errors import UsageError, find_name
 from opbench.harness.examples import Examples
-from opbench.harness.gpu_code import Sign, backend_signs, gpu_queries, is_missing_gpu
+from opbench.harness.gpu_code import Sign, backend_signs, gpu_queries
 from opbench.harness.sources import Source, is_file
 from opbench.harness.workers import WorkerDied, run_in_worker
 from opbench.virtual import activation
@@ -149,7 +149,7 @@ def describe_in_worker(job: Callable[..., Iterable[Target]], source: str, *args:
             with_gpu, later_problem, _ = _loaded(job, source, args, virtual=True)
             targets, problem = _merged(targets, with_gpu), problem and later_problem
         elif problem:
-            problem += f"\nIt asks for a GPU, and the virtual GPU cannot be built: {why}"
+            problem += f"\nIt was not tried on the virtual GPU, which cannot be built: {why}"
     if problem:
         raise UsageError(problem)
     return targets
@@ -164,12 +164,15 @@ def _loaded(job: Any, source: str, args: Any, virtual: bool) -> tuple[list[Targe
 
 
 def _load_watching(job: Any, source: str, args: Any) -> Iterator[tuple[list[Target], str, bool]]:
-    """The targets, or what went wrong, and whether the user's code asked for a GPU."""
+    """The targets, or what went wrong, and whether the user's code may want a GPU."""
     with gpu_queries() as queries:
         try:
             yield list(job(source, *args)), "", bool(queries)
         except UsageError as error:
-            yield [], str(error), bool(queries) or is_missing_gpu(error.__cause__)
+            needs_no_gpu = isinstance(
+                error.__cause__, (SyntaxError, NameError, ModuleNotFoundError, NoneType)
+            )
+            yield [], str(error), bool(queries) or not needs_no_gpu
 
 
 def _merged(without_gpu: list[Target], with_gpu: list[Target]) -> list[Target]:

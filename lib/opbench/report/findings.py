@@ -14,6 +14,7 @@ from opbench.report.markdown import plural, printable
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.store import Run, ranking
+from opbench.validation.gpu_coverage import never_launched
 
 EXAMPLES = 3
 _LINES_OF_A_KIND = 10
@@ -66,7 +67,7 @@ def unusable_gpu(run: Run) -> str:
 
 def verdict(run: Run) -> str:
     """The run's headline."""
-    return f"{result(run)} {unusable_gpu(run)}".rstrip()
+    return " ".join(filter(None, [result(run), never_launched(run.checks), unusable_gpu(run)]))
 
 
 def result(run: Run) -> str:

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from opbench.plots.baselines import REFERENCE, TIMED_CASE
+from opbench.validation.gpu_coverage import ops_checked_only_on_a_cpu_path
 
 FAILURES = ("wrong", "crashed", "timeout", "error")  # most serious first
 
@@ -15,7 +16,10 @@ def unchecked_ops(checks: pd.DataFrame) -> list[str]:
     """Ops whose every check was skipped, which is not a pass. The reference counts only when it is alone."""
     others = checks[checks["backend"] != REFERENCE]
     judged = pd.concat([others, checks[~checks["op"].isin(others["op"])]])
-    return [str(op) for op, rows in judged.groupby("op", sort=False) if (rows["status"] == "skipped").all()]
+    skipped = [
+        str(op) for op, rows in judged.groupby("op", sort=False) if (rows["status"] == "skipped").all()
+    ]
+    return list(dict.fromkeys([*skipped, *ops_checked_only_on_a_cpu_path(checks)]))
 
 
 def unranked(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from opbench.dispatch import REFERENCE
 from opbench.harness.cases import Case, name_of_device
 from opbench.harness.errors import find_name
+from opbench.harness.gpu_code import Sign
 from opbench.harness.places import with_cell_names
 from opbench.harness.targets import Target
 from opbench.harness.workers import WorkerDied, mark, run_in_worker
@@ -54,7 +55,16 @@ def run_timings(target: Target, planned: Iterable[PlannedTiming], options: Timin
                 warned = True
                 message = f"another process has the GPU open, so timings of {target.name} may be too slow"
                 warnings.warn(message, SharedGpuWarning, stacklevel=2)
-            yield row
+            yield _with_cpu_path_noted(row, target)
+
+
+def _with_cpu_path_noted(row: Row, target: Target) -> Row:
+    if (row["device"], row["status"], target.backends[row["backend"]].gpu_code) != ("cpu", "ok", Sign.KERNEL):
+        return row
+    note = "; ".join(
+        filter(None, [row["note"], "this is the time of its CPU path, and not of its GPU kernel"])
+    )
+    return row | {"flags": f"{row['flags']} cpu_path".strip(), "note": note}
 
 
 def _one_worker(target: Target, heats: deque[Heat], options: TimingOptions) -> Iterator[Row]:

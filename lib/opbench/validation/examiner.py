@@ -19,6 +19,7 @@ from opbench.dispatch.devices import has_card, virtual_device, virtual_operation
 from opbench.harness.allocator import steady_allocator
 from opbench.harness.cases import Case, label
 from opbench.harness.errors import UsageError, describe_error, shorten
+from opbench.harness.gpu_code import Sign
 from opbench.harness.places import is_compile_error
 from opbench.harness.targets import Target
 from opbench.harness.workers import mark
@@ -43,6 +44,7 @@ class Outcome:
     trial: Trial
     fault: Fault | None
     emulated: bool
+    launches: int  # of emulated kernels
 
 
 def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
@@ -182,9 +184,8 @@ class Examiner:
         interpreting = (
             case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
         )
-        return Outcome(
-            trial, fault, bool(emulation.launches) or interpreting or virtual_operations() > operations
-        )
+        emulated = bool(emulation.launches) or interpreting or virtual_operations() > operations
+        return Outcome(trial, fault, emulated, emulation.launches)
 
     def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
         if "triton" not in sys.modules:
@@ -204,6 +205,8 @@ class Examiner:
             "rule": str(self.rule),
             "deviation": deviation,
         }
+        if self.target.backends[self.backend.name].gpu_code == Sign.KERNEL:
+            row["launches"] = outcome.launches
         row["oracle"] = "; ".join(trial.oracles)
         if fault is None:
             left_out = "; ".join(trial.left_out)

@@ -43,6 +43,7 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
     "reproduce": str,
     "artifact": str,
     "note": str,
+    "launches": int,
 }
 
 # The reference is the specification: elsewhere it would only be compared with itself.

@@ -17,6 +17,7 @@ import torch
 from opbench.dispatch import REFERENCE
 from opbench.harness import cards
 from opbench.harness.cases import FAILURES
+from opbench.validation.gpu_coverage import never_launched, ops_checked_only_on_a_cpu_path
 from opbench.validation.plan import CHECK_COLUMNS
 
 if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may lack
@@ -35,7 +36,9 @@ _NOTE = "white-space:pre-wrap;font-size:90%;opacity:0.75"
 def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     import pandas as pd
 
-    return pd.DataFrame(list(rows), columns=list(CHECK_COLUMNS)).astype({"margin": float})
+    return pd.DataFrame(list(rows), columns=list(CHECK_COLUMNS)).astype(
+        {"margin": float, "launches": "Int64"}
+    )
 
 
 class CheckReport:
@@ -65,7 +68,7 @@ class CheckReport:
             with_elements = rows[rows.probe != "shape.empty"]
             if ((rows if with_elements.empty else with_elements).status == "skipped").all():
                 unchecked.append(str(op))
-        return unchecked
+        return list(dict.fromkeys([*unchecked, *ops_checked_only_on_a_cpu_path(self.frame)]))
 
     def by_backend(self) -> pd.DataFrame:
         """For each op and backend: counts, the worst margin that passed, and what was skipped."""
@@ -114,7 +117,8 @@ class CheckReport:
         return figures
 
     def _headline(self) -> str:
-        return f"{self._result()}. {self._unusable_gpu}" if self._unusable_gpu else self._result()
+        warnings = " ".join(filter(None, [never_launched(self.frame), self._unusable_gpu]))
+        return f"{self._result()}. {warnings}" if warnings else self._result()
 
     def _result(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.frame.status.value_counts().items())
@@ -123,7 +127,12 @@ class CheckReport:
             return f"FAILED: {', '.join(names)} ({counts})"
         if not self.ok:
             ops = ", ".join(self._unchecked_ops()) or "any op"
-            return f"NOT CHECKED: nothing ran for {ops} ({counts or 'no rows'})"
+            where = (
+                " on the GPU"
+                if self._unchecked_ops() == ops_checked_only_on_a_cpu_path(self.frame) != []
+                else ""
+            )
+            return f"NOT CHECKED: nothing ran{where} for {ops} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
     def _distinct_failures(self) -> list[pd.DataFrame]:

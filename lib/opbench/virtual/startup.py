@@ -1,5 +1,6 @@
 """Give the Python processes of another command the virtual GPU, through their environment."""
 
+import functools
 import json
 import os
 import sys
@@ -56,6 +57,22 @@ def _watch_torch() -> None:
     start = _after_demand(torch.cuda._lazy_init)
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         vars(module)["_lazy_init"] = start
+    # These fail before they get that far.
+    torch.cuda.set_device = _after_demand(torch.cuda.set_device)
+    for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph):
+        _serve_class(kind)
+
+
+def _serve_class(kind: Any) -> None:
+    import torch
+
+    make = kind.__new__
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(torch.cuda, kind.__name__)
+        return make(cls, *args, **kwargs) if current is kind else current(*args, **kwargs)
+
+    kind.__new__ = staticmethod(_after_demand(new))
 
 
 def _watch_triton() -> None:
@@ -64,8 +81,9 @@ def _watch_triton() -> None:
     vars(module)["_create_driver"] = _after_demand(lambda: module.driver._active or create())
 
 
-def _after_demand(function: Callable[[], Any]) -> Callable[[], Any]:
-    def call() -> Any:
+def _after_demand(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
         import torch
 
         if not torch.cuda.is_available():
@@ -73,6 +91,6 @@ def _after_demand(function: Callable[[], Any]) -> Callable[[], Any]:
 
             activation.activate()
             print(_NOTICE, file=sys.stderr)
-        return function()
+        return function(*args, **kwargs)
 
     return call

@@ -4,13 +4,13 @@ import itertools
 import os
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from opbench.import_hooks import after_import
 from opbench.virtual import streams, triton_driver
-from opbench.virtual.card import CARD, unsupported
+from opbench.virtual.card import CARD, UNSUPPORTED, unsupported
 from opbench.virtual.library import runtime
 
 _CUDA_RELEASE = "13.0"  # stated where torch is a CPU build
@@ -60,7 +60,7 @@ def install(library: str) -> None:
     runtime.install()
     gpu = VirtualGpu()
     gpu.limit_memory(1.0)
-    vars(torch._C).update(_bindings(gpu))
+    vars(torch._C).update(_bindings(gpu), __getattr__=_missing_binding)
     vars(torch.cuda).update(_cuda_names(gpu))
     vars(torch.cuda.streams).update(Stream=streams.Stream, Event=streams.Event)
     pools = itertools.count(1)
@@ -71,7 +71,8 @@ def install(library: str) -> None:
     )
     torch.cuda.nvtx._nvtx = _Ignoring()  # type: ignore[attr-defined, assignment]
     torch.version.cuda = torch.version.cuda or _CUDA_RELEASE
-    torch.backends.cudnn.is_available = lambda: False
+    torch.backends.cudnn.is_available = torch.backends.cudnn.is_acceptable = _false
+    _profile_the_host_only()
     _serve_storages()
     after_import("triton", triton_driver.install)
     after_import("cuda.bindings.driver", _serve_context_events)
@@ -122,11 +123,26 @@ def _cuda_names(gpu: VirtualGpu) -> dict[str, Any]:
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo needs two functions
         "_get_device_properties": lambda device: CARD,
-        "_cudart": types.SimpleNamespace(cudaMemGetInfo=gpu.memory_info),
+        "_cudart": types.SimpleNamespace(
+            cudaMemGetInfo=gpu.memory_info,
+            cudaProfilerStart=_false,
+            cudaProfilerStop=_false,
+            cudaError=types.SimpleNamespace(success=0),
+        ),
+        "memory_summary": lambda *_, **__: (
+            f"{runtime.allocated():,} bytes allocated, {runtime.peak():,} at most"
+        ),
         "Stream": streams.Stream,
         "Event": streams.Event,
         "CUDAGraph": streams.CUDAGraph,
     }
+
+
+def _missing_binding(name: str) -> NoReturn:
+    limit = f"{UNSUPPORTED}torch._C.{name}"
+    raise AttributeError(
+        limit if name.startswith("_cuda_") else f"module 'torch._C' has no attribute {name!r}"
+    )
 
 
 def _false(*args: Any, **kwargs: Any) -> bool:
@@ -146,7 +162,18 @@ def _exchange_device(index: int) -> int:
 
 def _memory_stats(device: int) -> dict[str, Any]:
     held = {"all": {"current": runtime.allocated(), "peak": runtime.peak()}}
-    return dict.fromkeys(("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"), held)
+    sizes = dict.fromkeys(("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"), held)
+    return {**sizes, "num_alloc_retries": 0}
+
+
+def _profile_the_host_only() -> None:
+    profile: Any = torch.autograd.profiler.profile
+    initialise = profile.__init__
+
+    def without_device(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs | {"use_device": None, "use_cpu": True})
+
+    profile.__init__ = without_device
 
 
 def _serve_storages() -> None:

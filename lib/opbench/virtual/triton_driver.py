@@ -18,6 +18,8 @@ from opbench.import_hooks import after_import
 from opbench.virtual import streams
 from opbench.virtual.card import CARD, unsupported
 
+_FAILED = [math.inf] * 3  # the quantiles of a configuration that does not compile
+
 
 def install() -> None:
     import triton
@@ -29,9 +31,27 @@ def install() -> None:
     triton.compiler.compile = compile_lazily
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _run_untimed
     triton.testing.Mark.run = _skip_benchmark
-    # A real card may share the cache folder, and must not inherit a choice that was made here.
-    triton.runtime.Autotuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
+    _tune_without_times(triton.runtime.Autotuner)
     after_import("triton.runtime.interpreter", _serve_interpreted_kernels)
+
+
+def _tune_without_times(autotuner: Any) -> None:
+    """Take the first configuration that compiles. It makes one trial launch, as it makes many on a card."""
+    prune, try_out = autotuner.prune_configs, autotuner._bench
+
+    def prune_configs(self: Any, kwargs: Any) -> Any:
+        self._has_winner = False
+        return prune(self, kwargs)
+
+    def bench(self: Any, *args: Any, **kwargs: Any) -> list[float]:
+        if self._has_winner or try_out(self, *args, **kwargs) == _FAILED:
+            return _FAILED
+        self._has_winner = True
+        return [0.0] * 3
+
+    autotuner.prune_configs, autotuner._bench = prune_configs, bench
+    # A real card may share the cache folder, and must not inherit a choice that was made here.
+    autotuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
 
 
 class _Driver:
@@ -58,8 +78,7 @@ class _Driver:
         return torch.cuda
 
     def get_benchmarker(self) -> Callable[..., Any]:
-        """All configurations tie, so the autotuner takes the first that pruning leaves."""
-        return lambda kernel_call, quantiles, **_: [math.inf] * len(quantiles)
+        return _run_untimed
 
     def get_empty_cache_for_benchmark(self) -> torch.Tensor:
         return torch.empty(CARD.L2_cache_size, dtype=torch.uint8, device="cuda")

@@ -3,7 +3,7 @@
 #include <ATen/native/transformers/attention.h>
 #include <torch/library.h>
 
-#include "operators.h"
+#include "substitutes.h"
 
 // Declared here, since torch/csrc/autograd/engine.h would double the time of the build.
 namespace torch::autograd {
@@ -36,17 +36,6 @@ const char* error_of(const F& action) {
   return message.c_str();
 }
 
-void decompose(const c10::OperatorHandle& op, Stack* stack) {
-  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-}
-
-void do_nothing(const c10::OperatorHandle& op, Stack* stack) { torch::jit::drop(*stack, op.schema().arguments().size()); }
-
-void answer_no(const c10::OperatorHandle& op, Stack* stack) {
-  do_nothing(op, stack);
-  stack->emplace_back(false);
-}
-
 struct NoWarnings : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -62,17 +51,26 @@ void register_operators() {
     if (!op || !name.name.starts_with("aten::")) continue;
     const std::string full = c10::toString(name);
     const auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
-    const auto set = [&](DispatchKey key, torch::CppFunction kernel) { aten.impl(full.c_str(), torch::dispatch(key, std::move(kernel))); };
+    const auto set = [&](DispatchKey key, torch::CppFunction kernel) {
+      aten.impl(full.c_str(), torch::dispatch(key, std::move(kernel)));
+    };
+    using Kernel = torch::CppFunction;
+    const bool is_composite = !has(DispatchKey::CPU) && has(DispatchKey::CompositeImplicitAutograd);
     if (name.name == "aten::record_stream") {
-      set(DispatchKey::CUDA, torch::CppFunction::makeFromBoxedFunction<&do_nothing>());
+      set(DispatchKey::CUDA, Kernel::makeFromBoxedFunction<&do_nothing>());
     } else if (name.name.starts_with("aten::_use_") && name.name.ends_with("_ctc_loss")) {  // cuDNN's or MIOpen's
-      set(DispatchKey::CUDA, torch::CppFunction::makeFromBoxedFunction<&answer_no>());
-    } else if (!has(DispatchKey::CPU) && has(DispatchKey::CompositeImplicitAutograd)) {
-      if (has(DispatchKey::CUDA))  // fused on a card alone, and so is its backward
-        for (const auto key : {DispatchKey::CUDA, DispatchKey::AutogradCUDA})
-          set(key, torch::CppFunction::makeFromBoxedFunction<&decompose>());
-    } else if (has(DispatchKey::CPU) || has(DispatchKey::CUDA) || !is_view(*op)) {
-      set(DispatchKey::CUDA, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+      set(DispatchKey::CUDA, Kernel::makeFromBoxedFunction<&answer_no>());
+    } else if (is_among(name.name, {"aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm"}) &&
+               name.overload_name.starts_with("dtype")) {
+      set(DispatchKey::CUDA, Kernel::makeFromBoxedFunction<&multiply_in_float32>());
+    } else if (is_among(name.name, {"aten::lstm", "aten::gru", "aten::lstm_cell", "aten::gru_cell"})) {
+      for (const auto key : {DispatchKey::CUDA, DispatchKey::AutogradCUDA})
+        set(key, Kernel::makeFromBoxedFunction<&run_on_copies>());
+    } else if (is_composite && has(DispatchKey::CUDA)) {  // fused on a card alone, and so is its backward
+      for (const auto key : {DispatchKey::CUDA, DispatchKey::AutogradCUDA})
+        set(key, Kernel::makeFromBoxedFunction<&decompose>());
+    } else if (!is_composite && (has(DispatchKey::CPU) || has(DispatchKey::CUDA) || !is_view(*op))) {
+      set(DispatchKey::CUDA, Kernel::makeFromBoxedFunction<&run_on_host>());
     }
   }
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);  // attention takes the math kernel

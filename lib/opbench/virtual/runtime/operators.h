@@ -48,7 +48,7 @@ class Call {
 
   void run() {
     TORCH_CHECK_NOT_IMPLEMENTED(op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), kUnsupported,
-                                schema_.name(), " has no CPU kernel");
+                                schema_.operator_name(), " has no CPU kernel");
     check_devices();
     const bool fills_empty = at::globalContext().deterministicAlgorithms() && at::globalContext().deterministicFillUninitializedMemory();
     const bool is_empty = name_.starts_with("empty") || name_.starts_with("new_empty");
@@ -234,7 +234,8 @@ class Call {
   }
 
   void results_to_gpu(bool has_values) {
-    for (size_t i = first_; i < stack_.size() && results_on_gpu_; ++i)
+    const size_t end = name_ == "_pack_padded_sequence" ? first_ + 1 : stack_.size();  // its sizes stay on the CPU
+    for (size_t i = first_; i < end && results_on_gpu_; ++i)
       stack_[i] = map_tensors(stack_[i], [&](const at::Tensor& tensor) {
         for (const auto& given : on_cpu_)
           if (given.is_same(tensor)) return tensor;
