@@ -1,5 +1,5 @@
 ops: rmsnorm
-backends: [pytorch, torch_compile, cpp, cuda_inline]
+backends: [pytorch, torch_native, torch_compile, cpp, cuda_inline]
 dtypes: [float32, bfloat16]
 variants: {rmsnorm: {float32_weight: false}}
 budget: 0.3

@@ -37,7 +37,7 @@ def test_without_triton_nvrtc_or_a_compiler(tmp_path):
         from opbench import jit, ops
 
         for op in (ops.rmsnorm, ops.rope, ops.permute, ops.cross_entropy):
-            assert op.available_backends() == ["pytorch"]
+            assert [name for name in op.available_backends() if name != "torch_native"] == ["pytorch"]
             assert "no C++ compiler" in op.backends["cpp"].failure
             assert "no C++ compiler" in op.backends["torch_compile"].failure
             with pytest.warns(opbench.FallbackWarning, match="install g"):
