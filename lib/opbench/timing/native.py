@@ -6,9 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from opbench.dispatch import Declined
 from opbench.dispatch.devices import virtual_operations
-from opbench.jit.emulator import session
+from opbench.jit import emulate
 from opbench.timing.problem import NotTimed
+
+_EMULATED = "a GPU kernel would be emulated on the CPU, and is never timed"
 
 
 @contextlib.contextmanager
@@ -20,11 +23,16 @@ def native_only(device: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _no_emulation() -> Iterator[None]:
     operations = virtual_operations()
-    # The first launch is declined, before any slow emulation.
-    with session.emulate(max_programs=0) as emulation, contextlib.suppress(session.OverBudget):
-        yield
-    if emulation.refused or virtual_operations() > operations:
-        raise NotTimed("skipped", "a GPU kernel would be emulated on the CPU, and is never timed")
+    # Only public names of `jit`: under `opbench pr` it may be that of an older revision.
+    with emulate(max_programs=0):  # declines at the first launch, before any slow emulation
+        try:
+            yield
+        except Declined as error:
+            if "emulation budget" not in str(error):
+                raise
+            raise NotTimed("skipped", _EMULATED) from None
+    if virtual_operations() > operations:
+        raise NotTimed("skipped", _EMULATED)
 
 
 @contextlib.contextmanager

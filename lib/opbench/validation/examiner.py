@@ -157,9 +157,7 @@ class Examiner:
         programs = None if is_chosen else EMULATED_PROGRAMS[options.level]
         fault, operations = None, virtual_operations()
         with contextlib.ExitStack() as stack:
-            emulation = stack.enter_context(
-                (jit.emulate if case.device == "cpu" else session.budget)(programs)
-            )
+            emulation = stack.enter_context(_emulation(case, programs))
             if case.device == "cpu" and probe == "base":
                 stack.enter_context(self._with_triton_compiler(case))
             elif case.device != "cpu":
@@ -184,8 +182,9 @@ class Examiner:
         interpreting = (
             case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
         )
-        emulated = bool(emulation.launches) or interpreting or virtual_operations() > operations
-        return Outcome(trial, fault, emulated, emulation.launches)
+        launches = emulation.launches if emulation else 0
+        emulated = bool(launches) or interpreting or virtual_operations() > operations
+        return Outcome(trial, fault, emulated, launches)
 
     def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
         if "triton" not in sys.modules:
@@ -271,6 +270,12 @@ class Examiner:
         except RuntimeError:
             return False
         return True
+
+
+def _emulation(case: Case, programs: int | None) -> contextlib.AbstractContextManager[Any]:
+    if case.device == "cpu":
+        return jit.emulate(programs)
+    return session.budget(programs) if case.virtual else contextlib.nullcontext()
 
 
 def _cause(fault: Fault) -> tuple[str, ...]:
