@@ -46,16 +46,15 @@ class _Call:
     meets_limit: bool = False  # the obstacle is in the backend, and no fault of its own
 
 
-def placements(target: Target, device: Any, timeout: float) -> dict[str, Placement]:
-    """For each backend, under the `device` option as the user gave it."""
+def placements(target: Target, names: list[str], device: Any, timeout: float) -> dict[str, Placement]:
+    """For each of these backends, under the `device` option as the user gave it."""
     chosen = target.select_device(device)
     if chosen == VIRTUAL:
-        return dict.fromkeys(target.backends, _on_virtual())
+        return {name: _on_virtual() for name in names}
     if not target.is_split(device):
-        return dict.fromkeys(target.backends, Placement((chosen,)))
-    if not target.placements:
-        target.placements.update(_place(target, timeout))
-    return target.placements
+        return dict.fromkeys(names, Placement((chosen,)))
+    target.placements.update(_place(target, [n for n in names if n not in target.placements], timeout))
+    return {name: target.placements[name] for name in names}
 
 
 def _on_virtual() -> Placement:
@@ -64,10 +63,10 @@ def _on_virtual() -> Placement:
     return Placement((VIRTUAL,))
 
 
-def _place(target: Target, timeout: float) -> dict[str, Placement]:
-    on_gpu = [name for name, backend in target.backends.items() if backend.devices == ("cuda",)]
-    placed = {name: _on_virtual() if name in on_gpu else Placement(("cpu",)) for name in target.backends}
-    doubtful = [name for name in target.backends if _is_doubtful(target, name)]
+def _place(target: Target, names: list[str], timeout: float) -> dict[str, Placement]:
+    on_gpu = [name for name in names if target.backends[name].devices == ("cuda",)]
+    placed = {name: _on_virtual() if name in on_gpu else Placement(("cpu",)) for name in names}
+    doubtful = [name for name in names if _is_doubtful(target, name)]
     if doubtful and activation.why_unavailable():
         return placed | {
             name: _on_virtual() for name in doubtful if target.backends[name].gpu_code == Sign.KERNEL

@@ -49,7 +49,7 @@ def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
         list({label(case.shape): case.shape for case, _ in cases}.values()), options.compile_shapes
     )
 
-    emulated = _only_emulated(target, options)
+    emulated = _only_emulated(target, backends, options)
     planned: dict[tuple[str, ...], PlannedTiming] = {}  # a call may be one of the grid's cases
     for case, own_directions in cases:
         for direction, clock, backend in itertools.product(own_directions, clocks, backends):
@@ -60,14 +60,12 @@ def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
     return list(planned.values())
 
 
-def _only_emulated(target: Target, options: TimingOptions) -> set[str]:
+def _only_emulated(target: Target, backends: list[str], options: TimingOptions) -> set[str]:
     """The backends that hold GPU code and have no CPU path, though they declare no devices."""
-    backends = target.backends.values()
-    if not target.is_split(options.device) or not any(
-        b.gpu_code and b.devices != ("cuda",) for b in backends
-    ):
+    if not target.is_split(options.device):
         return set()
-    placed = placements(target, options.device, options.timeout)
+    undeclared = [name for name in backends if target.backends[name].devices != ("cuda",)]
+    placed = placements(target, undeclared, options.device, options.timeout)
     return {name for name in placed if "cpu" not in placed[name].devices}
 
 

@@ -105,14 +105,11 @@ def matches(probe: str, patterns: Any) -> bool:
 
 def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
     _validate(target, options)
-    backends, placed = (
-        target.select_backends(options.backends),
-        placements(target, options.device, options.timeout),
-    )
+    placed = placements(target, target.select_backends(options.backends), options.device, options.timeout)
     planned = []
-    for backend in backends:
-        note = placed[backend].note and f"checked on CPU tensors: {placed[backend].note}"
-        for device in placed[backend].devices:
+    for backend, placement in placed.items():
+        note = placement.note and f"checked on CPU tensors: {placement.note}"
+        for device in placement.devices:
             planned += [
                 replace(check, note=note) for check in _plan_backend(target, options, backend, device)
             ]
