@@ -85,4 +85,4 @@ slurm-stop: ## Stop it
 
 test-slurm: $(ENVIRONMENT) ## Start that Slurm, run the engine's tests against it, stop it
 	scripts/slurm.sh start
-	trap 'scripts/slurm.sh stop' EXIT; scripts/slurm.sh run $(PY) -m pytest -m slow tests/suite/test_slurm.py $(ARGS)
+	trap 'scripts/slurm.sh stop' EXIT; scripts/slurm.sh run $(PY) -m pytest -m slow tests/batch/test_slurm.py $(ARGS)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import opbench
 from opbench import ops
-from opbench.validation.arguments import with_gradients
+from opbench.targets.arguments import with_gradients
 
 MEAN_TARGET, LARGEST_SLOWDOWN, COPY_SHARE = 2.0, 1.1, 0.7
 LARGE = "large"

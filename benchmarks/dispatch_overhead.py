@@ -18,7 +18,7 @@ from torch import Tensor
 
 from opbench import ops
 from opbench.dispatch.runners import LazyRunner
-from opbench.harness import machine
+from opbench.machine import host
 
 MOST_OVER_FORWARDING, LEAST_UNDER_CUSTOM_OP = 5, 8
 CALLS = 1000
@@ -75,7 +75,7 @@ def main() -> int:
         "proxy": ops.rmsnorm,
         "custom_op": torch.library.custom_op("overhead::nothing", nothing, mutates_args=()),
     }
-    print(f"{machine.device_name('cpu')}; torch {torch.__version__}; Python {sys.version.split()[0]}")
+    print(f"{host.device_name('cpu')}; torch {torch.__version__}; Python {sys.version.split()[0]}")
     met = True
     # The targets are for the first. The others show what a call pays for remembered routes that it misses.
     for title, rows in (("one shape", [1]), ("4 shapes in turn", [1, 2, 3, 4]), ("64 shapes", range(1, 65))):

@@ -18,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from opbench.store import noise, trends
+from opbench.changes import trends, unpaired
 from opbench.store.series import KEYS, Series
 
 NIGHTS, STEP, SLOWDOWN, SIGMA = 60, 1.10, 1.30, 0.02
@@ -105,7 +105,7 @@ def trial(parts: list[Noise], seed: int) -> dict[str, bool]:
 def slower(past: np.ndarray, tonight: np.ndarray) -> set[str]:
     both = np.isfinite(past[-1] * tonight)
     rows = SERIES.assign(before_us=past[-1], after_us=tonight, error=0.005)[both]
-    judged = noise.judge(rows, past[:, both], noise.THRESHOLD).rows
+    judged = unpaired.judge(rows, past[:, both], unpaired.THRESHOLD).rows
     return set(judged.loc[judged["verdict"] == "slower", "backend"])
 
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import opbench
-from opbench.report import news, page
-from opbench.report.past import Past
+from opbench.report import page, recent_changes
+from opbench.report.history import Past
 from opbench.store.history import load_history
-from opbench.suite import simulation
+from opbench.workbench import simulation
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def main() -> None:
             past.events(), past.drift()
         with timed("the last night's page, without drawing its plots"):
             run = opbench.load_run(last)
-            found = news.of_run(run)
+            found = recent_changes.of_run(run)
             page.render(run, [], found)
         assert len(past.history.runs) == given.nights and not found.warnings
 

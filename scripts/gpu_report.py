@@ -19,14 +19,15 @@ from typing import Any, NoReturn
 import torch
 from gpu_steps import ROOT, SHAPES, TIMEOUT, Step, plan_steps, run_steps
 
+from opbench.batch import provenance
 from opbench.dispatch.devices import has_card
-from opbench.harness import machine
-from opbench.harness.cases import FAILURES
-from opbench.harness.workers import WorkerDied, run_in_worker
+from opbench.machine import host
+from opbench.params import plan
+from opbench.process.workers import WorkerDied, run_in_worker
 from opbench.store import load_run, writing
 from opbench.store.files import write_atomically
 from opbench.store.journal import Journal, Key, Row, key_of
-from opbench.suite import plan, provenance
+from opbench.targets.cases import FAILURES
 from opbench.timing.run import REHEARSED
 from opbench.virtual import activation
 
@@ -84,7 +85,7 @@ class Report:
     def __init__(self, out: Path, params: dict[str, Any], steps: list[Step]) -> None:
         self.out, self.steps, self.is_rehearsal = out, steps, params["device"] == "virtual"
         keys = {t: [item.key() for step in steps if step.table == t for item in step.items] for t in TABLES}
-        described = {"params": params, "hardware": machine.hardware(), "versions": machine.versions()}
+        described = {"params": params, "hardware": host.hardware(), "versions": host.versions()}
         described["code"] = provenance.digests({"ops": []})
         if not (out / "run.json").exists():
             if out.exists() and any(out.iterdir()):

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from opbench import timing, validation
-from opbench.harness.targets import Target, resolve_targets
-from opbench.harness.workers import mark
-from opbench.suite.measuring import device_id
-from opbench.suite.selection import backends_of
+from opbench.batch.measuring import device_id
+from opbench.params.selection import backends_of
+from opbench.process.workers import mark
+from opbench.targets.target import Target, resolve_targets
 from opbench.timing.plan import NOT_TIMED
 
 ROOT = Path(__file__).resolve().parents[1]

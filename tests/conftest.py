@@ -10,6 +10,8 @@ from github_stand_in import GitHub
 
 from opbench.dispatch.devices import has_card
 
+pytest_plugins = ["projects"]
+
 with contextlib.suppress(ImportError):  # the GPU report runs tests where little is installed
     from hypothesis import settings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opbench import ops
-from opbench.suite import params
+from opbench.params import resolving
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,7 +38,7 @@ def test_the_readme_lists_every_page():
 def test_every_op_is_described_and_runs_nightly():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in ops.__all__ if f"`{name}(" not in text] == []
-    nightly = params.load("nightly").params
+    nightly = resolving.load("nightly").params
     assert set(nightly["ops"]) == set(nightly["shapes"]) == set(ops.__all__)
 
 

@@ -3,8 +3,11 @@
 Names load on first use, so that `import opbench.ops` in a training job brings in torch and nothing else.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from opbench._moved import MovedModules
 
 if TYPE_CHECKING:
     from opbench.dispatch import (
@@ -18,13 +21,13 @@ if TYPE_CHECKING:
         replacing,
         set_strict_mode,
     )
-    from opbench.harness.availability import status
-    from opbench.harness.vendor_kernels import add_vendor_kernel, vendor_status
     from opbench.models.bisection import bisect
     from opbench.models.fusion import FusionExecutor
     from opbench.models.swapping import swap
     from opbench.models.workload import capture
     from opbench.store import load_run
+    from opbench.targets.availability import status
+    from opbench.targets.vendor_kernels import add_vendor_kernel, vendor_status
     from opbench.timing import bench, compare
     from opbench.validation import Rule, check
 
@@ -57,18 +60,20 @@ __all__ = [
 _HOMES = {
     "FusionExecutor": "models.fusion",
     "Rule": "validation",
-    "add_vendor_kernel": "harness.vendor_kernels",
+    "add_vendor_kernel": "targets.vendor_kernels",
     "bench": "timing",
     "bisect": "models.bisection",
     "capture": "models.workload",
     "check": "validation",
     "compare": "timing",
     "load_run": "store",
-    "status": "harness.availability",
-    "vendor_status": "harness.vendor_kernels",
+    "status": "targets.availability",
+    "vendor_status": "targets.vendor_kernels",
     "swap": "models.swapping",
 }
 _PUBLIC_MODULES = ("executors", "jit", "ops", "packing", "testing")
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from opbench.harness.targets import Target, resolve_targets
+from opbench.targets.target import Target, resolve_targets
 from opbench.validation import check
 
 __all__ = ["backend_tests"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opbench import cli
-from opbench.suite import simulation
+from opbench.workbench import simulation
 
 CHECKS, TIMINGS = simulation.small_frames()
 SLOW = simulation.with_medians(TIMINGS, TIMINGS["median_us"] * np.where(TIMINGS["backend"] == "cpp", 2, 1))

@@ -10,22 +10,22 @@ from hypothesis import strategies as st
 
 import opbench
 from opbench import ops
-from opbench.harness.calls import leaves_of
-from opbench.harness.cases import Case
-from opbench.harness.errors import UsageError
-from opbench.harness.loading import builtin_ops
-from opbench.harness.tensors import tensors_in
+from opbench.errors import UsageError
 from opbench.models import params_file
+from opbench.models.case_inference import Factory, NotReproducible
 from opbench.models.observed import observe
-from opbench.models.recovery import Factory, NotReproducible
-from opbench.suite import params
+from opbench.params import resolving
+from opbench.targets.calls import leaves_of
+from opbench.targets.cases import Case
+from opbench.targets.loading import builtin_ops
+from opbench.tensors import tensors_in
 
 
 def written(captured, folder):
     """The notes, and for each op the arguments that a run would time."""
     with warnings.catch_warnings(action="ignore"):
         notes = captured.write(folder / "model.yaml", backends="pytorch")
-    suite = params.load(folder / "model.yaml")
+    suite = resolving.load(folder / "model.yaml")
     made = {
         target.name: [item.case.make_inputs(target.load(), 0) for item in suite.planned("timings", target)]
         for target in suite.targets
@@ -238,7 +238,7 @@ def test_whatever_is_not_reproduced_is_said(tmp_path, monkeypatch):
         "autocast",
     ]
     assert all(words in note for words, note in zip(expected, notes, strict=True))
-    assert params.load(tmp_path / "model.yaml").params["not_reproduced"] == notes
+    assert resolving.load(tmp_path / "model.yaml").params["not_reproduced"] == notes
 
 
 def test_a_training_step_is_timed_with_its_backward(tmp_path):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import opbench
 from opbench import ops
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.models import programs
 from opbench.models.swapping import FAMILIES
 

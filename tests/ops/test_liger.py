@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import opbench.testing
 from opbench import ops
 from opbench.jit import emulate
-from opbench.validation.arguments import with_gradients
+from opbench.targets.arguments import with_gradients
 
 WITH_LIGER = [op for op in MEMORY_BOUND_OPS if "liger" in op.backends]
 needs_liger = pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel")

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from opbench import ops
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
+from opbench.params import bundled, user_notebooks
 from opbench.plots.quantisation import errors_and_speed
-from opbench.suite import bundled, user_notebooks
-from opbench.suite import quantisation_notebook as quantisation
+from opbench.workbench import quantisation_notebook as quantisation
 
 NOTEBOOK = bundled.notebook("quantisation")
 CELLS = nbformat.read(NOTEBOOK, 4).cells

@@ -231,7 +231,7 @@ def test_scales_on_the_wrong_axis_are_caught():
 
 
 def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("opbench.harness.vendor_kernels._added", {})
+    monkeypatch.setattr("opbench.targets.vendor_kernels._added", {})
     script = tmp_path / "examples.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)))
     assert "my_gemm" in set(runpy.run_path(str(script))["kernels"]["kernel"])

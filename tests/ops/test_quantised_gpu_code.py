@@ -16,7 +16,7 @@ from opbench.ops.quantised import (
     scaled_fp8_quant_triton,
     scaled_mm_triton,
 )
-from opbench.validation.arguments import same_bits
+from opbench.targets.arguments import same_bits
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 ROWS = [slow(1), slow(32), slow(64), 256]  # one for each tile

@@ -15,8 +15,8 @@ import torch
 import opbench
 from opbench import cli, ops, packing
 from opbench.dispatch.decorator import FunctionOp
-from opbench.harness import vendor_kernels
 from opbench.ops.quantised import vllm_install
+from opbench.targets import vendor_kernels
 
 STAND_IN = Path(__file__).parents[1] / "helpers/vllm_stand_in"
 ELEVEN = """gptq_gemm gptq_marlin_gemm awq_gemm awq_marlin_gemm cutlass_scaled_mm cutlass_w4a8_mm

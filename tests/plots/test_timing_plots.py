@@ -7,7 +7,7 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.plots import style, timings
 from opbench.plots.units import format_bytes, format_us
 from opbench.timing import Timings

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pages import HOSTILE, Elements, from_markdown
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.report import pr
 from opbench.report.pr import comment, junit
 from opbench.report.pr.outcome import NEW_FAILURE, OLD_FAILURE, UNMEASURED, VANISHED, Finding, Outcome

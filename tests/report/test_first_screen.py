@@ -6,14 +6,14 @@ import numpy as np
 from pages import HOSTILE, Elements, from_markdown
 
 import opbench
-from opbench.report import news, page, summary
-from opbench.suite import simulation
+from opbench.report import page, recent_changes, summary
+from opbench.workbench import simulation
 
 
 def screen(folder):
     """The text of the verdict and of each card; and the page's and the summary's elements."""
     run = opbench.load_run(folder)
-    found = news.of_run(run)
+    found = recent_changes.of_run(run)
     assert not found.warnings
     html = page.render(run, [], found)
     cards = dict(re.findall(r'<section id="(\w+)">(.*?)</section>', html, re.S))

@@ -13,7 +13,7 @@ import pytest
 from github_stand_in import ACTIONS_TOKEN, BOT, FORK_TOKEN, PERSONAL_TOKEN, GitHub
 
 import opbench
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.report.github import images, posting
 from opbench.report.github.client import PostError
 from opbench.report.github.destination import Destination

@@ -7,11 +7,12 @@ import torch
 from pages import HOSTILE, Elements, from_markdown
 
 import opbench
-from opbench.harness.targets import resolve_targets
-from opbench.report import figures, findings, markdown, news, page, write_report
+from opbench.batch import measuring
+from opbench.params import plan
+from opbench.report import figures, findings, markdown, page, recent_changes, write_report
 from opbench.store import ranking, writing
 from opbench.store.journal import Journal
-from opbench.suite import measuring, plan
+from opbench.targets.target import resolve_targets
 
 
 @pytest.fixture(scope="module")
@@ -82,13 +83,13 @@ def test_a_backend_that_did_not_pass_never_wins(make_run, change, why):
     assert winner(run) == HOSTILE
     overview = findings.overview(run.checks, run.timings, run.missing).set_index("backend")
     assert overview.loc["quick", "speed-up"] == "not ranked"
-    assert f"quick is left out: {why}" in page.render(run, [], news.of_run(run))
+    assert f"quick is left out: {why}" in page.render(run, [], recent_changes.of_run(run))
 
 
 def test_flagged_timings_are_pointed_out(make_run):
     run = make_run()
     run.timings["flags"] = ["shared_gpu", "shared_gpu", ""]
-    assert "Timings with flags: shared_gpu (2)" in page.render(run, [], news.of_run(run))
+    assert "Timings with flags: shared_gpu (2)" in page.render(run, [], recent_changes.of_run(run))
 
 
 def test_nothing_checked_is_not_a_pass(make_run):

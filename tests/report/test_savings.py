@@ -4,9 +4,9 @@ import pytest
 from pages import HOSTILE, Elements, from_markdown
 
 import opbench
-from opbench.report import figures, news, page, savings, summary
+from opbench.report import figures, page, recent_changes, savings, summary
 from opbench.store import environment
-from opbench.suite import simulation
+from opbench.workbench import simulation
 
 COUNTS = {1: 100, 64: 2}  # by rows
 TIMES = {"pytorch": {1: 10, 64: 1000}, "small": {1: 2, 64: 1100}, HOSTILE: {1: 20, 64: 100}}
@@ -81,7 +81,7 @@ def test_a_saving_within_its_interval_is_inconclusive(make_run):
 
 def test_both_reports_say_it_and_users_text_stays_text(make_run):
     run = make_run(not_reproduced=[HOSTILE])
-    drawn, found = figures._one_pass(run), news.of_run(run)
+    drawn, found = figures._one_pass(run), recent_changes.of_run(run)
     assert drawn[0].file.exists()
     for shown in (Elements(page.render(run, drawn, found)), from_markdown(summary.render(run, drawn, found))):
         text = shown.text.replace("\u200b", "")

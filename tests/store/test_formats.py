@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import opbench
+from opbench.changes.runs import diff_runs
 from opbench.report import findings, write_report
-from opbench.store.diff import diff_runs
 from opbench.store.runs import FORMAT
 
 FORMATS = Path(__file__).with_name("formats")

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import opbench
-from opbench.report.past import Past
-from opbench.store import trends
-from opbench.store.diff import diff_runs
+from opbench.changes import trends
+from opbench.changes.runs import diff_runs
+from opbench.report.history import Past
 from opbench.store.history import SkippedRunWarning, load_history
 from opbench.store.series import Series
-from opbench.suite import simulation
+from opbench.workbench import simulation
 
 CHECKS, TIMINGS = simulation.small_frames()
 IS_CPP = (TIMINGS["backend"] == "cpp").to_numpy()

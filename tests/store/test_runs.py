@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 import opbench
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.store import tables, writing
 from opbench.store.files import slug
 from opbench.store.journal import Journal

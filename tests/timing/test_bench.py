@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import opbench
-from opbench.harness.errors import UsageError
-from opbench.harness.targets import describe
+from opbench.errors import UsageError
+from opbench.targets.target import describe
 from opbench.timing import TIMING_COLUMNS, TIMING_KEY, TimingOptions, Timings, plan_timings, run, run_timings
 from opbench.timing.ceilings import Ceilings
 

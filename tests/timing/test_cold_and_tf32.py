@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opbench
-from opbench.harness.cases import Case
+from opbench.targets.cases import Case
 from opbench.timing import ceilings
 from opbench.timing.entrant import Entrant
 from opbench.timing.gpu import Gpu

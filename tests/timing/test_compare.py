@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import opbench
-from opbench.harness import allocator
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
+from opbench.machine import allocator
 from opbench.timing import clocks, steady
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opbench.timing.confirmation import LOOKS, judge
+from opbench.changes.paired import LOOKS, judge
 from opbench.timing.statistics import Estimate
 
 

@@ -8,8 +8,8 @@ import time
 import pytest
 import torch
 
-from opbench.harness import machine
-from opbench.harness.targets import describe
+from opbench.machine import host
+from opbench.targets.target import describe
 from opbench.timing import TimingOptions, plan_timings, run_timings
 
 
@@ -65,7 +65,7 @@ def test_a_backend_that_eats_all_memory(square, bench, monkeypatch):
         time.sleep(60)
         return hoard
 
-    monkeypatch.setenv("OPBENCH_MEMORY_GIB", str(machine.resident_bytes(os.getpid()) / 2**30 + 0.6))
+    monkeypatch.setenv("OPBENCH_MEMORY_GIB", str(host.resident_bytes(os.getpid()) / 2**30 + 0.6))
     assert_only_bad_rows_are(
         bench(square(bad=hoards, good=torch.square), isolate=True), "crashed", "out of memory", 1
     )
@@ -133,7 +133,7 @@ def test_one_worker_serves_every_case_and_ends_with_the_iterator(square, tmp_pat
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_cases(square, bench, tmp_path):
     def inputs(dtype, device, extra=0):
-        (tmp_path / f"{extra:02}").write_text(str(machine.resident_bytes(os.getpid())))
+        (tmp_path / f"{extra:02}").write_text(str(host.resident_bytes(os.getpid())))
         return torch.ones((1 << 21) + extra)
 
     proxy = square({"inputs": inputs}, good=torch.square, bad=lambda x: x + x.sum().item() / 0)

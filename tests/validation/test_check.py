@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opbench
-from opbench.harness.errors import UsageError
-from opbench.harness.targets import resolve_targets
+from opbench.errors import UsageError
+from opbench.targets.target import resolve_targets
 from opbench.validation import CHECK_KEY, CheckOptions, budget, gpu_probes, plan_checks
 
 
@@ -373,7 +373,7 @@ def test_the_pytest_helper_makes_a_test_for_each_backend(tmp_path):
 
 
 def test_the_huge_probe_grows_past_its_threshold(monkeypatch):
-    from opbench.validation.examiner import Examiner
+    from opbench.validation.probe_runner import Examiner
 
     def wraps_around(x):
         return square(x.flatten()[torch.arange(x.numel()) % 2**16].view(x.shape))

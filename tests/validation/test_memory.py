@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import opbench
-from opbench.harness.targets import resolve_targets
+from opbench.targets.target import resolve_targets
 from opbench.timing.corner import Corner
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import plan_timings

@@ -7,7 +7,7 @@ import torch
 
 import opbench
 from opbench import ops
-from opbench.validation.arguments import Arguments
+from opbench.targets.arguments import Arguments
 from opbench.validation.oracle import Oracle
 
 HALF = torch.bfloat16

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opbench
-from opbench.harness.cases import Case
+from opbench.targets.arguments import copy_tensors, same_bits
+from opbench.targets.cases import Case
 from opbench.validation import Expected, with_gradients
-from opbench.validation.arguments import copy_tensors, same_bits
 from opbench.validation.layouts import LAYOUTS
 from opbench.validation.measures import size_of
-from opbench.validation.pace import Pace
 from opbench.validation.shrinking import shrink
+from opbench.validation.time_estimate import Pace
 from opbench.validation.values import VALUES, masked_row
 
 shapes = st.lists(st.integers(1, 5), max_size=4)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import opbench
-from opbench.harness.gpu_code import Sign, sign_of
 from opbench.store import ranking
+from opbench.targets.gpu_code import Sign, sign_of
 from opbench.virtual import activation
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="about a machine without a GPU")

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from opbench import __version__
 from opbench.cli import batch, direct, init, model, pull_request, virtual
-from opbench.harness.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name
 
 EXIT_USAGE = 2
 

@@ -4,11 +4,11 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from opbench.harness.errors import UsageError, find_name
-from opbench.suite import spelling
+from opbench.errors import UsageError, find_name
+from opbench.params import parsers
 
 if TYPE_CHECKING:
-    from opbench.harness.targets import Target
+    from opbench.targets.target import Target
 
 _TARGET = (
     "an op's name, a module, module:attribute, file.py, file.py:op, or a KernelBench problem.py solution.py"
@@ -44,7 +44,7 @@ def grid(text: str) -> dict[str, list[int]]:
         if not name:
             raise UsageError(f"--shape {text}: expected sizes by name, as in rows=3,cols=17")
         try:
-            axes.setdefault(name, []).append(spelling.size(word))
+            axes.setdefault(name, []).append(parsers.size(word))
         except UsageError as error:
             raise UsageError(f"--shape {text}: {name}: {error}") from None
     return axes
@@ -57,24 +57,24 @@ def variants(texts: list[str], target: "Target") -> dict[str, list[str]]:
         if not equals:
             raise UsageError(f"--variant {text}: expected NAME=VALUE")
         name = find_name(f"variant of {target.name}", spelled, target.variants)
-        chosen.setdefault(name, []).append(spelling.variant_label(value, target.variants[name]))
+        chosen.setdefault(name, []).append(parsers.variant_label(value, target.variants[name]))
     return chosen
 
 
 def seconds(option: str, text: str) -> float:
     try:
-        return spelling.seconds(text)
+        return parsers.seconds(text)
     except UsageError as error:
         raise UsageError(f"{option}: {error}") from None
 
 
 def selections(given: Namespace) -> list[tuple["Target", dict[str, Any]]]:
     """Each target, with the shared options as they apply to it."""
-    from opbench.harness.targets import resolve_targets
-    from opbench.suite.selection import backends_of, known_backends
+    from opbench.params.selection import backends_of, known_backends
+    from opbench.targets.target import resolve_targets
 
     shared = {
-        "dtypes": spelling.names(given.dtype) or None,
+        "dtypes": parsers.names(given.dtype) or None,
         "shapes": given.shape and [grid(text) for text in given.shape],
         "device": given.device,
         "seed": given.seed,
@@ -82,7 +82,7 @@ def selections(given: Namespace) -> list[tuple["Target", dict[str, Any]]]:
         "isolate": given.isolate,
     }
     targets = resolve_targets(given.targets, inputs=given.inputs)
-    wanted = [find_name("backend", name, known_backends(targets)) for name in spelling.names(given.backend)]
+    wanted = [find_name("backend", name, known_backends(targets)) for name in parsers.names(given.backend)]
     selected = []
     for target in targets:
         own = {"backends": backends_of(target, wanted or None), "variants": variants(given.variant, target)}

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbench.harness.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name
 
 if TYPE_CHECKING:
     from opbench.store import Run
@@ -22,7 +22,7 @@ def run_options(parser: ArgumentParser) -> None:
 
 def run(given: Namespace) -> int:
     """Validate and time through papermill, into a run folder with a report."""
-    from opbench.suite import driver
+    from opbench.batch import driver
 
     engine = given.engine and find_name("engine", given.engine, ["local", "slurm"])
     if given.resume and (given.results or given.dry_run):
@@ -76,11 +76,11 @@ def diff_options(parser: ArgumentParser) -> None:
 
 def diff(given: Namespace) -> int:
     """Compare two stored runs: what broke or vanished, and what is slower beyond the noise between runs."""
+    from opbench.changes.runs import diff_runs
+    from opbench.changes.unpaired import read_threshold
     from opbench.cli.terminal import print_table
     from opbench.report import diff as words
     from opbench.store import load_run
-    from opbench.store.diff import diff_runs
-    from opbench.store.noise import read_threshold
 
     threshold = read_threshold("--threshold", given.threshold)
     found = diff_runs(load_run(given.base), load_run(given.head), threshold)
@@ -104,11 +104,11 @@ def tune_options(parser: ArgumentParser) -> None:
 
 def tune(given: Namespace) -> int:
     """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
+    from opbench.batch import tune as tuner
+    from opbench.changes.unpaired import read_threshold
     from opbench.cli.terminal import print_table
     from opbench.report.markdown import plural, printable
     from opbench.store import load_run
-    from opbench.store.noise import read_threshold
-    from opbench.suite import tune as tuner
 
     threshold = read_threshold("--threshold", given.threshold)
     found = tuner.from_runs(
@@ -129,10 +129,10 @@ def tune(given: Namespace) -> int:
 
 def _print_ending(run: "Run") -> None:
     from opbench.cli.terminal import print_table
-    from opbench.report import findings, news, savings
+    from opbench.report import findings, recent_changes, savings
     from opbench.report.markdown import printable
 
-    found = news.of_run(run)
+    found = recent_changes.of_run(run)
     print()
     print_table(findings.overview(run.checks, run.timings, run.missing))
     if baselines := findings.baselines(run):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbench.cli import arguments
-from opbench.harness.errors import UsageError
-from opbench.harness.progress import with_progress
-from opbench.suite import spelling
+from opbench.errors import UsageError
+from opbench.params import parsers
+from opbench.progress import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +29,8 @@ def status(given: Namespace) -> int:
     """The torch build, the driver and the card; then ops by backends: available, or why not."""
     from opbench.cli.terminal import print_table
     from opbench.cli.vendor import print_vendor_kernels
-    from opbench.harness import availability, cards
+    from opbench.machine import cards
+    from opbench.targets import availability
 
     frame = availability.status(*given.targets)
     lines = [f"{name:<6}  {value}" for name, value in cards.describe().items()]
@@ -58,7 +59,7 @@ def check(given: Namespace) -> int:
     from opbench.validation import CHECK_COLUMNS, CheckOptions, CheckReport, plan_checks, run_checks
 
     own = {name: getattr(given, name) for name in ("probes", "backward", "huge", "artifacts")}
-    own["only"] = spelling.names(given.probe or []) or None
+    own["only"] = parsers.names(given.probe or []) or None
     work = [(target, CheckOptions(**shared, **own)) for target, shared in arguments.selections(given)]
     plans = [plan_checks(target, options) for target, options in work]
     _require_writable(given.csv)
@@ -89,12 +90,12 @@ def bench_options(parser: ArgumentParser) -> None:
 
 def bench(given: Namespace) -> int:
     """Time the backends side by side."""
-    from opbench.harness.cases import FAILURES
+    from opbench.targets.cases import FAILURES
     from opbench.timing import TIMING_COLUMNS, TimingOptions, Timings, plan_timings, run_timings
 
     own = {name: getattr(given, name) for name in ("compile_shapes", "threads", "cache")}
-    own["directions"] = spelling.names(given.direction) or None
-    own["clocks"] = spelling.names(given.clock) or None
+    own["directions"] = parsers.names(given.direction) or None
+    own["clocks"] = parsers.names(given.clock) or None
     own["budget"] = given.budget and arguments.seconds("--budget", given.budget)
     own = {name: value for name, value in own.items() if value is not None}
     work = [(target, TimingOptions(**shared, **own)) for target, shared in arguments.selections(given)]

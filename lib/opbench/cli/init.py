@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from opbench.harness.errors import UsageError
-from opbench.suite import bundled
+from opbench.errors import UsageError
+from opbench.params import bundled
 
 _STARTER = Path(__file__).parent / "starter"
 _PLACES = {

@@ -8,8 +8,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbench.harness.errors import UsageError
-from opbench.suite import spelling
+from opbench.errors import UsageError
+from opbench.params import parsers
 
 if TYPE_CHECKING:
     from opbench.models.workload import Capture
@@ -80,8 +80,8 @@ def _run_script(given: Namespace) -> "Capture | None":
 
 
 def _generate(given: Namespace) -> "Capture":
-    from opbench.harness.cases import dtype_name, use_device
     from opbench.models import programs
+    from opbench.targets.cases import dtype_name, use_device
 
     if given.arguments:
         raise UsageError(
@@ -90,7 +90,7 @@ def _generate(given: Namespace) -> "Capture":
     sizes = {}
     for name, default in _SIZES.items():
         try:
-            sizes[name] = spelling.size(default if getattr(given, name) is None else getattr(given, name))
+            sizes[name] = parsers.size(default if getattr(given, name) is None else getattr(given, name))
             if not sizes[name]:
                 raise UsageError("expected a number from 1 up")
         except UsageError as error:

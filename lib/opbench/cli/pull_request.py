@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 
 if TYPE_CHECKING:
     from opbench.report.github.destination import Destination
@@ -44,10 +44,10 @@ def _add_where(parser: ArgumentParser) -> None:
 
 def pr(given: Namespace) -> int:
     """Check and time the working tree against a base revision, side by side."""
+    from opbench.changes.unpaired import read_threshold
+    from opbench.pr import git, launch
     from opbench.report import pr as report
     from opbench.store import load_run
-    from opbench.store.noise import read_threshold
-    from opbench.suite.pr import git, launch
 
     threshold = read_threshold("--threshold", given.threshold)
     if not given.post and (unused := [name for name in _WHERE if getattr(given, name) is not None]):
@@ -91,8 +91,8 @@ def post(given: Namespace) -> int:
 
 
 def _destination(given: Namespace, repository: Path) -> "Destination":
+    from opbench.pr import git
     from opbench.report.github.destination import Destination
-    from opbench.suite.pr import git
 
     if given.pr is not None and given.pr < 1:
         raise UsageError(f"--pr: a pull request's number is 1 or more, not {given.pr}")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opbench.cli.terminal import print_table
-from opbench.harness.vendor_kernels import vendor_status
+from opbench.targets.vendor_kernels import vendor_status
 
 
 def print_vendor_kernels(files: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 
 
 def virtual_options(parser: ArgumentParser) -> None:

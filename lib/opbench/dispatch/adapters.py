@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch.backend import needs_gradient
 from opbench.dispatch.runners import Kernel
 from opbench.dispatch.signatures import bind, conform, signature_of

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch.devices import MIXED, missing_device
 from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Unavailable
 

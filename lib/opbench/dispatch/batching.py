@@ -11,8 +11,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._functorch import _add_batch_dim, _unwrap_batched
 from torch._functorch.autograd_function import VmapInfo
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch.backend import Declined
 from opbench.dispatch.calls import Call, tensors_of
 from opbench.dispatch.schema import Schema, UnsupportedSchema, unpack

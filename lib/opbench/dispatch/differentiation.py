@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function, unwrap_dead_wrappers
 from torch.autograd.function import _SingleLevelFunction
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import torch_state
 from opbench.dispatch.calls import SLOT, Call, tensors_of
 from opbench.dispatch.schema import unpack

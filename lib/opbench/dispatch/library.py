@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import batching, differentiation, torch_state
 from opbench.dispatch.calls import Call, autocast_dtype, tensors_of
 from opbench.dispatch.schema import Schema

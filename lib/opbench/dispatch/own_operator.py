@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch.backend import REFERENCE, Backend
 from opbench.dispatch.decorator import FunctionOp
 from opbench.dispatch.proxy import OpsProxy

@@ -16,9 +16,9 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import torch_state
 from opbench.dispatch.calls import Call, tensors_of
 from opbench.dispatch.schema import Schema, UnsupportedSchema, parameters_of_call, results_of_call

@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opbench.errors import BrokenSource
+from opbench.statuses import Cause
+
 Kernel = Callable[..., Any]
 
 
@@ -60,6 +63,7 @@ class LazyRunner:
         self._build = build
         self._runner: Kernel | None = None
         self.failure: str | None = None
+        self.cause = Cause.UNAVAILABLE  # of the failure
         self.not_installed = False
         self._building = False
         self._lock = threading.RLock()
@@ -106,6 +110,8 @@ class LazyRunner:
             self.failure = str(error)
         except BaseException as error:  # a vendor's import may call sys.exit, or raise a Rust panic
             self.failure = f"{type(error).__name__}: {error}"
+            is_broken = isinstance(error, (SyntaxError, NameError, BrokenSource))
+            self.cause = Cause.BROKEN_SOURCE if is_broken else Cause.UNAVAILABLE
         else:
             if callable(runner):
                 self._runner = runner
@@ -142,7 +148,7 @@ _RUNNERS: weakref.WeakSet[LazyRunner] = weakref.WeakSet()
 def forget_failures() -> None:
     """Let every build that failed be tried again."""
     for runner in _RUNNERS:
-        runner.failure, runner.not_installed = None, False
+        runner.failure, runner.cause, runner.not_installed = None, Cause.UNAVAILABLE, False
 
 
 def _forget_builds_in_progress() -> None:

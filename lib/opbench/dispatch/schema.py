@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch.spec import argument_names
 
 # In order: a bool is also an int.

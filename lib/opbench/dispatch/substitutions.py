@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import routes
 from opbench.dispatch.call_sites import call_site
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch.runners import Descriptor
 
 FORMAT_VERSION = 1

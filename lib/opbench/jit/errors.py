@@ -1,8 +1,14 @@
 """What can go wrong between a kernel's source and its result."""
 
+from opbench.errors import BrokenSource
+
 
 class BuildError(RuntimeError):
     """A kernel could not be built. The message is the compiler's, or names the missing tool."""
+
+
+class CompileError(BuildError, BrokenSource):
+    """The compiler rejected the source."""
 
 
 class KernelFault(RuntimeError):

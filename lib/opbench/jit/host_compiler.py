@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opbench.jit.cache import cached
-from opbench.jit.errors import BuildError
+from opbench.jit.errors import BuildError, CompileError
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -82,7 +82,7 @@ def _run(name: str, command: Sequence[str]) -> str:
         raise BuildError(f"cannot run {command[0]}: {error}") from error
     if done.returncode:
         message = done.stderr.strip() or f"{command[0]} exited with status {done.returncode}"
-        raise BuildError(f"{name} did not compile:\n{message}")
+        raise CompileError(f"{name} did not compile:\n{message}")
     return done.stdout
 
 

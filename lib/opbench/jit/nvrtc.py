@@ -15,7 +15,7 @@ from pathlib import Path
 
 from opbench.jit import cuda_headers
 from opbench.jit.cache import cached
-from opbench.jit.errors import BuildError
+from opbench.jit.errors import BuildError, CompileError
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _compile(
         if status := nvrtc.nvrtcCompileProgram(program, len(options), encoded):
             log = _fetch(nvrtc, "nvrtcGetProgramLog", program).rstrip(b"\0").strip()
             message = (log or nvrtc.nvrtcGetErrorString(status)).decode(errors="replace")
-            raise BuildError(f"{name} did not compile:\n{message}")
+            raise CompileError(f"{name} did not compile:\n{message}")
         image = _fetch(nvrtc, "nvrtcGetCUBIN" if native else "nvrtcGetPTX", program)
         return Binary(image, {function: _symbol(nvrtc, program, function) for function in functions})
     finally:

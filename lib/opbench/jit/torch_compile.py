@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.dispatch.devices import virtual_device
 from opbench.jit.host_compiler import find_compiler

@@ -9,11 +9,11 @@ import torch
 from opbench import validation
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.signatures import bind, signature_of
-from opbench.harness.cases import as_list, value_label
-from opbench.harness.errors import UsageError, find_name
-from opbench.harness.tensors import map_tensors, tensors_in
+from opbench.errors import UsageError, find_name
 from opbench.models.observed import Kind, Tally
-from opbench.validation.arguments import Arguments
+from opbench.targets.arguments import Arguments
+from opbench.targets.cases import as_list, value_label
+from opbench.tensors import map_tensors, tensors_in
 
 _SET_BY_THE_CALLS = ("inputs", "dtypes", "device", "shapes", "variants", "only")
 

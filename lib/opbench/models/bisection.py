@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointError
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import substitutions
 from opbench.dispatch.substitutions import Substitution
 from opbench.models.outputs import Values, compare, values_of

@@ -12,11 +12,11 @@ from opbench import ops as builtin
 from opbench.dispatch import OpsProxy, substitutions
 from opbench.dispatch.executor import Executor, require_op
 from opbench.dispatch.replacing import function_name, takeovers
-from opbench.harness.tensors import tensors_in
-from opbench.models import capturing, spellings
+from opbench.models import capturing, patterns
 from opbench.models.matching import Matcher, Pattern, alike, fits
 from opbench.models.nodes import as_target, call_site, example, has_hooks, is_stand_in, name_of, op_of
 from opbench.models.regions import Region
+from opbench.tensors import tensors_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,7 +52,7 @@ class FusionExecutor(Executor):
         for op in self._ops:
             require_op(op)
         self._then = None if then is None else torch._dynamo.lookup_backend(then)
-        self._patterns = [Pattern(*entry) for entry in spellings.BUILT_IN]
+        self._patterns = [Pattern(*entry) for entry in patterns.BUILT_IN]
         self._decompositions: dict[Any, Callable[..., Any]] = {}
         self.rewrites: list[Rewrite] = []
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opbench import ops
-from opbench.harness.errors import describe_error
+from opbench.errors import describe_error
 
 Forward = Callable[..., Any]
 

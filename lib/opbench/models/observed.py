@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opbench.dispatch import OpsProxy
-from opbench.harness.calls import dense_strides, extent
-from opbench.harness.cases import value_label
+from opbench.targets.calls import dense_strides, extent
+from opbench.targets.cases import value_label
 
 ALIGNMENT = 16  # bytes: the widest load of a GPU, and what Triton specialises a kernel on
 

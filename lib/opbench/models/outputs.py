@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from opbench.validation.arguments import same_bits
+from opbench._compat.trees import pytree
+from opbench.targets.arguments import same_bits
 from opbench.validation.passes import named_leaves
 
 Values = dict[str, Tensor]

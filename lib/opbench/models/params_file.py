@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from opbench.dispatch import OpsProxy
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
+from opbench.models.case_inference import Factory, NotReproducible
 from opbench.models.observed import Kind, Layout, Tally, in_words
-from opbench.models.recovery import Factory, NotReproducible
 from opbench.models.sources import Source
 from opbench.report.markdown import plural
 from opbench.store.files import write_atomically

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opbench.harness.errors import UsageError, describe_error
+from opbench.errors import UsageError, describe_error
 from opbench.models.swapping import swap
 from opbench.models.workload import Capture, capture
 

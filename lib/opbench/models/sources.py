@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from opbench.dispatch import OpsProxy
-from opbench.harness.loading import builtin_ops
+from opbench.targets.loading import builtin_ops
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from opbench.dispatch import OpsProxy
-from opbench.harness.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name
 from opbench.models import llama
 from opbench.models.llama import Forward, Unsupported
 

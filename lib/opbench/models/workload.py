@@ -14,12 +14,12 @@ import pandas as pd
 from opbench.dispatch import OpsProxy, recording
 from opbench.dispatch.backend import needs_gradient
 from opbench.dispatch.calls import autocast_dtype
-from opbench.harness.calls import leaves_of
-from opbench.harness.errors import UsageError
-from opbench.harness.tensors import tensors_in
+from opbench.errors import UsageError
 from opbench.models import activations, params_file
 from opbench.models.observed import Kind, Tally, in_words, observe
 from opbench.models.sources import Source, source_of
+from opbench.targets.calls import leaves_of
+from opbench.tensors import tensors_in
 from opbench.validation import CheckReport
 
 NOTHING = (

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from opbench.harness.cases import label, parse_shape
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.plots import style
+from opbench.targets.cases import label, parse_shape
 
 MOST_PANELS = 24
 _FACETS = ("dtype", "variant", "direction", "clock", "device")

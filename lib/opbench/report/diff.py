@@ -3,14 +3,15 @@
 import numpy as np
 import pandas as pd
 
+from opbench.changes import statuses
+from opbench.changes.runs import Diff
+from opbench.changes.unpaired import THRESHOLD
 from opbench.plots.units import format_us
 from opbench.report import findings
+from opbench.report.history import change
 from opbench.report.markdown import plural, printable
-from opbench.report.news import change_in_words
-from opbench.report.past import change
-from opbench.store import Run, changes
-from opbench.store.diff import Diff
-from opbench.store.noise import THRESHOLD
+from opbench.report.recent_changes import change_in_words
+from opbench.store import Run
 from opbench.store.series import tuples
 
 MOST_TIMINGS = 30  # of the slower, and of the faster
@@ -21,7 +22,7 @@ _HEADINGS = {"broke": "Newly failing", "vanished": "Vanished"}
 def verdict(diff: Diff) -> str:
     parts = [
         f"{_HEADINGS[kind]}: {findings.first_of(pairs)}."
-        for kind in changes.FINDINGS
+        for kind in statuses.FINDINGS
         if (pairs := [(each.op, each.backend) for each in diff.changes if each.kind == kind])
     ]
     if len(diff.regressions):

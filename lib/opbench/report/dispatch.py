@@ -4,9 +4,9 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from opbench.changes.unpaired import THRESHOLD
 from opbench.report.findings import case_in_words, plural
 from opbench.store import Run, ranking
-from opbench.store.noise import THRESHOLD
 from opbench.store.series import tuples
 
 

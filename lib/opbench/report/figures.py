@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 import opbench
-from opbench.harness.errors import describe_error
+from opbench.errors import describe_error
 from opbench.report import savings
 from opbench.store import Run, ranking
 from opbench.store.files import slug, write_atomically
@@ -19,7 +19,7 @@ from opbench.store.files import slug, write_atomically
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from opbench.report.past import Past
+    from opbench.report.history import Past
 
 Draw = Callable[[pd.DataFrame], "Figure"]
 

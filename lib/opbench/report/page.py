@@ -11,8 +11,8 @@ import pandas as pd
 
 from opbench.report import findings, savings
 from opbench.report.figures import Plot
-from opbench.report.news import News
-from opbench.report.past import Past
+from opbench.report.history import Past
+from opbench.report.recent_changes import News
 from opbench.report.slowdowns import TREND_RUNS
 from opbench.report.sparkline import sparkline
 from opbench.store import Run, ranking

@@ -119,7 +119,7 @@ def _trains_convolutions(run: Run) -> bool:
 
 
 def _calls(run: Run) -> list[_Call]:
-    from opbench.harness.calls import cases_of
+    from opbench.targets.calls import cases_of
 
     def key(row: Mapping[str, Any]) -> tuple[str, ...]:
         return tuple(row[name] for name in ranking.TIMED_CASE if name != "device")

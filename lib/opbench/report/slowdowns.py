@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from opbench.changes import unpaired
+from opbench.changes.runs import sound_timings
+from opbench.changes.trends import EVERY_BACKEND
 from opbench.plots.units import format_us
 from opbench.report import findings
-from opbench.report.past import Past, change
-from opbench.store import environment, noise, robust
-from opbench.store.diff import sound_timings
+from opbench.report.history import Past, change
+from opbench.store import environment, robust
 from opbench.store.robust import Matrix
-from opbench.store.trends import EVERY_BACKEND
 
 RECENT_RUNS = 14
 TREND_RUNS = 30
@@ -76,7 +77,7 @@ def _jumps(past: Past) -> list[dict[str, Any]]:
     is_known = rows["before_us"].notna().to_numpy()
     since = runs[max(len(runs) - 1 - _USUAL_RUNS // 2, 0)]
     same_reference = not environment.moves_the_reference(environment.differences(since.meta, runs[-1].meta))
-    judged = noise.judge(
+    judged = unpaired.judge(
         rows[is_known], earlier[:, is_known], past.threshold, same_reference=same_reference
     ).rows
     return [

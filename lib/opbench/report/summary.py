@@ -5,7 +5,7 @@ import pandas as pd
 from opbench.report import findings, savings
 from opbench.report.figures import Plot
 from opbench.report.markdown import table, text
-from opbench.report.news import News
+from opbench.report.recent_changes import News
 from opbench.store import Run
 
 _MOST_ITEMS = 20

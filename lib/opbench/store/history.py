@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.store.environment import machine_of
 from opbench.store.runs import Run, load_run
 from opbench.store.series import Collector, Series

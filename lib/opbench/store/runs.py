@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opbench.harness.errors import UsageError, describe_error
+from opbench.errors import UsageError, describe_error
 from opbench.store import layout, tables
 from opbench.store.journal import Journal, Row, key_of
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.store import ranking
 from opbench.store.robust import Matrix
 from opbench.store.runs import Run

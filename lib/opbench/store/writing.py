@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.store import tables
 from opbench.store.files import temporary_beside, write_atomically, write_json
 from opbench.store.journal import Journal, Row

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from opbench.harness.tensors import map_tensors, tensors_in
-from opbench.validation.arguments import copy_tensors
+from opbench._compat.trees import pytree
+from opbench.targets.arguments import copy_tensors
+from opbench.tensors import map_tensors, tensors_in
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 

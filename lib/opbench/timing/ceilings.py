@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from opbench.dispatch.devices import virtual_device
-from opbench.harness import machine
-from opbench.harness.workers import mark
+from opbench.machine import host
+from opbench.process.workers import set_phase
 from opbench.timing import steady
 from opbench.timing.clocks import Call
 from opbench.timing.marks import HARNESS_MARK
@@ -109,7 +109,7 @@ def _despite_load(rig: Rig, probe: Call) -> None:
 def _sizes(rig: Rig) -> list[int]:
     """From inside the fastest cache to well outside the last."""
     beyond = max(4 * rig.cache_bytes, 0 if rig.device == "cpu" or virtual_device() else _LARGEST)
-    room = min(_LARGEST, machine.free_memory(rig.device) // 4)
+    room = min(_LARGEST, host.free_memory(rig.device) // 4)
     sizes = [_SMALLEST[rig.device.partition(":")[0]]]
     while sizes[-1] < beyond and sizes[-1] * _SIZE_STEP <= room:
         sizes.append(sizes[-1] * _SIZE_STEP)
@@ -133,6 +133,6 @@ def _best_seconds(rig: Rig, call: Call, patience: int) -> float:
     while len(times) < _FEWEST_TRIES * patience or (
         len(times) < _MOST_TRIES * patience and sum(times) < _PROBE_SECONDS * patience
     ):
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         times.append(rig.warm_seconds(call))
     return min(times)

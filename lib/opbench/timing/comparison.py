@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from opbench.dispatch.devices import has_card, virtual_operations
-from opbench.harness.cases import resolve_device
-from opbench.harness.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name
 from opbench.plots.units import format_us
+from opbench.targets.cases import resolve_device
 from opbench.timing import statistics
 from opbench.timing.clocks import Repeat
 from opbench.timing.gpu_clocks import CannotCapture

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from opbench.harness.cases import Case
-from opbench.harness.targets import Target
-from opbench.harness.workers import mark
+from opbench.process.workers import set_phase
+from opbench.targets.cases import Case
+from opbench.targets.target import Target
 from opbench.timing import rows, steady
 from opbench.timing.entrant import Entrant
 from opbench.timing.gpu_clocks import CannotCapture
@@ -50,7 +50,7 @@ class Corner:
         self.cores = _allowed_cores()
 
     def do(self, step: str, *args: Any) -> Any:
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         try:
             return getattr(self, step)(*args)
         except CannotCapture as error:
@@ -70,7 +70,7 @@ class Corner:
         self.held.enter_context(torch.enable_grad())
         self.case, self.backward = case, direction == WITH_BACKWARD
         self.padding = self._shuffle_heap()
-        mark(INPUTS_MARK)
+        set_phase(INPUTS_MARK)
         if ask_for_room:
             require_room_for_inputs(self.proxy, case)
         self.problem = Problem(self.proxy, case, self.backward, self.options.seed)
@@ -118,7 +118,7 @@ class Corner:
         if self.core is not None:  # go there, but do not pass the confinement on to threads that it starts
             os.sched_setaffinity(0, {self.core})
             os.sched_setaffinity(0, self.cores)
-        mark(entrant.mark)
+        set_phase(entrant.mark)
         # The other side has had the caches, and on a GPU the context. The first sample wins them back.
         seconds = entrant.watches[lane[1]].measure(calls)
         return seconds if seconds * calls > _WARMS_ITSELF_SECONDS else entrant.watches[lane[1]].measure(calls)
@@ -141,7 +141,7 @@ class Corner:
         return columns, entrant.notes | watch.notes | busy
 
     def pose_afresh(self) -> None:
-        mark(INPUTS_MARK)
+        set_phase(INPUTS_MARK)
         self.problem = Problem(self.proxy, self.case, self.backward, self.options.seed + 1, fresh=True)
 
     def check_again(self, backend: str) -> dict[str, str | None]:

@@ -4,7 +4,7 @@ import html
 import math
 from typing import TYPE_CHECKING, Any
 
-from opbench.harness.errors import shorten
+from opbench.errors import shorten
 from opbench.plots.baselines import REFERENCE, baselines_in_words
 from opbench.plots.units import format_bytes, format_number, format_us
 from opbench.timing import baselines

@@ -12,11 +12,11 @@ from typing import Any
 import psutil
 import torch
 
-from opbench.harness import machine
-from opbench.harness.errors import UsageError
-from opbench.harness.live import LiveWorker
-from opbench.harness.targets import Target
-from opbench.harness.workers import WorkerDied
+from opbench.errors import UsageError
+from opbench.machine import host
+from opbench.process.persistent import LiveWorker
+from opbench.process.workers import WorkerDied
+from opbench.targets.target import Target
 from opbench.timing import rows, statistics
 from opbench.timing.corner import Corner, Refusal
 from opbench.timing.heat import Lane
@@ -153,9 +153,9 @@ class _Heat:
             answer = Refusal(rows.failure("error", str(error)), spoilt=True)
         except WorkerDied as death:
             # With no backend running, the damage may be one that another left behind.
-            if not (self.alone or any(death.mark == backend_mark(lane[0]) for lane in lanes)):
+            if not (self.alone or any(death.phase == backend_mark(lane[0]) for lane in lanes)):
                 raise _StartAgain(apart=True) from None
-            status = "skipped" if request[0] == "pose" and "out of memory" in death.cause else death.status
+            status = "skipped" if request[0] == "pose" and "out of memory" in death.summary else death.status
             answer = Refusal(rows.failure(status, death.reason), spoilt=True)
         if not isinstance(answer, Refusal):
             return answer
@@ -228,7 +228,7 @@ class _PairMonitor(Monitor):
     def __init__(self, device: str) -> None:
         # Without making the card current, which would give this process a context on it.
         uuid = str(torch.cuda.get_device_properties(device).uuid)
-        super().__init__(machine.nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+        super().__init__(host.nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
 
     def _other_processes(self) -> int:
         # It has left out one process as this one, which holds no context. The second worker is no stranger.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from opbench.dispatch import Declined
-from opbench.harness.tensors import map_tensors
-from opbench.harness.workers import mark
+from opbench.process.workers import set_phase
+from opbench.tensors import map_tensors
 from opbench.timing.clocks import Stopwatch
 from opbench.timing.marks import HARNESS_MARK, backend_mark
 from opbench.timing.native import native_only
@@ -33,10 +33,10 @@ class Entrant:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """If the process dies in here, this backend is to blame."""
-        mark(self.mark)
+        set_phase(self.mark)
         yield
         self.rig.synchronize()
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
 
     def enter(self, problem: Problem, inputs: Inputs) -> None:
         """Load the backend and make its first call. Raises unless that was native and right."""
@@ -119,5 +119,5 @@ class Marked:
         self.shortest_sample = self.watch.shortest_sample
 
     def measure(self, calls: int) -> float:
-        mark(self.label)
+        set_phase(self.label)
         return self.watch.measure(calls)

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opbench.harness.errors import describe_error
-from opbench.harness.tensors import map_tensors, tensors_in
+from opbench.errors import describe_error
+from opbench.tensors import map_tensors, tensors_in
 from opbench.timing.arguments import memory_bytes
 from opbench.timing.clocks import Call, Repeat, Stopwatch, WallClock, Work, no_collection
 from opbench.timing.gpu import Gpu

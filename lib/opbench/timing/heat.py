@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from opbench.dispatch import REFERENCE
-from opbench.harness.cases import Case
+from opbench.targets.cases import Case
 from opbench.timing.plan import PlannedTiming
 from opbench.timing.rows import Row
 

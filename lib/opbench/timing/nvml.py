@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opbench.harness import machine
+from opbench.machine import host
 from opbench.timing.sampling import Samples
 from opbench.timing.statistics import FEWEST_FOR_RANKS
 
@@ -53,7 +53,7 @@ class Monitor:
     @classmethod
     def of_current_device(cls) -> "Monitor":
         uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-        return cls(machine.nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+        return cls(host.nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
 
     def _ask(self, function: Callable[..., Any], *args: Any) -> Any:
         with contextlib.suppress(self.nvml.NVMLError):  # many queries are unsupported under MIG or a VM

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opbench.harness.cases import Shapes, as_list
-from opbench.harness.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name
+from opbench.targets.cases import Shapes, as_list
 from opbench.timing.rig import CPU_CLOCKS, GPU_CLOCKS
 from opbench.timing.statistics import MARGIN
 

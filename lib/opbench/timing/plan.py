@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opbench.harness.calls import cases_of
-from opbench.harness.cases import CASE_KEY, Case, expand_shapes, expand_variants, label
-from opbench.harness.errors import UsageError, find_name
-from opbench.harness.placement import placements
-from opbench.harness.targets import BackendInfo, Target
+from opbench.errors import UsageError, find_name
+from opbench.targets.calls import cases_of
+from opbench.targets.cases import CASE_KEY, Case, expand_shapes, expand_variants, label
+from opbench.targets.placement import placements
+from opbench.targets.target import BackendInfo, Target
 from opbench.timing.options import DIRECTIONS, TimingOptions, select_clocks, select_names
 from opbench.timing.rig import CACHES
 

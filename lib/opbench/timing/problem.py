@@ -12,11 +12,11 @@ from opbench.dispatch import OpsProxy
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.signatures import bind, signature_of
 from opbench.dispatch.spec import argument_names
-from opbench.harness import machine
-from opbench.harness.cases import Case
-from opbench.harness.errors import describe_error
-from opbench.harness.tensors import map_tensors, tensors_in
+from opbench.errors import describe_error
+from opbench.machine import host
 from opbench.plots.units import format_bytes
+from opbench.targets.cases import Case
+from opbench.tensors import map_tensors, tensors_in
 from opbench.timing.arguments import Arguments, distinct_bytes
 from opbench.timing.work import Forward, ForwardBackward, Inputs, writable_alias
 from opbench.validation import Expected, OutsideDomain, state, with_gradients
@@ -150,9 +150,9 @@ def require_room_for_inputs(proxy: OpsProxy, case: Case) -> None:
 
 
 def _require_room(device: str, needed: int) -> None:
-    if needed > machine.free_memory(device) and device != "cpu":
+    if needed > host.free_memory(device) and device != "cpu":
         torch.cuda.empty_cache()
-    if needed > (free := machine.free_memory(device)):
+    if needed > (free := host.free_memory(device)):
         sizes = f"needs about {format_bytes(needed)}, and {format_bytes(free)} are free"
         raise NotTimed("skipped", f"too large for memory: timing and checking it {sizes}")
 

@@ -10,8 +10,8 @@ import torch
 from opbench.dispatch import REFERENCE, Declined, OpsProxy, tuning
 from opbench.dispatch.choice import CHOSEN
 from opbench.dispatch.fingerprints import fingerprint
-from opbench.harness.errors import describe_error
-from opbench.harness.workers import mark
+from opbench.errors import describe_error
+from opbench.process.workers import set_phase
 from opbench.timing import baselines, rows, statistics
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.entrant import Entrant, Marked
@@ -93,13 +93,13 @@ class _Race:
 
     def _about_dispatch(self) -> Row:
         """Asked last: it loads backends that are not in the heat."""
-        mark(DISPATCH_MARK)
+        set_phase(DISPATCH_MARK)
         args = tuple(self.inputs[0].original.args)
         found = {"dispatched": self._chosen(args), "bucket": tuning.bucket_of(self.proxy, args, {})}
         with tuning.untuned():
             found["default_backend"] = self._chosen(args)
         self.rig.synchronize()
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         return found
 
     def _chosen(self, args: tuple[object, ...]) -> str:
@@ -115,14 +115,14 @@ class _Race:
         ceilings.question(self.rig, fastest, traffic.forward_bytes, traffic.plain_flops, dtype)
 
     def _problem(self, seed: int) -> Problem:
-        mark(INPUTS_MARK)
+        set_phase(INPUTS_MARK)
         backward, fresh = self.heat.direction == WITH_BACKWARD, seed != self.options.seed
         problem = Problem(self.proxy, self.heat.case, backward, seed, fresh)
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         return problem
 
     def _check_before(self) -> Traffic:
-        mark(INPUTS_MARK)
+        set_phase(INPUTS_MARK)
         require_room_for_inputs(self.proxy, self.heat.case)
         problem = self._problem(self.options.seed)
         problem.require_room(self.heat.case.device, len(self.entrants))
@@ -174,7 +174,7 @@ class _Race:
             self.options.seed,
             lambda name, error: self._drop(self.entrants[name], error),
         )
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         return result
 
     def _open_clock(self, entrant: Entrant, clock: str) -> None:
@@ -221,7 +221,7 @@ class _Race:
         except RuntimeError:
             row = rows.failure("crashed", f"broke the CUDA context: {row['reason']}")
             raise ProcessSpoilt(lanes, row) from None
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         if row["status"] == "error":
             if self.share_inputs:
                 self._require_unspoilt()  # a rival may have been the cause

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opbench.harness.allocator import steady_allocator
+from opbench.machine.allocator import steady_allocator
 from opbench.timing import steady
 from opbench.timing.clocks import Call, Repeat, Stopwatch, WallClock, Work, cpu_cache_bytes, cpu_flusher
 from opbench.timing.gpu import Gpu

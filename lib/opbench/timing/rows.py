@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opbench.harness.errors import shorten
+from opbench.errors import shorten
 from opbench.timing import statistics
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.plan import TIMING_KEY

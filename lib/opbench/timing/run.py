@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from opbench.dispatch import REFERENCE
-from opbench.harness.cases import Case, name_of_device
-from opbench.harness.errors import find_name
-from opbench.harness.gpu_code import Sign
-from opbench.harness.places import with_cell_names
-from opbench.harness.targets import Target
-from opbench.harness.workers import WorkerDied, mark, run_in_worker
+from opbench.errors import find_name
+from opbench.process.workers import WorkerDied, run_in_worker, set_phase
+from opbench.targets.cases import Case, name_of_device
+from opbench.targets.error_locations import with_cell_names
+from opbench.targets.gpu_code import Sign
+from opbench.targets.target import Target
 from opbench.timing import rows
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.heat import Heat, Lane, heats_of
@@ -97,7 +97,7 @@ def _one_worker(target: Target, heats: deque[Heat], options: TimingOptions) -> I
 def _job(target: Target, heats: list[Heat], options: TimingOptions, ceilings: Ceilings) -> Iterator[_Outcome]:
     proxy = target.load()
     for heat in heats:
-        mark(HARNESS_MARK)
+        set_phase(HARNESS_MARK)
         try:
             with open_rig(
                 heat.case.device, find_name("cache", options.cache, CACHES), options.threads
@@ -121,13 +121,13 @@ def _settle(heats: deque[Heat], lanes: dict[Lane, Row]) -> list[Row]:
 def _after_death(heats: deque[Heat], death: WorkerDied) -> list[Row]:
     if not heats:
         return []
-    if death.mark == DISPATCH_MARK:  # some backend's loader or checker, which must not cost its rivals' rows
+    if death.phase == DISPATCH_MARK:  # some backend's loader or checker, which must not cost its rivals' rows
         for index, heat in enumerate(list(heats)):
             heats[index] = replace(heat, asks_dispatch=False)
         return []
     heat, row = heats[0], rows.failure(death.status, death.reason)
     rivals = [name for name in heat.backends if name != REFERENCE]
-    if culprit := next((name for name in rivals if backend_mark(name) == death.mark), None):
+    if culprit := next((name for name in rivals if backend_mark(name) == death.phase), None):
         return _settle(heats, dict.fromkeys(heat.lanes_of(culprit), row))
     if not heat.alone:
         # No backend was running, but one may have left damage behind. Try the reference, then each apart.
@@ -145,11 +145,11 @@ def _after_reference_died(heats: deque[Heat], death: WorkerDied) -> list[Row]:
     family = []
     while heats and (heats[0].case, heats[0].direction) == (first.case, first.direction):
         family.append(heats.popleft())
-    if death.mark == backend_mark(REFERENCE):  # it can still check the others, if not race them
+    if death.phase == backend_mark(REFERENCE):  # it can still check the others, if not race them
         heats.extendleft(heat.without(heat.lanes_of(REFERENCE)) for heat in reversed(family[1:]))
         family = family[:1]
-    elif death.mark == INPUTS_MARK and "out of memory" in death.cause:
-        row = rows.failure("skipped", f"too large for memory: {death.cause}")
+    elif death.phase == INPUTS_MARK and "out of memory" in death.summary:
+        row = rows.failure("skipped", f"too large for memory: {death.summary}")
     else:
         row = rows.failure(death.status, f"in the input factory, the reference or the check: {death.reason}")
     return [_row(heat.case, heat.key(lane), row) for heat in family for lane in heat.wanted]

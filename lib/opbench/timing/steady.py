@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from opbench.harness import machine
+from opbench.machine import host
 from opbench.timing.sampling import Source
 
 _BUSY_SHARE = 0.15
@@ -41,13 +41,13 @@ def settled(sources: Mapping[str, Source]) -> dict[str, Source]:
 
 class _Growth:
     def __init__(self) -> None:
-        self.faults, self.resident = _page_faults(), machine.resident_bytes(os.getpid())
+        self.faults, self.resident = _page_faults(), host.resident_bytes(os.getpid())
 
     def since_last_asked(self) -> bool:
         faults, self.faults = self.faults, _page_faults()
         if self.faults - faults < _GROWTH_FAULTS:  # much cheaper to read than the size
             return False
-        resident, self.resident = self.resident, machine.resident_bytes(os.getpid())
+        resident, self.resident = self.resident, host.resident_bytes(os.getpid())
         return self.resident - resident > _GROWTH_BYTES
 
 

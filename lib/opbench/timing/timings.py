@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from opbench.harness import cards
-from opbench.harness.errors import UsageError, find_name, unknown
-from opbench.harness.progress import with_progress
-from opbench.harness.targets import resolve_targets
+from opbench.errors import UsageError, find_name, unknown
+from opbench.machine import cards
+from opbench.progress import with_progress
+from opbench.targets.target import resolve_targets
 from opbench.timing import baselines, display
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import TIMING_KEY, plan_timings

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
-from opbench.harness.tensors import map_tensors, tensors_in
+from opbench.tensors import map_tensors, tensors_in
 from opbench.timing.arguments import Arguments
 from opbench.timing.clocks import Call
 

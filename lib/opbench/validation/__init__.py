@@ -1,7 +1,7 @@
 """Is each backend right? The float64 oracle, the probes and the verdicts."""
 
+from opbench.targets.arguments import with_gradients
 from opbench.validation.api import check
-from opbench.validation.arguments import with_gradients
 from opbench.validation.expected import Expected
 from opbench.validation.plan import CHECK_COLUMNS, CHECK_KEY, CheckOptions, PlannedCheck, plan_checks
 from opbench.validation.results import CheckReport

@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from opbench.harness.cases import Shapes
-from opbench.harness.progress import with_progress
-from opbench.harness.targets import resolve_targets
+from opbench.progress import with_progress
+from opbench.targets.cases import Shapes
+from opbench.targets.target import resolve_targets
 from opbench.validation.plan import CheckOptions, plan_checks
 from opbench.validation.results import CheckReport, frame_of
 from opbench.validation.rule import Rule

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from opbench.dispatch import OpsProxy
-from opbench.harness import machine
-from opbench.harness.cases import Case, label
-from opbench.harness.workers import mark
+from opbench.machine import host
+from opbench.process.workers import set_phase
+from opbench.targets.cases import Case, label
 from opbench.validation.footprint import Footprint
-from opbench.validation.pace import Pace
 from opbench.validation.plan import CheckOptions, PlannedCheck
+from opbench.validation.time_estimate import Pace
 from opbench.validation.trial import IN_REFERENCE
 
 MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
@@ -40,7 +40,7 @@ class Budget:
             return ""
         footprint = self._footprint(case)
         given = planned.probe == "shape.given" or (self.options.only is not None and self.options.shapes)
-        limit = machine.free_memory(case.device) // _BYTES_PER_ELEMENT
+        limit = host.free_memory(case.device) // _BYTES_PER_ELEMENT
         if not given:
             usual = footprint.largest_tensor(self.defaults)
             limit = min(
@@ -69,6 +69,6 @@ class Budget:
 
     def _footprint(self, case: Case) -> Footprint:
         if (variant := label(case.variant)) not in self._footprints:
-            mark(IN_REFERENCE)
+            set_phase(IN_REFERENCE)
             self._footprints[variant] = Footprint(self.proxy, replace(case, shape=self.defaults))
         return self._footprints[variant]

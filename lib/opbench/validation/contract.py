@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.harness.cases import value_label
-from opbench.validation.arguments import same_bits, storage_bytes
+from opbench.targets.arguments import same_bits, storage_bytes
+from opbench.targets.cases import value_label
 from opbench.validation.passes import Pass, Results
 from opbench.validation.rule import Fault
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from opbench.targets.arguments import Arguments, copy_tensors, same_bits
 from opbench.validation import contract, state
-from opbench.validation.arguments import Arguments, copy_tensors, same_bits
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.passes import Pass, detached
 from opbench.validation.rule import Fault

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
-from opbench.harness.calls import CallCase
-from opbench.harness.cases import label
-from opbench.harness.targets import Target
-from opbench.harness.tensors import total_bytes
+from opbench._compat.trees import pytree
+from opbench.targets.calls import CallCase
+from opbench.targets.cases import label
+from opbench.targets.target import Target
+from opbench.tensors import total_bytes
 from opbench.validation.plan import CheckOptions, PlannedCheck
 from opbench.validation.rule import Fault
 

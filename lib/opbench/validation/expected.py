@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opbench.dispatch import OpsProxy
+from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import contract
-from opbench.validation.arguments import Arguments, is_real, same_bits
 from opbench.validation.measures import Size, all_finite, one_rounding, size_of
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Results, detached, named_leaves

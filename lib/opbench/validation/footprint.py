@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from opbench.dispatch import OpsProxy
-from opbench.harness.cases import Case
-from opbench.harness.tensors import tensors_in
+from opbench.targets.cases import Case
+from opbench.tensors import tensors_in
 from opbench.validation import state
 from opbench.validation.noise import Watch
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from opbench.harness.cases import label
-from opbench.validation.arguments import Arguments, is_real, same_bits, storage_bytes
+from opbench._compat.trees import pytree
+from opbench.targets.arguments import Arguments, is_real, same_bits, storage_bytes
+from opbench.targets.cases import label
 from opbench.validation.footprint import Footprint
 from opbench.validation.rule import OutsideDomain
 from opbench.validation.trial import Trial

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opbench.validation.arguments import is_real
+from opbench.targets.arguments import is_real
 
 Layout = Callable[[Tensor], Tensor | None]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from opbench.harness.errors import describe_error
+from opbench.errors import describe_error
 
 # Libraries, drivers and compilers that fail to allocate raise no common type.
 _REFUSALS = (

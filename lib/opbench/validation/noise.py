@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opbench.harness.tensors import map_tensors, tensors_in
-from opbench.validation.arguments import is_real
+from opbench.targets.arguments import is_real
+from opbench.tensors import map_tensors, tensors_in
 
 
 def _names(text: str) -> frozenset[str]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from opbench.harness.errors import describe_error
+from opbench.errors import describe_error
+from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import state
-from opbench.validation.arguments import Arguments, is_real, same_bits
 from opbench.validation.measures import Size, size_of
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.noise import Jitter, NarrowestArithmetic, Rerounding, unit_roundoff

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.validation.arguments import Arguments
+from opbench.targets.arguments import Arguments
 
 Results = dict[str, Any]
 GRADIENT = "gradient of "

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opbench.dispatch import REFERENCE
-from opbench.harness.calls import cases_of
-from opbench.harness.cases import (
+from opbench.errors import UsageError, find_name, unknown
+from opbench.targets.calls import cases_of
+from opbench.targets.cases import (
     CASE_KEY,
     VIRTUAL,
     Case,
@@ -19,9 +20,8 @@ from opbench.harness.cases import (
     expand_variants,
     label,
 )
-from opbench.harness.errors import UsageError, find_name, unknown
-from opbench.harness.placement import placements
-from opbench.harness.targets import NEEDS_GPU_TO_LOAD, Target
+from opbench.targets.placement import placements
+from opbench.targets.target import NEEDS_GPU_TO_LOAD, Target
 from opbench.validation import shapes
 from opbench.validation.probes import PROBES
 from opbench.validation.rule import Rule

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opbench.targets.arguments import Arguments, is_real
 from opbench.validation import contract_probes, gpu_probes, gradient_probes, vmap_probes
-from opbench.validation.arguments import Arguments, is_real
 from opbench.validation.expected import Judge
 from opbench.validation.layouts import LAYOUTS, laid_out
 from opbench.validation.measures import size_of

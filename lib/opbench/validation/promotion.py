@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opbench.validation.arguments import is_real
+from opbench.targets.arguments import is_real
 from opbench.validation.rule import OutsideDomain
 
 _CASTS = frozenset(["to", "type", "type_as", "long", "int", "short", "char", "byte"])

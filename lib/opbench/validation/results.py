@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from opbench.dispatch import REFERENCE
-from opbench.harness import cards
-from opbench.harness.cases import FAILURES
+from opbench.machine import cards
+from opbench.targets.cases import FAILURES
 from opbench.validation.gpu_coverage import never_launched, ops_checked_only_on_a_cpu_path
 from opbench.validation.plan import CHECK_COLUMNS
 

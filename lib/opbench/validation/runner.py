@@ -13,13 +13,13 @@ from pathlib import Path
 import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
 from opbench.dispatch import REFERENCE
-from opbench.harness.cases import label, name_of_device
-from opbench.harness.places import with_cell_names
-from opbench.harness.targets import Target
-from opbench.harness.workers import WorkerDied, run_in_worker
+from opbench.process.workers import WorkerDied, run_in_worker
+from opbench.targets.cases import label, name_of_device
+from opbench.targets.error_locations import with_cell_names
+from opbench.targets.target import Target
 from opbench.validation import evidence
-from opbench.validation.examiner import Row, examine, is_always_emulated, run_saving_inputs
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck
+from opbench.validation.probe_runner import Row, examine, is_always_emulated, run_saving_inputs
 from opbench.validation.shrinking import shrink
 from opbench.validation.trial import IN_REFERENCE
 
@@ -87,7 +87,7 @@ class _BackendRun:
                 yield from self._give_up(check, death)
 
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
-        if death.mark == IN_REFERENCE:
+        if death.phase == IN_REFERENCE:
             # A backend can corrupt memory for the reference to trip over, so try the reference alone.
             alone = replace(check, backend=REFERENCE)
             if death.status == "timeout" or self._dies(alone):
@@ -98,8 +98,8 @@ class _BackendRun:
         shape = dict(check.case.shape)
         row: Row = {"status": death.status, "reason": death.reason, "kind": death.status}
         # Each try at a hang would cost a timeout, and each at a lack of memory would fill the machine.
-        if death.status == "crashed" and "memory" not in death.cause:
-            group = (check.probe.partition(".")[0], death.cause)
+        if death.status == "crashed" and "memory" not in death.summary:
+            group = (check.probe.partition(".")[0], death.summary)
             if not self.target.backends[check.backend].compiles_per_shape:
                 shape = self.shrunk[group] = shrink(
                     shape, lambda s: self._dies(check, s), self.shrunk.get(group), self.target.fixed
@@ -147,6 +147,6 @@ class _BackendRun:
                 "" if everywhere else other.probe.partition(".")[0],
             )
 
-        reason = f"not run, after {check.probe} ended with: {death.cause}"
+        reason = f"not run, after {check.probe} ended with: {death.summary}"
         while self.queue and group(self.queue[0]) == group(check):
             yield self.queue.popleft(), {"status": "skipped", "reason": reason}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from opbench.dispatch import Declined, OpsProxy
-from opbench.harness.cases import Case, label
-from opbench.harness.errors import UsageError, describe_error
-from opbench.harness.places import describe_located
-from opbench.harness.workers import mark
+from opbench.errors import UsageError, describe_error
+from opbench.process.workers import set_phase
+from opbench.targets.arguments import Arguments, copy_tensors, is_real
+from opbench.targets.cases import Case, label
+from opbench.targets.error_locations import describe_located
 from opbench.validation import contract, memory, state
-from opbench.validation.arguments import Arguments, copy_tensors, is_real
 from opbench.validation.expected import Judge, own_nan
 from opbench.validation.measures import all_finite
 from opbench.validation.oracle import Oracle
@@ -71,7 +71,7 @@ class Trial:
     def draw(self, number: int = 0) -> Arguments:
         """The factory's arguments. Shared, so change only copies."""
         if number not in self._drawn:
-            mark(IN_REFERENCE)
+            set_phase(IN_REFERENCE)
             try:
                 with state.Guard():
                     args = self.case.make_inputs(self.proxy, self.seed + number, fresh=number > 0)
@@ -115,7 +115,7 @@ class Trial:
                 with contextlib.suppress(OutsideDomain):
                     yield oracle(number)
 
-        mark(IN_REFERENCE)
+        set_phase(IN_REFERENCE)
         expected = oracle(draw)
         expected.exact  # noqa: B018 - computing it may find the input outside the domain
         if own_nan(expected, expected.outputs):
@@ -207,7 +207,7 @@ class Trial:
             self.record(judge, gradients, bias=bias)
 
     def record(self, judge: Judge, results: Results, *, bias: bool = False) -> None:
-        mark(IN_REFERENCE)
+        set_phase(IN_REFERENCE)
         self.oracles[judge.oracle.name] = None
         self.margin = max(judge.margin(results, bias=bias), self.margin or 0.0)
 
@@ -221,7 +221,7 @@ class Trial:
 
     @contextlib.contextmanager
     def _calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:
-        mark(IN_BACKEND)
+        set_phase(IN_BACKEND)
         wall, cpu = time.perf_counter(), time.process_time()
         try:
             with state.poisoned_memory() if self.poison else contextlib.nullcontext(), state.Guard() as guard:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from opbench.validation.arguments import is_real
+from opbench.targets.arguments import is_real
 from opbench.validation.measures import Size, all_finite, bias_of, one_rounding, shows_bias, size_of
 from opbench.validation.oracle import Oracle
 from opbench.validation.rule import Fault, Rule

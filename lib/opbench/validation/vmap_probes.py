@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from opbench._compat.trees import pytree
 from opbench.dispatch import Backend, OpsProxy
 from opbench.dispatch.decorator import FunctionOp
 from opbench.dispatch.runners import Descriptor, Kernel, Ready
-from opbench.validation.arguments import Arguments
+from opbench.targets.arguments import Arguments
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.rule import OutsideDomain
 from opbench.validation.trial import Trial

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from opbench.harness.errors import UsageError
+from opbench.errors import UsageError
 from opbench.report.github.client import Client, PostError
 
 TOKEN_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from opbench.harness.errors import describe_error
+from opbench.errors import describe_error
 from opbench.report.github import images
 from opbench.report.github.client import ATTEMPTS, Client, PostError
 from opbench.report.github.destination import Destination

@@ -7,7 +7,7 @@ from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from opbench.harness.errors import UsageError, describe_error
+from opbench.errors import UsageError, describe_error
 from opbench.store.files import slug, write_json
 
 DEFAULT_THRESHOLD = 0.05

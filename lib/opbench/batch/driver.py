@@ -1,0 +1,175 @@
+"""A run from start to end: validate, plan, run the jobs, seal the folder, report."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import yaml
+
+from opbench.batch import provenance, resuming
+from opbench.batch.local import LocalEngine
+from opbench.batch.progress import Progress
+from opbench.errors import UsageError
+from opbench.params import bundled, resolving
+from opbench.params.plan import Plan, Suite, make_plan
+from opbench.process.signals import Interrupted, signals_raise
+from opbench.report import write_report
+from opbench.report.findings import plural, resume_command
+from opbench.store import Run, load_run, writing
+from opbench.store.journal import Journal
+
+# Each phase ends before the next begins: a timing has its device to itself, and knows who passed.
+PHASES = (("checks", "availability"), ("timings",), (None,))
+_MIXED = "Code changed while the run went on, so rows may mix versions"
+
+
+class Engine(Protocol):
+    def plan(self, suite: Suite) -> Plan: ...
+    def run(
+        self, folder: Path, meta: dict[str, Any], jobs: list[dict[str, Any]], progress: Progress
+    ) -> None: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ending:
+    run: Run
+    signal: int = 0  # the one that stopped it
+
+
+def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
+    file = resolving.locate(given).resolve()
+    suite = resolving.load(given)
+    with signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
+        plan = engine.plan(suite)
+        is_bundled = file.parent == bundled.folder("params")
+        meta = {"params_file": file.stem if is_bundled else str(file), "params": suite.params}
+        meta |= provenance.commit(Path.cwd() if is_bundled else file.parent)
+        meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(suite.params)}
+        folder = writing.new_folder(results)
+        with _owning(folder):
+            try:
+                writing.begin(folder, meta | plan.meta, plan.keys)
+                write_report(load_run(folder))  # all that a SIGKILL leaves: a page that says "incomplete"
+            except OSError as error:
+                raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
+            return _carry_out(load_run(folder), engine)
+
+
+def resume(path: Path, given: str | None = None, engine_name: str | None = None) -> Ending:
+    run = load_run(resuming.find_run(path))
+    if run.meta.get("kind") == "pr":
+        raise UsageError(f"{run.path} was made by `opbench pr`, which cannot be resumed; run it again")
+    with signals_raise(), _owning(run.path):
+        run = load_run(run.path)
+        suite = resuming.unchanged_suite(run, given)
+        if run.complete:
+            print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
+            if (
+                newest := resuming.find_run(run.path.parent)
+            ).name > run.path.name and newest.parent == run.path.parent:
+                print(f"There is a newer run: {newest}", file=sys.stderr)
+            return Ending(_finish(run, run.meta["notes"]))
+        engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
+        with contextlib.closing(engine):
+            resuming.require_same_machine(run, engine.plan(suite))
+            run.meta["params"]["workers"] = suite.params["workers"]
+            return _carry_out(run, engine)
+
+
+def describe(given: str | Path, engine_name: str = "local") -> str:
+    """The resolved params and the jobs, as YAML."""
+    suite = resolving.load(given)
+    shown: dict[str, Any] = {"params": suite.params}
+    if engine_name == "local":  # under Slurm the rows depend on a node's device
+        meta = make_plan(suite).meta
+        shown |= {"device": meta["device"], "rows": {job["name"]: job["planned"] for job in meta["jobs"]}}
+    return yaml.dump(shown, Dumper=_Unaliased, sort_keys=False, default_flow_style=None, width=110).strip()
+
+
+class _Unaliased(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _engine(name: str, suite: Suite, results: Path) -> Engine:
+    if name == "local":
+        return LocalEngine()
+    from opbench.batch.slurm import SlurmEngine
+
+    return SlurmEngine(suite.params, results)
+
+
+def _carry_out(run: Run, engine: Engine) -> Ending:
+    todo = [job for job in run.meta["jobs"] if job["name"] in run.unfinished]
+    notes, stopped_by = [], 0
+    with contextlib.closing(Progress(run.path, run.meta["jobs"])) as progress:
+        progress.say(f"Run {run.path}: {plural(len(todo), 'job')} on {run.meta['device']}")
+        try:
+            for tables in PHASES:
+                if jobs := [job for table in tables for job in todo if job["table"] == table]:
+                    jobs.sort(key=lambda job: -job["planned"])  # so that no long job starts last
+                    engine.run(run.path, run.meta, jobs, progress)
+        except Interrupted as interruption:
+            stopped_by = interruption.number
+            notes.append(f"Stopped by {signal.Signals(stopped_by).name}.")
+        except (OSError, UsageError) as error:
+            notes.append(f"Stopped: {error}")
+        is_calm = not notes
+        notes += _code_changes(run)
+        return Ending(_finish(run, notes, (engine, progress) if is_calm else None), stopped_by)
+
+
+def _code_changes(run: Run) -> list[str]:
+    """Notes of earlier attempts stay: putting the code back does not unmix the rows."""
+    notes = [note for note in run.meta["notes"] if note.startswith(_MIXED)]
+    began_in = Path(run.meta["cwd"])  # module:attribute targets are found from there
+    with contextlib.chdir(began_in if began_in.is_dir() else Path.cwd()):
+        changed = provenance.changed(run.meta["code"], provenance.digests(run.meta["params"]))
+    return list(dict.fromkeys([*notes, f"{_MIXED}: {', '.join(changed)}."])) if changed else notes
+
+
+def _finish(run: Run, notes: list[str], under_way: tuple[Engine, Progress] | None = None) -> Run:
+    """Seal the folder and write the report: by its notebook while the run is `under_way`, else directly."""
+    try:
+        if not run.complete:
+            run = writing.seal(run.path, notes)
+        if not (under_way and _report_by_notebook(run, *under_way)):
+            write_report(run)
+        writing.point_latest(run.path)
+    except OSError as error:
+        again = resume_command(run)
+        raise UnfinishedFolder(
+            "\n".join(
+                [*notes, f"Cannot finish {run.path}: {error}", f"Its finished rows are kept. Then: {again}"]
+            )
+        ) from None
+    return run
+
+
+class UnfinishedFolder(Exception):
+    """The tables or the report could not be written."""
+
+
+def _report_by_notebook(run: Run, engine: Engine, progress: Progress) -> bool:
+    local = engine if isinstance(engine, LocalEngine) else LocalEngine()
+    with contextlib.suppress(Interrupted), contextlib.closing(local):
+        local.run(run.path, run.meta | {"device": "cpu"}, [{"name": "report", "table": None}], progress)
+    outcome = Journal(run.path, "report").outcome()
+    return outcome is not None and not outcome["problem"]
+
+
+@contextlib.contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        try:
+            is_ours = held.enter_context(writing.locked(folder / ".lock", wait=False))
+        except OSError as error:
+            raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
+        if not is_ours:
+            raise UsageError(f"{folder} is still running in another process")
+        yield

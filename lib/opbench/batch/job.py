@@ -1,0 +1,121 @@
+"""Run one job's notebook through papermill, and record truthfully how it ended.
+
+Every engine calls `execute` in a process of its own.
+"""
+
+import os
+import signal
+import tempfile
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import nbformat
+import papermill
+from nbclient.exceptions import CellTimeoutError, DeadKernelError
+
+from opbench.batch import kernel
+from opbench.errors import describe_error, shorten
+from opbench.params import bundled
+from opbench.params.user_notebooks import declared_parameters
+from opbench.store import load_run
+from opbench.store.files import write_atomically
+from opbench.store.journal import Journal
+
+REPORT: dict[str, Any] = {"name": "report", "table": None, "notebook": "report", "parameters": {}}
+
+
+class _Stopped(KeyboardInterrupt):
+    """Event loops let a KeyboardInterrupt through, and swallow other exceptions."""
+
+
+def execute(run: Path, name: str, *, fork_kernel: bool = False) -> None:
+    """`fork_kernel`: for our own notebooks. A user's may need to be the first to import torch."""
+    began = time.monotonic()
+    signal.signal(signal.SIGTERM, _stop)
+    meta = load_run(run).meta
+    job = next(job for job in (*meta["jobs"], REPORT) if job["name"] == name)
+    with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
+        # Papermill rewrites its output in place after every cell, so the run folder gets only the last state.
+        output = Path(scratch) / "executed.ipynb"
+        problem = _run_notebook(job, run, Path(meta["cwd"]), output, fork_kernel)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if output.exists():
+            problem = _publish(output, run / "notebooks" / f"{name}.ipynb", problem)
+    Journal(run, name).write_outcome(problem, time.monotonic() - began)
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_IGN)
+    raise _Stopped
+
+
+def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path, fork_kernel: bool) -> str:
+    """What went wrong, or nothing."""
+    own = Path(job["notebook"]).is_absolute()
+    source = Path(job["notebook"]) if own else bundled.notebook(job["notebook"])
+    log, exit_codes = bytearray(), list[int]()
+    try:
+        offered = {"run_folder": str(run), "job": job["name"]}
+        declared = declared_parameters(source)
+        papermill.execute_notebook(
+            _literal(source),
+            _literal(output),
+            parameters={key: value for key, value in offered.items() if key in declared} | job["parameters"],
+            engine_name=kernel.ENGINE,
+            kernel_name="python3",
+            language="python",
+            cwd=source.parent if own else cwd if cwd.is_dir() else None,
+            progress_bar=False,
+            cell_timeout=job.get("timeout") and max(1, round(job["timeout"])),
+            log_tail=log,
+            exit_codes=exit_codes,
+            fork_kernel=fork_kernel and not own,
+        )
+    except _Stopped:
+        return "it was stopped"
+    except papermill.PapermillExecutionError as error:
+        return shorten(f"cell {error.exec_count} raised {error.ename}: {error.evalue}")
+    except CellTimeoutError:
+        return f"a cell ran for more than {job['timeout']:g} s"
+    except Exception as error:
+        cause = f"its kernel died ({_ending(exit_codes[0])})" if isinstance(error, DeadKernelError) else ""
+        tail = log.decode(errors="replace").strip()
+        return shorten((cause or describe_error(error)) + (f". The log ends:\n{tail}" if tail else ""))
+    return ""
+
+
+def _literal(path: Path) -> str:
+    """Papermill formats its paths with the parameters."""
+    return os.fspath(path).replace("{", "{{").replace("}", "}}")
+
+
+def _ending(code: int) -> str:
+    return next((f"killed by {s.name}" for s in signal.Signals if s == -code), f"exit code {code}")
+
+
+def _publish(executed: Path, destination: Path, problem: str) -> str:
+    """Papermill marks every cell completed after a kill, and takes sys.exit(0) for success. Undo both."""
+    try:
+        notebook = nbformat.read(executed, as_version=4)
+    except ValueError:  # stopped in the middle of a save
+        return problem or "its notebook could not be saved"
+    started = [cell for cell in notebook.cells if cell.metadata.get("papermill", {}).get("start_time")]
+    if not problem and any(
+        out.output_type == "error" for cell in started[-1:] for out in cell.get("outputs", [])
+    ):
+        problem = f"cell {started[-1].execution_count} called sys.exit"
+    if problem:
+        for cell in notebook.cells:
+            state = cell.metadata.setdefault("papermill", {})
+            if started and cell is started[-1]:
+                state.update(status="failed", exception=True)
+            elif not state.get("start_time"):
+                state.update(status="pending")
+        notebook.metadata.papermill["exception"] = True
+        notebook = nbformat.v4.upgrade(notebook)
+        notebook.cells.insert(0, nbformat.v4.new_raw_cell(f"This notebook did not run to its end: {problem}"))
+    notebook.metadata.papermill["output_path"] = destination.name
+    write_atomically(destination, nbformat.writes(notebook))
+    return problem

@@ -1,0 +1,74 @@
+"""Produce the rows that a job still owes, recording each as it arrives."""
+
+import errno
+import hashlib
+import os
+import platform
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from opbench import timing, validation
+from opbench.params.plan import Suite, tables
+from opbench.store.journal import Journal, Key, Row, key_of
+from opbench.targets import availability
+from opbench.targets.target import Target
+from opbench.virtual.card import CARD
+
+_DISK_FULL = tuple(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
+_SHUTDOWN_SECONDS = 0.5
+
+
+def produce(suite: Suite, table: str, done: dict[Key, Row], artifacts: Path | None = None) -> Iterator[Row]:
+    """The planned rows of `table` that are not among `done`."""
+    key = tables()[table]["key"]
+    for target in suite.targets:
+        if table == "availability":
+            yield from _availability(target, done)
+            continue
+        wanted = [item for item in suite.planned(table, target) if key_of(item.key(), key) not in done]
+        if not wanted:
+            continue
+        if table == "checks":
+            rows = validation.run_checks(target, wanted, suite.check_options(target, artifacts=artifacts))
+        else:
+            rows = timing.run_timings(target, wanted, suite.timing_options(target))
+        yield from (row | {"device_id": device_id(row)} for row in rows)
+
+
+def record_missing(suite: Suite, table: str, run: Path, job: str) -> list[Row]:
+    """All of the job's rows: those of earlier attempts, and the rest, made now."""
+    journal, key = Journal(run, job), tables()[table]["key"]
+    rows = journal.recorded(key)
+    lost = 0
+    with journal.recorder() as record:
+        for row in produce(suite, table, dict(rows), run / "artifacts"):
+            reason = row.get("reason") or ""
+            if any(words in reason for words in _DISK_FULL):
+                lost += 1  # no verdict on the backend: a resume must try this row again
+                continue
+            if "SIGTERM" in reason:
+                # A scheduler signals every process at once. If this one is next, the backend is not to blame.
+                time.sleep(_SHUTDOWN_SECONDS)
+            if row.get("artifact"):
+                row["artifact"] = os.path.relpath(row["artifact"], run)
+            record(row)
+            rows[key_of(row, key)] = row
+    if lost:
+        raise OSError(errno.ENOSPC, f"{lost} rows could not be made: {_DISK_FULL[0]}")
+    return [rows[found] for planned in journal.planned() if (found := key_of(planned, key)) in rows]
+
+
+def _availability(target: Target, done: dict[Key, Row]) -> Iterator[Row]:
+    if any((target.name, name) not in done for name in target.backends):
+        rows = availability.rows_of(target)
+        yield from (row for row in rows if (row["op"], row["backend"]) not in done)
+
+
+def device_id(row: Row) -> str:
+    """Tells two devices of one model apart, without naming a host."""
+    if row["device"] != "cpu" and row["device_name"] != CARD.name:
+        return f"GPU-{torch.cuda.get_device_properties(row['device']).uuid}"
+    return f"CPU-{hashlib.sha256(platform.node().encode()).hexdigest()[:8]}"

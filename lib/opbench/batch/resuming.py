@@ -1,0 +1,70 @@
+"""A run may go on only with the code, the params and the machine that it began with."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opbench.batch import provenance
+from opbench.errors import UsageError
+from opbench.params import resolving
+from opbench.params.loader import Document
+from opbench.params.plan import Plan, Suite
+from opbench.store import Run, writing
+from opbench.store.journal import Journal
+
+_HOW_IT_RUNS = ("slurm", "workers")  # no row depends on these: a lost job may be given more time
+
+
+def find_run(path: Path) -> Path:
+    """`path`, or its newest run but for those of `pr`. A run that was killed never became `latest`."""
+    runs = [] if (path / "run.json").exists() else writing.runs_in(path)
+    return next((run for run in reversed(runs) if not (run / "comparison.json").exists()), path)
+
+
+def unchanged_suite(run: Run, given: str | None) -> Suite:
+    """From `given`, or from the run's own params file while that exists, or from run.json."""
+    meta = run.meta
+    if "code" not in meta:
+        raise UsageError(f"cannot resume {run.path}: it was not made by `opbench run`")
+    cwd = Path(meta["cwd"]) if Path(meta["cwd"]).is_dir() else Path.cwd()
+    file = given and resolving.locate(given).resolve()
+    with contextlib.chdir(cwd):  # module:attribute targets are found from there
+        if changed := provenance.changed(meta["code"], provenance.digests(meta["params"])):
+            raise _refusal(run, f"code has changed: {', '.join(changed)}")
+        with contextlib.suppress(UsageError):
+            file = file or resolving.locate(meta["params_file"])
+        suite = resolving.load(file) if file else _stored(run)
+    before, now = (
+        {key: value for key, value in values.items() if key not in _HOW_IT_RUNS}
+        for values in (meta["params"], suite.params)
+    )
+    _require_same(run, "params have", before, now)
+    return suite
+
+
+def _stored(run: Run) -> Suite:
+    stored = run.meta["params"]
+    slurm = stored["slurm"] | {"time": f"{stored['slurm']['time']}s"}
+    return resolving.resolve(Document(str(run.path / "run.json"), stored | {"slurm": slurm}), run.path)
+
+
+def require_same_machine(run: Run, plan: Plan) -> None:
+    before, now = ({"device": meta["device"]} | meta["hardware"] for meta in (run.meta, plan.meta))
+    _require_same(run, "hardware has", before, now)
+    _require_same(run, "package versions have", run.meta["versions"], plan.meta["versions"])
+    for job in run.meta["jobs"]:
+        if list(Journal(run.path, job["name"]).planned()) != plan.keys.get(job["name"]):
+            raise _refusal(run, f"the rows planned for {job['name']} have changed")
+
+
+def _require_same(run: Run, what: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    now = json.loads(json.dumps(now))
+    if changed := provenance.changed(before, now):
+        details = "; ".join(f"{name} was {before.get(name)}, is {now.get(name)}" for name in changed)
+        raise _refusal(run, f"{what} changed: {details:.600}")
+
+
+def _refusal(run: Run, cause: str) -> UsageError:
+    return UsageError(f"cannot resume {run.path}: {cause}. Undo that, or start a new run.")

@@ -1,0 +1,41 @@
+"""Errors that are the user's to fix, and how exceptions are put into a row."""
+
+import difflib
+from collections.abc import Iterable
+
+REASON_LIMIT = 2000
+
+
+class UsageError(ValueError):
+    """Bad input. The command line prints the message, without a traceback, and exits 2."""
+
+
+class BrokenSource(Exception):
+    """Source code that would fail to compile on any machine."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
+    by_lower = {item.lower(): item for item in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.5)
+    hint = f"; did you mean {by_lower[nearest[0]]!r}?" if nearest else "."
+    return UsageError(f"unknown {kind} {name!r}{hint} Known: {', '.join(by_lower.values()) or 'none'}")
+
+
+def find_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The known name that `name` spells, in any letter case."""
+    names = list(known)
+    matches = [n for n in names if n == name] or [n for n in names if n.lower() == str(name).strip().lower()]
+    if len(matches) != 1:
+        raise unknown(kind, name, names)
+    return matches[0]
+
+
+def describe_error(error: BaseException) -> str:
+    return shorten(f"{type(error).__name__}: {error}".strip())
+
+
+def shorten(text: str, limit: int = REASON_LIMIT) -> str:
+    """Valid UTF-8 of bounded length, with both ends kept."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.encode(errors="replace").decode()

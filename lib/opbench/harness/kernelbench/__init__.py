@@ -1,6 +1,0 @@
-"""A KernelBench problem (`Model`, `get_inputs`, `get_init_inputs`) and a solution (`ModelNew`), as an op."""
-
-from opbench.harness.kernelbench.files import load, paired
-from opbench.harness.kernelbench.problem import Problem
-
-__all__ = ["Problem", "load", "paired"]

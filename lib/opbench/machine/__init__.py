@@ -1,0 +1,1 @@
+"""The machine: its description, its cards, its memory and its allocator."""

@@ -1,0 +1,86 @@
+"""Sizes, durations and lists as people type them, in params files and on the command line."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from opbench.errors import UsageError
+
+MAX_SIZE = 2**63 - 1
+_NUMBER = r"(?P<number>[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?P<unit>[a-z]*)"
+_SIZE_UNITS = {"": 1, "k": 2**10, "ki": 2**10, "m": 2**20, "mi": 2**20, "g": 2**30, "gi": 2**30}
+_TIME_UNITS = {"": 1, "s": 1, "sec": 1, "ms": Decimal("0.001"), "m": 60, "min": 60, "h": 3600}
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True}
+_FLAGS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def _quantity(value: Any, units: dict[str, Any], expected: str) -> Decimal:
+    text = str(value).strip().lower()
+    match = re.fullmatch(_NUMBER, text) if len(text) < 60 else None
+    if not match or match["unit"] not in units:
+        raise UsageError(f"expected {expected}, not {value!r:.80}")
+    return Decimal(match["number"]) * units[match["unit"]]
+
+
+def size(value: Any) -> int:
+    """4096, from "4096", "4_096", "4k" or "4.096e3"."""
+    number = _quantity(value, _SIZE_UNITS, "a whole number such as 4096, 4_096 or 4k")
+    if re.fullmatch(r"0\d+", str(value).strip()):
+        # YAML reads 010 as 8, and [4,096] as two numbers.
+        raise UsageError(f"{value!r} has a leading zero; write numbers without it, and 4,096 as 4096")
+    if number < 0:
+        raise UsageError(f"{value} is negative; expected a whole number from 0 up")
+    if number > MAX_SIZE:
+        raise UsageError(f"{value} is too large; the limit is 2^63 - 1")
+    if number != int(number):
+        raise UsageError(f"{value} is not a whole number")
+    return int(number)
+
+
+def seconds(value: Any) -> float:
+    """90.0, from "90", "90s", "1.5 min" or "9e1"."""
+    number = _quantity(value, _TIME_UNITS, "a time such as 120, 0.5, 500ms, 2min or 1h")
+    if not Decimal("1e-12") < number < 10**9:
+        raise UsageError(f"expected a time above 0 and under 1e9 seconds, not {value}")
+    return float(number)
+
+
+def flag(value: Any) -> bool:
+    try:
+        return _FLAGS[str(value).strip().lower()]
+    except KeyError:
+        raise UsageError(f"expected true or false, not {value!r:.80}") from None
+
+
+def names(values: list[Any]) -> list[str]:
+    """The names in ["a", "b, c"]."""
+    return [name.strip() for value in values for name in str(value).split(",") if name.strip()]
+
+
+def untupled(value: Any) -> Any:
+    """Papermill hands a tuple over as its text."""
+    if isinstance(value, str) and value.startswith("(") and value.endswith(")"):
+        return [name.strip("'") for name in names([value[1:-1]])]
+    return value
+
+
+def variant_label(value: Any, labels: tuple[str, ...]) -> str:
+    """The label that `value` spells, where "no" means False, 1e-6 means 1e-06 and bf16 means bfloat16."""
+    from opbench.errors import find_name
+    from opbench.targets.cases import dtype_name, value_label
+
+    text = value_label(value).strip()
+    if text.lower() not in map(str.lower, labels):
+        for meaning in (float, flag, size, dtype_name):
+            wanted = _or_none(meaning, text)
+            same = [label for label in labels if _or_none(meaning, label) == wanted]
+            if wanted is not None and len(same) == 1:
+                return same[0]
+    return find_name("value", text, labels)
+
+
+def _or_none(meaning: Any, text: str) -> Any:
+    try:
+        return meaning(text)
+    except ValueError:
+        return None

@@ -1,0 +1,160 @@
+"""Resolved params -> jobs, and the rows that each job owes."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opbench import timing, validation
+from opbench.errors import UsageError
+from opbench.machine import cards, host
+from opbench.params.selection import backends_of, known_backends
+from opbench.store.files import slug
+from opbench.store.journal import Row
+from opbench.store.tables import type_names
+from opbench.targets.cases import resolve_device
+from opbench.targets.target import Target
+
+MAX_ROWS = 200_000
+
+SHARED_KEYS = ("dtypes", "backends", "device", "shapes", "variants", "calls", "timeout", "seed")
+CHECK_KEYS = ("probes", "check_shapes", "backward", "huge")
+_TIMING_OPTIONS = ("directions", "clocks", "budget", "compile_shapes", "threads", "cache")
+TIMING_KEYS = (*_TIMING_OPTIONS, "gpu_shapes")
+BY_OP_KEYS = ("shapes", "check_shapes", "gpu_shapes", "variants", "calls")
+
+
+def tables() -> dict[str, Any]:
+    """Each table's key and column types, as run.json holds them."""
+    added = {"device_id": "str"}
+    return {
+        "checks": {
+            "key": list(validation.CHECK_KEY),
+            "columns": type_names(validation.CHECK_COLUMNS) | added,
+        },
+        "timings": {"key": list(timing.TIMING_KEY), "columns": type_names(timing.TIMING_COLUMNS) | added},
+        "availability": {
+            "key": ["op", "backend"],
+            "columns": {"op": "str", "backend": "str", "available": "bool", "reason": "str"},
+        },
+    }
+
+
+@dataclass(frozen=True)
+class Suite:
+    params: dict[str, Any]  # plain data, as run.json holds it
+    targets: list[Target]
+    at: Callable[..., Any] = lambda *_: contextlib.nullcontext()  # gives an error its line in the params file
+
+    def __reduce__(self) -> Any:
+        return Suite, (self.params, self.targets)
+
+    @property
+    def has_card(self) -> bool:
+        return resolve_device(self.params["device"]).startswith("cuda")
+
+    def params_here(self, target: Target | None = None) -> dict[str, Any]:
+        """With `on_cpu` applied. Only the machine that does the work can tell."""
+        lighter = self.params.get("on_cpu")
+        if not lighter or self.has_card:
+            return self.params
+        params = self.params | {key: value for key, value in lighter.items() if value is not None}
+        if target and lighter.get("dtypes"):  # it narrows what the op would get, unless that leaves nothing
+            usual = target.select_dtypes(self.params.get("dtypes"))
+            params["dtypes"] = [name for name in usual if name in lighter["dtypes"]] or usual
+        if left_out := params.pop("leave_out", None):
+            wanted = params["backends"] or known_backends(self.targets)
+            params["backends"] = [
+                name for name in wanted if not {name, name.partition("[")[0]} & set(left_out)
+            ]
+            if not params["backends"]:
+                raise UsageError(f"on_cpu.leave_out leaves no backend of {', '.join(wanted)}")
+        return params
+
+    def check_options(self, target: Target, **more: Any) -> validation.CheckOptions:
+        shapes = self.params.get("check_shapes", {}).get(target.name)
+        chosen = self._options(target, ("probes", "backward", "huge"))
+        if shapes is not None:
+            chosen |= {"shapes": shapes or None, "calls": ()}
+        return validation.CheckOptions(**chosen | more)
+
+    def timing_options(self, target: Target) -> timing.TimingOptions:
+        chosen = self._options(target, _TIMING_OPTIONS)
+        more = self.params.get("gpu_shapes", {}).get(target.name)
+        if more and self.has_card:
+            chosen["shapes"] = [*chosen.get("shapes", []), *more]
+        return timing.TimingOptions(**chosen)
+
+    def _options(self, target: Target, keys: tuple[str, ...]) -> dict[str, Any]:
+        params = self.params_here(target)
+        values = {key: params.get(key) for key in (*SHARED_KEYS, *keys)}
+        values["backends"] = backends_of(target, values["backends"])
+        for key in ("shapes", "variants", "calls"):
+            values[key] = (values[key] or {}).get(target.name) or None
+        return {key: value for key, value in values.items() if value is not None}
+
+    def planned(self, table: str, target: Target) -> list[Any]:
+        """An item for each row to come; `item.key()` names the row."""
+        if table == "checks":
+            return validation.plan_checks(target, self.check_options(target))
+        return timing.plan_timings(target, self.timing_options(target))
+
+    def keys(self, table: str, target: Target) -> list[Row]:
+        if table == "availability":
+            return [{"op": target.name, "backend": name} for name in target.backends]
+        return [item.key() for item in self.planned(table, target)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    meta: dict[str, Any]  # what run.json says of the jobs and the machine
+    keys: dict[str, list[Row]]  # job -> its rows
+
+
+def make_plan(suite: Suite) -> Plan:
+    """Call this on the machine that will do the work: the rows depend on its device."""
+    with suite.at("device"):
+        device = resolve_device(suite.params["device"])
+    if device != "cpu":  # a job sees only the GPU that it was given, as cuda:0
+        suite = Suite(suite.params | {"device": device.partition(":")[0]}, suite.targets, suite.at)
+    jobs, keys, total = [], {}, 0
+    for job, rows in _jobs(suite):
+        total += len(rows)
+        if total > MAX_ROWS:
+            with suite.at("shapes"):
+                raise UsageError(f"this is {total:,} rows or more; the limit is {MAX_ROWS:,} a run")
+        jobs.append(job | {"planned": len(rows)})
+        keys[job["name"]] = rows
+    described = {"device": device, "hardware": host.hardware(), "versions": host.versions()}
+    described |= {"unusable_gpu": why} if (why := cards.unusable_gpu()) else {}
+    return Plan(described | {"tables": tables(), "jobs": jobs}, keys)
+
+
+def _jobs(suite: Suite) -> Iterator[tuple[dict[str, Any], list[Row]]]:
+    status = _job("status", "availability", None, "status", {"ops": suite.params["ops"]})
+    yield status, [key for target in suite.targets for key in suite.keys("availability", target)]
+    for notebook, table, own_keys in (
+        ("validation", "checks", CHECK_KEYS),
+        ("benchmark", "timings", TIMING_KEYS),
+    ):
+        for target in suite.targets:
+            parameters = _parameters_for(target, suite.params_here(target), (*SHARED_KEYS, *own_keys))
+            with suite.at("ops", suite.targets.index(target)):
+                rows = suite.keys(table, target)
+            yield _job(f"{notebook}-{slug(target.name)}", table, target.name, notebook, parameters), rows
+    for number, entry in enumerate(suite.params.get("notebooks", []), 1):
+        name = f"extra{number}-{slug(Path(entry['path']).stem)}"
+        yield _job(name, None, None, entry["path"], entry["parameters"]) | {"timeout": entry["timeout"]}, []
+
+
+def _job(name: str, table: str | None, op: str | None, notebook: str, parameters: Any) -> dict[str, Any]:
+    return {"name": name, "table": table, "op": op, "notebook": notebook, "parameters": parameters}
+
+
+def _parameters_for(target: Target, params: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    values: dict[str, Any] = {key: params.get(key) for key in keys}
+    values["backends"] = backends_of(target, values["backends"])
+    for key in set(keys) & set(BY_OP_KEYS):
+        values[key] = {op: value for op, value in (values[key] or {}).items() if op == target.name} or None
+    return {"params": None, "ops": [target.source]} | {k: v for k, v in values.items() if v is not None}

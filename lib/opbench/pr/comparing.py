@@ -1,0 +1,200 @@
+"""A comparison from start to end: load both sides, check, time, confirm, and write the run folder."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from opbench.batch import local
+from opbench.batch.measuring import device_id
+from opbench.errors import UsageError
+from opbench.params.plan import make_plan
+from opbench.pr import findings, git, preparing
+from opbench.pr.checking import Checked, check_both
+from opbench.pr.launch import Request
+from opbench.pr.sides import Sides, load_sides
+from opbench.pr.timing_pairs import Races
+from opbench.process.signals import Interrupted
+from opbench.report import pr as report
+from opbench.report.findings import machine_in_words
+from opbench.report.pr.outcome import DEFAULT_THRESHOLD, Finding, Outcome, Timed
+from opbench.store import load_run, ranking, writing
+from opbench.store.files import slug, write_json
+from opbench.store.journal import Journal, Row
+from opbench.targets import loading
+from opbench.targets.cases import name_of_device, resolve_device
+from opbench.targets.checkout import Checkout
+from opbench.targets.target import Target
+from opbench.timing import TIMING_KEY, rows
+from opbench.timing.duel import BASE, HEAD
+
+
+def compare(request: Request, scratch: Path) -> int:
+    """The exit code. The run folder's path is left in `scratch`."""
+    repository = Path(request.repository)
+    base = Checkout(repository, scratch / "base" / repository.name)
+    state = git.describe_head(repository, Path(request.results))
+    _say(f"Comparing the working tree with {request.base_name} at {request.base_commit[:10]}")
+    notes = [*request.notes, *preparing.prepare_base(request, base)]
+    if not base.holds_opbench:
+        loading.builtin_ops()  # every worker needs them, and a forked one then has them already
+    sides = load_sides(Path(request.params), base, Checkout(repository, repository))
+    notes += preparing.shared_code(sides.suite.targets, base)
+    notes += [f"At the base: {problem}" for problem in sides.base_problems]
+    comparison = _Comparison(request, sides, base, state, notes)
+    (scratch / "folder").write_bytes(os.fsencode(comparison.folder))
+    stopped, code = [], None
+    try:
+        comparison.measure(scratch)
+    except Interrupted as interruption:
+        stopped, code = [f"Stopped by {signal.Signals(interruption.number).name}."], 128 + interruption.number
+    except (OSError, UsageError) as error:
+        stopped, code = [f"Stopped: {error}"], 2 if isinstance(error, UsageError) else 1
+    passed = comparison.finish(stopped)
+    return code or int(not passed)
+
+
+class _Comparison:
+    def __init__(
+        self, request: Request, sides: Sides, base: Checkout, state: dict[str, Any], notes: list[str]
+    ) -> None:
+        self.request, self.sides, self.base, self.notes = request, sides, base, notes
+        self.checks: list[Checked] = []
+        self.races = Races(request.threshold, _say)
+        plan = make_plan(sides.suite)
+        jobs = [job for job in plan.meta["jobs"] if job["op"]]
+        self.meta: dict[str, Any] = plan.meta | state
+        self.meta["jobs"] = [job | {"notebook": None, "parameters": {}} for job in jobs]
+        self.meta |= {"kind": "pr", "passed": False, "engine": "local", "cwd": str(Path.cwd())}
+        self.meta |= {"params_file": request.params, "params": sides.suite.params}
+        self.device = resolve_device(sides.suite.params["device"])
+        index = {"device": self.device} if sides.suite.has_card else {}  # which the plan leaves out
+        keys = {job["name"]: [key | index for key in plan.keys[job["name"]]] for job in jobs}
+        self.folder = writing.new_folder(Path(request.results))
+        # All that a SIGKILL leaves: a summary that says "incomplete".
+        self._outcome(["It has not run to its end."]).save(self.folder)
+        writing.begin(self.folder, self.meta, keys)
+        report.write(load_run(self.folder))
+
+    def measure(self, scratch: Path) -> None:
+        suite = self.sides.suite
+        barred = {target.name: self._check(target, scratch) for target in suite.targets}
+        with _timing_alone(self.meta):
+            for target in suite.targets:
+                base = self.sides.base.get(target.name)
+                self.races.screen(target, base, suite.timing_options(target), barred[target.name])
+            self.races.confirm()
+
+    def _check(self, target: Target, scratch: Path) -> set[str]:
+        """Returns the backends that are not worth timing."""
+        _say(f"Checking {target.name}")
+        began, journal = time.monotonic(), Journal(self.folder, f"validation-{slug(target.name)}")
+        options = self.sides.suite.check_options(target, artifacts=self.folder / "artifacts")
+        with journal.recorder() as record:
+
+            def keep(row: Row) -> None:
+                artifact = row.get("artifact") and os.path.relpath(row["artifact"], self.folder)
+                record(row | {"device_id": device_id(row), "artifact": artifact})
+
+            checked = check_both(
+                target, self.sides.base.get(target.name), options, scratch / "failures", keep
+            )
+        journal.write_outcome("", time.monotonic() - began)
+        self.checks += checked
+        return findings.newly_failing(checked, self.sides)
+
+    def finish(self, stopped: list[str]) -> bool:
+        """Seal the folder and write the report. Returns whether the change passed."""
+        timings = [head for head, _ in self._timings()]
+        for target in self.sides.suite.targets:
+            journal = Journal(self.folder, f"benchmark-{slug(target.name)}")
+            with journal.recorder() as record:
+                for row in timings:
+                    if row["op"] == target.name:
+                        record(row)
+            journal.write_outcome(" ".join(stopped), 0)
+        outcome = self._outcome(stopped)
+        if not stopped:
+            checks = load_run(self.folder).checks
+            outcome = replace(outcome, unchecked=len(ranking.unchecked_ops(checks)) == checks["op"].nunique())
+        outcome.save(self.folder)
+        write_json(self.folder / "run.json", load_run(self.folder).meta | {"passed": outcome.passed})
+        report.write(writing.seal(self.folder, outcome.notes))
+        writing.point_latest(self.folder)
+        return outcome.passed
+
+    def _timings(self) -> list[Checked]:
+        identity = {"device_name": name_of_device(self.device)}
+        found = [
+            (rows.complete(series.match[HEAD].key() | head | identity), series.row(BASE))
+            for series in self.races.series.values()
+            if (head := series.row(HEAD))
+        ]
+        return [(head | {"device_id": device_id(head)}, base) for head, base in found]
+
+    def _outcome(self, stopped: list[str]) -> Outcome:
+        timings = self._timings()
+        found = [*findings.of_sides(self.sides), *findings.of_rows(self.checks, timings, self.sides)]
+        return Outcome(
+            base_name=self.request.base_name,
+            base_commit=self.request.base_commit,
+            head_commit=self.meta["commit"],
+            dirty=self.meta["dirty"],
+            hardware=machine_in_words(self.meta),
+            unusable_gpu=self.meta.get("unusable_gpu", ""),
+            threshold=self.request.threshold,
+            command=_command(self.request),
+            complete=not stopped,
+            unchecked=False,
+            notes=[self._portable(note) for note in (*stopped, *self.notes)],
+            findings=[self._with_portable_paths(finding) for finding in found],
+            changes=self.races.changes(),
+            head_only=[
+                Timed(**{name: head[name] for name in TIMING_KEY}, head_us=head["median_us"])
+                for head, base in timings
+                if head["status"] == "ok" and not (base and base["status"] == "ok")
+            ],
+        )
+
+    def _with_portable_paths(self, finding: Finding) -> Finding:
+        return replace(
+            finding, reason=self._portable(finding.reason), command=self._portable(finding.command)
+        )
+
+    def _portable(self, text: str) -> str:
+        """Paths from the repository's root, since the reader is on another machine."""
+        return text.replace(f"{self.base.root}/", "").replace(f"{self.base.repository}/", "")
+
+
+def _command(request: Request) -> str:
+    """To be run in the repository's root."""
+    file, repository, here = Path(request.params), Path(request.repository), Path.cwd()
+    is_inside = here.is_relative_to(repository)
+    shown = os.path.relpath(file, here if is_inside else repository) if repository in file.parents else file
+    words = ["opbench", "pr", str(shown), "--base", request.base_commit[:12]]
+    words += (
+        ["--threshold", f"{100 * request.threshold:g}%"] if request.threshold != DEFAULT_THRESHOLD else []
+    )
+    words += ["--build", request.build] if request.build else []
+    move = f"cd {shlex.quote(str(here.relative_to(repository)))} && " if repository in here.parents else ""
+    return move + shlex.join(words)
+
+
+@contextlib.contextmanager
+def _timing_alone(meta: dict[str, Any]) -> Iterator[None]:
+    lock = local.timing_lock(local.slots(meta, alone=True)[0])
+    with writing.locked(lock, wait=False) as is_free:
+        if not is_free:
+            _say("Waiting for another run's timing on this device")
+    with writing.locked(lock, wait=True):
+        yield
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,106 @@
+"""Start the measuring in a process of its own, which never holds a credential."""
+
+import contextlib
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import opbench
+from opbench.errors import UsageError
+from opbench.params import bundled
+from opbench.pr import git
+from opbench.process import watchdog
+from opbench.process.signals import Interrupted, signals_raise
+from opbench.report.github.destination import TOKEN_VARIABLES
+
+_USUAL_PARAMS = ("params/pr.yaml", "pr.yaml", "params.yaml")
+_SECRETS = (
+    *TOKEN_VARIABLES,
+    "GH_ENTERPRISE_TOKEN",
+    "GITHUB_ENTERPRISE_TOKEN",
+    "ACTIONS_RUNTIME_TOKEN",
+    "ACTIONS_ID_TOKEN_REQUEST_TOKEN",
+)
+_SHORTEST_SECRET = 8  # a shorter one, such as a placeholder, would match unrelated variables
+_PR_SET_DUMPABLE = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    params: str
+    repository: str
+    results: str
+    base_name: str
+    base_commit: str
+    threshold: float
+    build: str | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Ending:
+    folder: Path | None  # None: it ended before it had one
+    code: int
+
+
+def find_params(given: str | None) -> Path:
+    if given is not None:
+        path, shipped = Path(given).expanduser(), bundled.folder("params") / f"{given.lower()}.yaml"
+        if not (found := next((file for file in (path, shipped) if file.is_file()), None)):
+            raise UsageError(f"no such params file: {given}")
+        return found.resolve()
+    for folder in (Path.cwd(), Path(git.ask(Path.cwd(), "rev-parse", "--show-toplevel") or ".")):
+        usual = [folder / name for name in _USUAL_PARAMS if (folder / name).is_file()]
+        others = [file for file in folder.glob("params/*") if file.suffix in (".yaml", ".yml", ".json")]
+        if usual or len(others) == 1:
+            return (usual or others)[0].resolve()
+    raise UsageError(f"name a params file, as in `opbench pr FILE`: there is no {' or '.join(_USUAL_PARAMS)}")
+
+
+def measure(request: Request) -> Ending:
+    _hide_secrets()
+    environment = _environment(Path(request.repository))
+    with signals_raise(), tempfile.TemporaryDirectory(prefix="opbench-pr-") as name:
+        scratch = Path(name).resolve()
+        (scratch / "request.json").write_text(json.dumps(asdict(request)))
+        command = [sys.executable, "-P", "-m", "opbench.pr.driver", str(scratch)]
+        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as child:
+            stop = ["kill", "-s", "TERM", str(child.pid)]
+            with watchdog.on_death(stop, ["sleep", "5"], ["rm", "-rf", str(scratch)]):
+                code = _wait(child)
+        told = scratch / "folder"
+        return Ending(Path(os.fsdecode(told.read_bytes())) if told.exists() else None, code)
+
+
+def _wait(child: subprocess.Popen[bytes]) -> int:
+    try:
+        code = child.wait()
+    except Interrupted as interruption:
+        child.send_signal(interruption.number)
+        child.wait()
+        return 128 + interruption.number
+    return code if code >= 0 else 128 - code
+
+
+def _environment(repository: Path) -> dict[str, str]:
+    variables = {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    package = Path(opbench.__file__).resolve()
+    if package.is_relative_to(repository) and "site-packages" not in package.parts:
+        variables["PYTHONDONTWRITEBYTECODE"] = "1"
+    return os.environ | variables
+
+
+def _hide_secrets() -> None:
+    """No child inherits a token, also where it stands under another name or inside a URL."""
+    values = [os.environ.pop(name, "").strip() for name in _SECRETS]
+    secrets = [value for value in values if len(value) >= _SHORTEST_SECRET]
+    for name in [name for name, value in os.environ.items() if any(secret in value for secret in secrets)]:
+        del os.environ[name]
+    if sys.platform == "linux":  # only root can then read this process's environment and memory in /proc
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)

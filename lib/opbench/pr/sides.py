@@ -1,0 +1,135 @@
+"""The ops that each side has. The working tree's params say how both are checked and timed."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from opbench.errors import UsageError
+from opbench.params import resolving, schema
+from opbench.params.loader import Document, read
+from opbench.params.plan import BY_OP_KEYS, Suite
+from opbench.params.selection import known_backends
+from opbench.process.workers import WorkerDied, run_in_worker, set_phase
+from opbench.targets.cases import Case
+from opbench.targets.checkout import Checkout, CheckoutTarget
+from opbench.targets.sources import Source
+from opbench.targets.target import LOAD_TIMEOUT, Target, describe, describe_in_worker, resolve_targets
+
+
+@dataclass
+class Sides:
+    suite: Suite  # the working tree's
+    base: dict[str, Target]  # by op
+    base_problems: list[str]  # why sources that the base has would not load
+    broken: dict[str, str] = field(default_factory=dict)  # op -> why it no longer loads
+
+
+def load_sides(file: Path, base: Checkout, head: Checkout) -> Sides:
+    document = read(file)
+    sources = schema.validate(document).ops
+    loaded, problems = {}, {}
+    for source in dict.fromkeys([*sources, *_sources_at_base(base.twin(file))]):
+        try:
+            loaded[source] = _load(base, source, file.parent)
+        except UsageError as error:
+            problems[source] = str(error)
+    at_base: dict[str, Target] = {}
+    for target in (target for targets in loaded.values() for target in targets):
+        with contextlib.suppress(UsageError):  # two of one name: the one that the working tree lists stands
+            (at_base[target.name],) = resolve_targets([at_base.get(target.name, target), target])
+    try:
+        sides = Sides(_resolve(head, document, file.parent, list(at_base)), at_base, [])
+    except UsageError as error:
+        sides = _what_is_left(document, file.parent, head, loaded, at_base, error)
+    if any(target.name not in at_base for target in sides.suite.targets):
+        sides.base_problems = list(dict.fromkeys(problems.values()))
+    return sides
+
+
+def _sources_at_base(file: Path) -> list[str]:
+    """They show the ops that have gone, and those that have moved to another file."""
+    try:
+        return schema.validate(read(file)).ops
+    except UsageError:
+        return []
+
+
+def _load(checkout: Checkout, source: str, folder: Path) -> list[Target]:
+    located = Source.parse(source).moved(lambda path: checkout.twin((folder / path).resolve()))
+    for path in located.files:
+        if not path.is_file():
+            if checkout.root != checkout.repository:
+                return []
+            raise UsageError(f"no such file: {path}")
+    return describe_in_worker(_describe, str(located), checkout)
+
+
+def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
+    proxies = checkout.load(source)
+    for proxy in proxies:
+        own = source if len(proxies) == 1 else f"{source}:{proxy.name}"
+        yield CheckoutTarget.of(describe(proxy, own), checkout)
+
+
+def _resolve(head: Checkout, document: Document, folder: Path, spare_ops: Collection[str]) -> Suite:
+    """In a worker, so that this process never imports ops that the base has another version of."""
+    sources = schema.validate(document).ops
+    try:
+        job = run_in_worker(_resolved, head, document, folder, spare_ops, timeout=LOAD_TIMEOUT * len(sources))
+        (suite,) = job
+    except WorkerDied as death:
+        raise UsageError(f"cannot load {', '.join(sources)}: {death.reason}") from None
+    return replace(suite, at=document.at)
+
+
+def _resolved(head: Checkout, document: Document, folder: Path, spare_ops: list[str]) -> Iterator[Suite]:
+    head.enter()
+    set_phase("loading")
+    suite = resolving.resolve(document, folder, spare_ops)
+    yield Suite(suite.params, [CheckoutTarget.of(target, head) for target in suite.targets])
+
+
+def _what_is_left(
+    document: Document,
+    folder: Path,
+    head: Checkout,
+    loaded: dict[str, list[Target]],
+    at_base: dict[str, Target],
+    mistake: UsageError,
+) -> Sides:
+    """The params name something that is not there. If the base had it, that is a finding and no mistake."""
+    given = schema.validate(document)
+    working = {}
+    broken: dict[str, str] = {}
+    for source in given.ops:
+        try:
+            working[source] = _load(head, source, folder)
+        except UsageError as error:
+            if not loaded.get(source):
+                raise mistake from None
+            broken |= {target.name: str(error) for target in loaded[source]}
+    if not working:
+        return Sides(Suite(given.model_dump() | {key: {} for key in BY_OP_KEYS}, []), at_base, [], broken)
+    present = {name.lower() for targets in working.values() for name in known_backends(targets)}
+    gone = {name.lower() for name in known_backends(at_base.values())} - present
+    changes: dict[str, Any] = {"ops": list(working)}
+    if given.backends:
+        changes["backends"] = [name for name in given.backends if name.lower() not in gone] or ["pytorch"]
+    data = {key: value for key, value in document.data.items() if key.strip().lower() not in changes}
+    suite = _resolve(head, replace(document, data=data | changes), folder, list(at_base))
+    return Sides(suite, at_base, [], broken)
+
+
+def case_at_base(case: Case, head: Target, base: Target) -> Case | None:
+    """The same case in the base's terms, or None. A new dimension or variant must be at its default."""
+    given = {**case.shape, **case.variant}
+    defaults = {**head.dimensions, **{name: labels[0] for name, labels in head.variants.items()}}
+    if any(given[name] != defaults[name] for name in given.keys() - {*base.dimensions, *base.variants}):
+        return None
+    shape = {name: case.shape.get(name, default) for name, default in base.dimensions.items()}
+    variant = {name: case.variant.get(name, labels[0]) for name, labels in base.variants.items()}
+    if any(label not in base.variants[name] for name, label in variant.items()):
+        return None
+    return replace(case, shape=shape, variant=variant)

@@ -1,0 +1,177 @@
+"""What a run says beyond itself: what broke, slowed or changed since the runs beside it."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from opbench.changes import statuses as changes
+from opbench.errors import UsageError, describe_error
+from opbench.report import dispatch, findings
+from opbench.report.history import Past
+from opbench.report.markdown import printable
+from opbench.report.slowdowns import Slowdown, slowdowns
+from opbench.store import Run, environment
+from opbench.store.history import read_history
+from opbench.store.series import tuples
+
+RUNS = 90  # a report costs the same however old the folder is
+
+_CHANGE_WORDS = {"broke": "newly {status}", "still failing": "still {status}", "fixed": "passes again"}
+
+
+@dataclass
+class News:
+    run: Run
+    choices: dispatch.Choices
+    past: Past | None = None  # None without an earlier run of this hardware
+    previous: Run | None = None  # what `environment` compares with
+    changes: "list[changes.Change]" = field(default_factory=list)
+    slowdowns: list[Slowdown] = field(default_factory=list)
+    environment: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def _concerns(self) -> list[str]:
+        groups = {
+            "Vanished": [(each.op, each.backend) for each in self.changes if each.kind == "vanished"],
+            "Slower": [(each.op, each.backend) for each in self.slowdowns if each.is_confirmed],
+        }
+        if not groups["Slower"]:
+            groups["Perhaps slower"] = [(each.op, each.backend) for each in self.slowdowns]
+        return [f"{name}: {findings.first_of(pairs)}." for name, pairs in groups.items() if pairs]
+
+    @property
+    def verdict(self) -> str:
+        own = "No backend failed." if self.run.ok and self._concerns else findings.result(self.run)
+        return " ".join(filter(None, [own, *self._concerns, findings.unusable_gpu(self.run)]))
+
+    @property
+    def mood(self) -> str:
+        return (
+            "bad"
+            if findings.failures(self.run)
+            else "good"
+            if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run))
+            else "partial"
+        )
+
+    @property
+    def commits(self) -> str:
+        return environment.commit_range(self.previous.meta, self.run.meta) if self.previous else ""
+
+    @property
+    def drifted(self) -> list[str]:
+        """For each backend whose error has grown, the check nearest to its limit."""
+        if not self.past:
+            return []
+        rows = self.past.drift()[
+            self.past.history.errors.is_current[self.past.grown_errors["column"].tolist()]
+        ]
+        return [
+            f"{row['op']} / {row['backend']}: margin {row['margin']} at {row['case']}; {row['commits']}"
+            for row in rows.drop_duplicates(["op", "backend"]).to_dict("records")
+        ]
+
+    def change_items(self) -> list[dict[str, str]]:
+        return [change_in_parts(change) for change in self.changes]
+
+    def sections(self) -> dict[str, list[str]]:
+        """Title -> lines, of the sections that have any."""
+        sections = {
+            "Newly broken, vanished or mended": [
+                change_in_words(change) for change in self.changes if change.kind != "still failing"
+            ],
+            "Regressions": [
+                f"{each.title}{'' if each.is_confirmed else ' (unconfirmed)'}, {each.detail}. {each.when}"
+                for each in self.slowdowns
+            ],
+            "Numerical error has grown": self.drifted,
+            "Dispatch misses the fastest correct backend": [
+                f"{m.title}: {m.detail}" for m in self.choices.misses
+            ],
+            "Changed in the environment": self.environment,
+        }
+        return {title: lines for title, lines in sections.items() if lines}
+
+    def in_words(self) -> list[str]:
+        lines = list(self.warnings)
+        for title, own in self.sections().items():
+            lines += [f"{title}:", *(f"  {line}" for line in findings.some(own))]
+        return [printable(line) for line in lines]
+
+
+def of_run(run: Run) -> News:
+    run.require_described()
+    news = News(run, dispatch.choices(run))
+    if run.meta.get("kind") or (run.checks.empty and run.timings.empty):
+        return news
+    try:
+        _look_back(news)
+    except Exception as error:  # whatever earlier runs hold, they must not cost tonight's report
+        return News(run, news.choices, warnings=[f"Earlier runs were not compared: {describe_error(error)}"])
+    return news
+
+
+def _look_back(news: News) -> None:
+    run = news.run
+    history = read_history(run.path.parent, run, RUNS)
+    skipped = dict(history.skipped)
+    earlier = _baseline(run, history.runs[:-1], skipped)
+    news.warnings = findings.some([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
+    if earlier:
+        news.past, news.previous = Past(history), earlier[-1]
+        news.changes = changes.changes(earlier, run)
+        news.slowdowns = slowdowns(news.past)
+    elif history.elsewhere:
+        news.previous = history.elsewhere[-1]
+    if news.previous:
+        differences = environment.differences(news.previous.meta, run.meta)
+        news.environment = [*map(str, differences)]
+        with contextlib.suppress(UsageError):  # a run of other hardware has not been read through
+            news.environment += _availability_changes(news.previous, run)
+
+
+def _baseline(run: Run, earlier: list[Run], skipped: dict[str, str]) -> list[Run]:
+    """The last complete run and those since; of the same params file, if there are any."""
+    alike = [each for each in earlier if each.meta.get("params_file") == run.meta.get("params_file")]
+    chosen: list[Run] = []
+    for each in reversed(alike or earlier):
+        try:
+            each.checks, each.timings  # noqa: B018 (a history reads only some columns)
+        except UsageError as error:
+            skipped[each.path.name] = str(error)
+            continue
+        chosen.insert(0, each)
+        if each.complete:
+            break
+    return chosen
+
+
+def _availability_changes(previous: Run, run: Run) -> list[str]:
+    columns = ["op", "backend", "available"]
+    before = {(op, backend): was for op, backend, was in tuples(previous.availability[columns])}
+    ops: dict[tuple[str, bool], list[str]] = {}
+    for op, backend, now in tuples(run.availability[columns]):
+        if before.get((op, backend), now) != now:
+            ops.setdefault((backend, now), []).append(op)
+    return [
+        f"{backend} is {'now' if now else 'no longer'} available for {', '.join(names)}"
+        for (backend, now), names in ops.items()
+    ]
+
+
+def change_in_parts(change: changes.Change) -> dict[str, str]:
+    status = "failing" if change.status in ("error", "timeout", "crashed") else change.status
+    rows = findings.plural(change.count, "row")
+    case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
+    reason = findings.first_line(change.reason)
+    detail = f"{rows}: {reason}" if change.kind == "vanished" else rows
+    if change.kind in ("broke", "still failing"):
+        detail = f"{rows}, such as {case}: " + (
+            reason if status == change.status else f"{change.status}: {reason}"
+        )
+    what = _CHANGE_WORDS.get(change.kind, change.kind).format(status=status)
+    return {"kind": change.kind, "op": change.op, "backend": change.backend, "what": what, "detail": detail}
+
+
+def change_in_words(change: changes.Change) -> str:
+    return "{op} / {backend}: {what} in {detail}".format_map(change_in_parts(change))

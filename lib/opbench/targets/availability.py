@@ -1,0 +1,48 @@
+"""`opbench.status`: which backends of which ops can run here, and why not."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from opbench.errors import shorten
+from opbench.process.workers import WorkerDied, run_in_worker
+from opbench.targets.loading import builtin_ops
+from opbench.targets.target import LOAD_TIMEOUT, NEEDS_GPU_TO_LOAD, Target, resolve_targets
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = ["op", "backend", "available", "reason"]
+
+
+def status(*targets: Any) -> "pd.DataFrame":
+    """A row for each op and backend: `available`, and if not the `reason`. Default: the built-in ops.
+
+    Finding out imports and builds each backend.
+    """
+    import pandas as pd
+
+    chosen = resolve_targets(list(targets) or list(builtin_ops()))
+    return pd.DataFrame([row for target in chosen for row in rows_of(target)], columns=COLUMNS)
+
+
+def rows_of(target: Target) -> list[dict[str, Any]]:
+    absent = [name for name, backend in target.backends.items() if backend.needs_gpu_to_load]
+    rows = [(target.name, name, False, NEEDS_GPU_TO_LOAD) for name in absent]
+    remaining = [name for name in target.backends if name not in absent]
+    isolate = target.proxy is None  # an op that this process already holds answers for this process
+    while remaining:
+        try:
+            for reason in run_in_worker(
+                _failures, target, remaining[:], timeout=LOAD_TIMEOUT, isolate=isolate
+            ):
+                rows.append((target.name, remaining.pop(0), not reason, reason))
+        except WorkerDied as death:
+            rows.append((target.name, remaining.pop(0), False, f"while loading: {death.reason}"))
+    return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+
+
+def _failures(target: Target, names: list[str]) -> Iterator[str]:
+    backends = target.load().backends
+    for name in names:
+        backends[name].resolve()
+        yield shorten(backends[name].failure or "")

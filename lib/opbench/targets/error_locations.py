@@ -1,0 +1,78 @@
+"""Point an error at the user's own line, in a file or in a notebook's cell."""
+
+import linecache
+import re
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+from opbench.errors import describe_error, shorten
+from opbench.jit import BuildError, KernelFault
+from opbench.jit.origin import cell_names
+
+_LIBRARIES = (
+    str(Path(__file__).parents[1]),
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    "<frozen",
+    "<string>",
+)
+
+
+def is_compile_error(error: BaseException | None) -> bool:
+    return isinstance(error, BuildError) or _is_from_triton(error)
+
+
+def _is_from_triton(error: BaseException | None) -> bool:
+    errors = sys.modules.get("triton.compiler.errors")
+    return errors is not None and isinstance(error, errors.CompilationError)
+
+
+def describe_located(error: BaseException) -> str:
+    """The error, and the innermost line of the user's code that led to it."""
+    if isinstance(error, (BuildError, KernelFault)):  # these name their lines
+        return describe_error(error)
+    if _is_from_triton(error):
+        return _describe_compilation(error)
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
+    if not frames or not frames[-1].lineno:
+        return describe_error(error)
+    return f"{describe_error(error)}\n{_quote(frames[-1].filename, frames[-1].lineno)}".rstrip()
+
+
+def _quote(file: str, number: int, message: str = "") -> str:
+    code = linecache.getline(file, number).strip()
+    return f"{Path(file).name}, line {number}:{message and ' '}{message}\n    {code}"
+
+
+def _describe_compilation(error: Any) -> str:
+    """Triton counts lines from the kernel's `def`, and wraps an error once for each call on the way."""
+    kernels = {}
+    cause = error
+    while _is_from_triton(cause):
+        error, cause = cause, cause.__cause__
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            for value in frame.f_locals.values():
+                kernel = getattr(value, "jit_fn", value) if type(value).__name__ == "CodeGenerator" else value
+                if type(kernel).__name__ == "JITFunction":
+                    kernels[kernel.src] = kernel
+    if error.src not in kernels or not hasattr(error.node, "lineno"):
+        return describe_error(error) + (f"\n{describe_error(cause)}" if cause else "")
+    kernel = kernels[error.src]
+    decorators = next(index for index, line in enumerate(kernel.raw_src) if line.lstrip().startswith("def "))
+    number = kernel.starting_line_number + decorators + error.node.lineno - 1
+    message = error.error_message or (describe_error(cause) if cause else "")
+    place = _quote(kernel.fn.__code__.co_filename, number, message)
+    return shorten(f"CompilationError: {kernel.fn.__name__} did not compile:\n{place}")
+
+
+def with_cell_names(row: dict[str, Any]) -> dict[str, Any]:
+    """`row`, whose reason calls a cell "Cell In[3]" and not by its temporary file. Not for a worker."""
+    reason: str = row.get("reason") or ""
+    for file, name in cell_names().items() if reason else ():
+        if (base := Path(file).name) in reason:
+            pattern = rf'(?:File "{re.escape(file)}"|(?<!\w){re.escape(base)})'
+            reason = re.sub(pattern, name, re.sub(rf"{pattern}:(\d+)", rf"{name}, line \1", reason))
+    return row | {"reason": reason} if reason else row

@@ -1,0 +1,70 @@
+"""Example arguments, standing in for an input factory. They have no dimensions, so no probe resizes them."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench.tensors import map_tensors, tensors_in
+
+
+class Examples:
+    def __init__(self, args: Tensor | Sequence[Any]) -> None:
+        self.args = map_tensors(Tensor.detach, (args,) if isinstance(args, Tensor) else tuple(args))
+        tensors = tensors_in(self.args)
+        reals = [tensor for tensor in tensors if _is_real(tensor)]
+        # The first one's, so that a float32 weight beside a bfloat16 input stays as it is in any dtype.
+        self.dtype = (reals or tensors)[0].dtype if tensors else torch.float32
+        self.device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+
+    def __call__(self, dtype: torch.dtype, device: str) -> tuple[Any, ...]:
+        """Copies, which no backend can spoil for the next."""
+        if dtype != self.dtype and not (self.dtype.is_floating_point and dtype.is_floating_point):
+            raise ValueError(f"examples in {self.dtype} cannot stand for {dtype}")
+
+        def copy(memory: Tensor, tensor: Tensor) -> Tensor:
+            stays = tensor.is_cpu and self.device != "cpu"  # such as lengths, beside GPU tensors
+            return memory.to(
+                "cpu" if stays else device, dtype if tensor.dtype == self.dtype else None, copy=True
+            )
+
+        return map_tensors(_keeping_layout(copy), self.args)
+
+
+def varied(args: Sequence[Any], pinned: Collection[int]) -> tuple[Any, ...]:
+    """Other values, by which a remembered answer shows. The arguments at the `pinned` positions stay.
+
+    Nothing is known of the op's domain, so signs, order, ties, zeros, infinities and the peak are kept.
+    """
+
+    def bend(memory: Tensor, tensor: Tensor) -> Tensor:
+        if not (_is_real(tensor) and tensor.layout == torch.strided and tensor.numel()):
+            return memory
+        peak = tensor.abs().nan_to_num(0, 0, 0).max().float()
+        factor = (memory.abs() / peak).nan_to_num(1).clamp(max=1) ** (0.2 + 0.3 * torch.rand(()).item())
+        return (memory * factor).to(memory.dtype)
+
+    change = _keeping_layout(bend)
+    return tuple(arg if position in pinned else map_tensors(change, arg) for position, arg in enumerate(args))
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _keeping_layout(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Applies `change(memory, tensor)` to all the memory under a tensor. Views of one memory stay so."""
+    changed: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def apply(tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+        if not (is_plain and tensor.numel()):
+            return change(tensor, tensor)
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), tensor.dtype
+        if key not in changed:
+            changed[key] = change(tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0), tensor)
+        return changed[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return apply

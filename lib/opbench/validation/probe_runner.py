@@ -1,0 +1,283 @@
+"""The worker's side of a check: run one backend's probes, and turn each outcome into a row."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opbench import jit
+from opbench.dispatch import Declined
+from opbench.dispatch.backend import Kernel
+from opbench.dispatch.devices import has_card, virtual_device, virtual_operations
+from opbench.errors import UsageError, describe_error, shorten
+from opbench.jit.emulator import session
+from opbench.machine.allocator import steady_allocator
+from opbench.process.workers import set_phase
+from opbench.targets.arguments import Arguments
+from opbench.targets.cases import Case, label
+from opbench.targets.error_locations import is_compile_error
+from opbench.targets.gpu_code import Sign
+from opbench.targets.target import Target
+from opbench.validation import evidence, memory, state
+from opbench.validation.budget import Budget
+from opbench.validation.plan import CheckOptions, PlannedCheck, matches
+from opbench.validation.probes import PROBES, plain
+from opbench.validation.rule import Fault, OutsideDomain, Rule
+from opbench.validation.shrinking import shrink
+from opbench.validation.trial import IN_BACKEND, Trial
+from opbench.virtual.card import unsupported_in
+
+Row = dict[str, Any]
+
+EMULATED_PROGRAMS = {"quick": 40, "full": 300}
+
+
+@dataclass
+class Outcome:
+    trial: Trial
+    fault: Fault | None
+    emulated: bool
+    launches: int  # of emulated kernels
+
+
+def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
+    """Whether all rows of a backend that serves `devices` are emulated, whatever it launches."""
+    return case.virtual or (devices == ("cuda",) and not has_card())
+
+
+def examine(
+    target: Target, checks: Sequence[PlannedCheck], options: CheckOptions
+) -> Iterator[tuple[Row, bool]]:
+    """(row, final). A failure is sent before it is shrunk, in case shrinking kills the process."""
+    with steady_allocator():  # page faults would take a sixth of the time
+        yield from _examine(Examiner(target, checks[0].backend, checks[0].case.device, options), checks)
+
+
+def _examine(examiner: "Examiner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
+    unbuilt: dict[tuple[str, str], str] = {}  # each further try would wait for the compiler again
+    for planned in checks:
+        group = planned.case.dtype, label(planned.case.variant)
+        if (
+            reason := examiner.unavailable
+            or unbuilt.get(group)
+            or examiner.budget.refusal(planned, planned.case)
+        ):
+            kind = "unavailable" if examiner.unavailable else ""
+            yield {"status": "skipped", "reason": shorten(reason), "kind": kind}, True
+            continue
+        outcome = examiner.run(planned.probe, planned.case)
+        row = examiner.row(planned, outcome)
+        if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
+            examiner.budget.pace.record(planned.case, outcome.trial.backend_seconds)
+        if outcome.fault and is_compile_error(outcome.fault.__cause__):
+            if planned.probe == "base" and row["status"] == "error":
+                unbuilt[group] = "not run: it does not compile"
+        elif row["status"] in ("wrong", "error"):
+            yield row, False
+            if examiner.device_is_usable():
+                row |= examiner.investigate(planned, outcome)
+        yield row, True
+        if row["status"] != "ok" and not examiner.device_is_usable():
+            return  # the caller starts a fresh process for the rest
+
+
+def run_saving_inputs(
+    target: Target, planned: PlannedCheck, options: CheckOptions, path: Path | None
+) -> Iterator[None]:
+    """Run a probe that is expected to kill the process, saving each call's arguments first."""
+    examiner = Examiner(target, planned.backend, planned.case.device, options)
+    if not examiner.unavailable:
+        examiner.run(
+            planned.probe, planned.case, (lambda a: evidence.save(path, {"args": a.args})) if path else None
+        )
+    yield None
+
+
+class Examiner:
+    def __init__(self, target: Target, backend: str, device: str, options: CheckOptions) -> None:
+        set_phase(IN_BACKEND)
+        self.target, self.options, self.device = target, options, device
+        self.proxy = target.load()
+        self.backend = self.proxy.backends[backend]
+        self.rule = options.rule or self.proxy.spec.rule or Rule()
+        if not isinstance(self.rule, Rule):
+            raise UsageError(f"the rule of {target.name} must be an opbench.Rule, not {self.rule!r}")
+        self.needs_emulation = device == "cpu" and self.backend.devices == ("cuda",) and not has_card()
+        self._kernel, self.unavailable = self._load()
+        self.budget = Budget(
+            self.proxy,
+            target.probed_shape,
+            options,
+            lambda case: self.run("base", case).trial.backend_seconds,
+        )
+        self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
+        self._compiled: dict[tuple[str, str], set[Any]] = defaultdict(set)
+        self._reruns: dict[tuple[Any, ...], Fault | None] = {}
+
+    def _load(self) -> tuple[Kernel | None, str]:
+        """The kernel, or why there is none."""
+        if self.needs_emulation:
+            try:
+                with jit.emulate():
+                    return self.backend.loader(), ""
+            except Exception as error:
+                return None, f"unavailable, and cannot be emulated: {describe_error(error)}"
+        if reason := self.backend.wrong_device(torch.device(self.device).type):
+            return None, reason
+        kernel = self.backend.resolve()
+        return kernel, "" if kernel else f"unavailable: {self.backend.failure}"
+
+    def _call(self, *args: Any) -> Any:
+        if reason := self.backend.declines(args, {}):
+            raise Declined(f"declined: {reason}")
+        assert self._kernel is not None
+        return self._kernel(*args)
+
+    def run(self, probe: str, case: Case, before_call: Callable[[Arguments], Any] | None = None) -> Outcome:
+        options = self.options
+        trial = Trial(
+            self.proxy,
+            self._call,
+            case,
+            seed=options.seed,
+            rule=self.rule,
+            full=options.level == "full",
+            backward=options.backward and self.backend.backward,
+            poison=not self.backend.compiles_per_shape,  # the mode that poisons would change what is compiled
+            before_call=before_call,
+        )
+        is_chosen = options.only is not None and (options.shapes or not case.shape)
+        programs = None if is_chosen else EMULATED_PROGRAMS[options.level]
+        fault, operations = None, virtual_operations()
+        with contextlib.ExitStack() as stack:
+            emulation = stack.enter_context(_emulation(case, programs))
+            if case.device == "cpu" and probe == "base":
+                stack.enter_context(self._with_triton_compiler(case))
+            elif case.device != "cpu":
+                stack.enter_context(torch.cuda.device(case.device))
+            stack.enter_context(state.tf32(case.device, allowed=False))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(torch.inference_mode(False))
+            try:
+                PROBES[probe](trial)
+            except OutsideDomain as error:
+                trial.margin, trial.left_out = None, {f"outside the domain: {error}": None}
+            except Declined as error:
+                trial.margin, trial.left_out = None, {str(error): None}
+            except (MemoryError, RuntimeError) as error:
+                if not memory.is_out_of_memory(error):
+                    raise
+                trial.margin, trial.left_out = None, {str(memory.too_large(error, "the comparison")): None}
+            except Fault as error:
+                fault = error.with_traceback(None)
+        if fault and virtual_device() and (limit := unsupported_in(fault.__cause__)):
+            trial.margin, trial.left_out, fault = None, {limit: None}, None
+        interpreting = (
+            case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
+        )
+        launches = emulation.launches if emulation else 0
+        emulated = bool(launches) or interpreting or virtual_operations() > operations
+        return Outcome(trial, fault, emulated, launches)
+
+    def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
+        if "triton" not in sys.modules:
+            return contextlib.nullcontext()
+        from opbench.validation import triton_front_end
+
+        return triton_front_end.checking_launches(self._compiled[case.dtype, label(case.variant)])
+
+    def row(self, planned: PlannedCheck, outcome: Outcome) -> Row:
+        trial, fault = outcome.trial, outcome.fault
+        deviation = "; ".join(
+            why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
+        )
+        emulated = outcome.emulated or is_always_emulated(self.backend.devices, planned.case)
+        row: Row = {
+            "mode": "emulated" if emulated else "native",
+            "rule": str(self.rule),
+            "deviation": deviation,
+        }
+        if self.target.backends[self.backend.name].gpu_code == Sign.KERNEL:
+            row["launches"] = outcome.launches
+        row["oracle"] = "; ".join(trial.oracles)
+        if fault is None:
+            left_out = "; ".join(trial.left_out)
+            if trial.margin is None:
+                return row | {"status": "skipped", "reason": shorten(left_out or "does not apply to this op")}
+            note = trial.remark or (left_out and f"in part: {left_out}")
+            return row | {"status": "ok", "margin": trial.margin, "reason": shorten(note)}
+        row |= {"kind": fault.kind, "margin": fault.margin, "where": evidence.describe_location(fault)}
+        if deviation:
+            return row | {
+                "status": "skipped",
+                "reason": shorten(f"known deviation ({deviation}): {fault.cause}"),
+            }
+        status = "error" if fault.kind == "error" else "wrong"
+        command = evidence.reproduce(self.target, planned, planned.case.shape, self.options)
+        return row | {"status": status, "reason": shorten(fault.cause), "reproduce": command}
+
+    def investigate(self, planned: PlannedCheck, outcome: Outcome) -> Row:
+        """Shrink the failure and save its tensors."""
+        assert outcome.fault is not None
+        case, fault = planned.case, outcome.fault
+        smallest, shape = fault, dict(case.shape)
+
+        def fails(candidate: Mapping[str, int]) -> bool:
+            nonlocal smallest
+            again = self._rerun(planned, replace(case, shape=candidate))
+            if again is None or _cause(again) != _cause(fault):
+                return False
+            smallest = again
+            return True
+
+        if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
+            group = (PROBES[planned.probe], label(case.variant), *_cause(fault))
+            shape = self._shrunk[group] = shrink(
+                case.shape, fails, self._shrunk.get(group), self.target.fixed
+            )
+        assert self.options.artifacts is not None
+        path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)
+        return {
+            "shrunk_shape": label(shape),
+            "reproduce": evidence.reproduce(self.target, planned, shape, self.options),
+            "artifact": evidence.save(
+                path, smallest.tensors | evidence.error_map(fault) | {"cause": smallest.cause}
+            ),
+        }
+
+    def _rerun(self, planned: PlannedCheck, case: Case) -> Fault | None:
+        # All shape probes do the same, so they share their way down.
+        key = (PROBES[planned.probe], case.dtype, label(case.shape), label(case.variant))
+        if key not in self._reruns:
+            if len(self._reruns) > 256:
+                self._reruns.clear()
+            usable = self.device_is_usable() and not self.budget.refusal(planned, case)
+            self._reruns[key] = self.run(planned.probe, case).fault if usable else None
+        return self._reruns[key]
+
+    def device_is_usable(self) -> bool:
+        """After an illegal access, every CUDA call in this process fails."""
+        try:
+            if self.device != "cpu":
+                torch.cuda.synchronize(self.device)
+        except RuntimeError:
+            return False
+        return True
+
+
+def _emulation(case: Case, programs: int | None) -> contextlib.AbstractContextManager[Any]:
+    if case.device == "cpu":
+        return jit.emulate(programs)
+    return session.budget(programs) if case.virtual else contextlib.nullcontext()
+
+
+def _cause(fault: Fault) -> tuple[str, ...]:
+    """What must stay the same while a failure shrinks."""
+    return fault.kind, type(fault.__cause__).__name__

@@ -1,0 +1,36 @@
+"""What the explorer is asked to run, and what it offers first."""
+
+import math
+from dataclasses import dataclass
+
+from opbench.dispatch.backend import NATIVE
+from opbench.targets.target import Target
+
+_LARGEST_OFFERED = 1 << 22  # the product of the sizes
+
+
+@dataclass(frozen=True)
+class Choice:
+    target: Target
+    dtype: str
+    shape: dict[str, list[int]]
+    variant: dict[str, str]
+    backends: list[str]
+
+
+def usual_shape(target: Target) -> dict[str, list[int]]:
+    """The op's own sizes, which are small, with the first one swept upwards."""
+    shape = {name: [size] for name, size in target.probed_shape.items()}
+    volume = math.prod(max(size, 1) for size in target.probed_shape.values())
+    if first := next((name for name in shape if name not in target.fixed), None):
+        shape[first] += [max(shape[first][0], 1) * k for k in (16, 256) if volume * k <= _LARGEST_OFFERED]
+    return shape
+
+
+def usual_backends(target: Target) -> list[str]:
+    """PyTorch's own function, and those that serve unasked; none that spends seconds on compiling a shape."""
+    return [
+        name
+        for name, info in target.backends.items()
+        if (info.automatic or name == NATIVE) and not info.compiles_per_shape
+    ]

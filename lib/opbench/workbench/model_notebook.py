@@ -1,0 +1,96 @@
+"""What the model notebook calls: check its parameters, and show its gains."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from opbench import ops
+from opbench.dispatch import REFERENCE
+from opbench.errors import UsageError, find_name
+from opbench.params import parsers
+from opbench.params.loader import Document
+from opbench.plots.units import format_us
+from opbench.targets.cases import VIRTUAL, as_list, dtype_name, resolve_device
+from opbench.timing import Comparison
+from opbench.workbench import notebook
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_name: str
+    prompt: str
+    new_tokens: int
+    dtype: str
+    device: str
+    backends: list[str]
+    budget: float
+    seconds: float
+    folder: Path
+
+    @classmethod
+    def of(cls, namespace: Mapping[str, Any]) -> "Settings":
+        given = notebook.parameters(namespace, tuple(field.name for field in fields(cls)))
+        meanings: dict[str, Any] = {
+            "model_name": _text,
+            "prompt": _text,
+            "new_tokens": _count,
+            "dtype": dtype_name,
+            "device": _timed_device,
+            "backends": lambda names: _backends(names, given["device"]),
+            "budget": parsers.seconds,
+            "seconds": parsers.seconds,
+            "folder": lambda path: Path(str(path or tempfile.mkdtemp(prefix="opbench-"))).expanduser(),
+        }
+        for name, meaning in meanings.items():
+            with Document("parameters").at(name):
+                given[name] = meaning(given[name])
+        notebook.show_whole_tables()
+        return cls(**given)
+
+
+def _text(value: Any) -> str:
+    if value is None or not str(value).strip():
+        raise UsageError("expected some text")
+    return str(value)
+
+
+def _timed_device(value: Any) -> str:
+    if (device := resolve_device(value)) == VIRTUAL:
+        raise UsageError("this notebook tunes and times a model, and the virtual GPU gives no times; use cpu")
+    return device
+
+
+def _count(value: Any) -> int:
+    if not (count := parsers.size(value)):
+        raise UsageError("expected a number from 1 up")
+    return count
+
+
+def _backends(names: Any, device: str) -> list[str]:
+    known = ops.rmsnorm.backends
+    if names is None:
+        kind = device.partition(":")[0]
+        return [name for name, each in known.items() if not each.wrong_device(kind) and each.resolve()]
+    wanted = [find_name("backend", name, known) for name in parsers.names(as_list(parsers.untupled(names)))]
+    return list(dict.fromkeys([*wanted, REFERENCE]))
+
+
+def gains(results: Mapping[str, Comparison]) -> pd.DataFrame:
+    """Of comparisons between the plain model and the swapped one."""
+    rows = {
+        name: {
+            "plain": format_us(result.median_us[0]),
+            "swapped": format_us(result.median_us[1]),
+            "time saved": f"{1 - result.ratio:.1%}",
+            "95% interval": f"{1 - result.interval[1]:.1%} to {1 - result.interval[0]:.1%}",
+            "pairs": len(result.samples_us[0]),
+            "verdict": result.verdict,
+            "notes": "; ".join(result.notes.values()),
+        }
+        for name, result in results.items()
+    }
+    return pd.DataFrame.from_dict(rows, orient="index")

@@ -1,0 +1,246 @@
+"""Params as people type them give the plan of the clean file, or an error with file, line and cause."""
+
+import codecs
+import contextlib
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opbench.errors import UsageError
+from opbench.params import bundled, loader, parsers, plan, resolving, schema
+
+CLEAN = """\
+ops: [rmsnorm, rope]
+dtypes: [bfloat16]
+backends: [cpp, pytorch]
+timeout: 120
+budget: 0.000001
+shapes:
+  rmsnorm: {rows: [1, 4096], cols: [64]}
+variants:
+  rope: {interleave: [false]}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "p.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return resolving.load(path)
+
+    return load
+
+
+def test_the_clean_file_means_what_it_says(load):
+    resolved = load(CLEAN).params
+    assert resolved["shapes"] == {"rmsnorm": [{"rows": [1, 4096], "cols": [64]}]}
+    assert resolved["variants"] == {"rope": {"interleave": ["False"]}}
+    assert (resolved["dtypes"], resolved["budget"]) == (["bfloat16"], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        ("[bfloat16]", "bf16"),
+        ("[bfloat16]", "[BF16, torch.bfloat16]"),
+        ("0.000001", "1e-6"),
+        ("0.000001", "'1E-6'"),
+        ("4096", "4k"),
+        ("4096", "4K"),
+        ("4096", "4_096"),
+        ("4096", "4096.0"),
+        ("[64]", "64"),
+        ("120", "2min"),
+        ("[false]", "no"),
+        ("[false]", "FALSE"),
+        ("[cpp, pytorch]", "PyTorch, CPP"),
+        ("[rmsnorm, rope]", "\n  - RMSNorm\n  - RoPE"),
+        ("shapes:\n  rmsnorm: {rows", "Shapes:\n  RMSNORM: {Rows"),
+        ("{rows: [1, 4096], cols: [64]}", "[{cols: 64, <<: {rows: [1, 4096], cols: 3}}]"),
+        ("ops:", "---\n# a comment\nclocks:\nops:"),
+        ("\n", " \t\n"),
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+        (": ", ":\xa0"),
+        ("ops:", "```yaml\n// pasted\nops:"),
+    ],
+)
+def test_spellings(load, clean, typed):
+    assert clean in CLEAN
+    assert load(CLEAN.replace(clean, typed)).params == load(CLEAN).params
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        *(CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        f"# café\n{CLEAN}".encode("cp1252"),
+        json.dumps(yaml.safe_load(CLEAN), separators=(",", ":")),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t").encode("utf-16"),
+    ],
+    ids=["bom", "utf-16", "le", "be", "utf-32", "cp1252", "json", "json-with-tabs"],
+)
+def test_encodings_give_the_same_plan(load, content):
+    assert plan.make_plan(load(content)) == plan.make_plan(load(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed", "line", "words"),
+    [
+        ("dtypes:", "dtype:", 2, "unknown key 'dtype'; did you mean 'dtypes'"),
+        ("[rmsnorm, rope]", "\n  - rope\n  - rmsnrom", 3, "did you mean 'rmsnorm'"),
+        ("[rmsnorm, rope]", "[absent.py]", 1, "no such file"),
+        ("[cpp,", "[tritn,", 3, "did you mean 'triton'"),
+        ("[bfloat16]", "[bfloat61]", 2, "did you mean 'bfloat16'"),
+        ("[bfloat16]", "[]", 2, "empty"),
+        ("rows:", "row:", 7, "unknown dimension 'row'; did you mean 'rows'"),
+        ("  rmsnorm:", "  rms_norm:", 7, "did you mean 'rmsnorm'"),
+        ("interleave", "interleaved", 9, "did you mean 'interleave'"),
+        ("[false]", "[maybe]", 9, "Known: False, True"),
+        ("timeout: 120", "timeout: 120\ntimeout: 5", 5, "duplicate key 'timeout', first given on line 4"),
+        ("timeout: 120", "timeout: 120\nTimeout: 5", 5, "duplicate key"),
+        ("cols: [64]", "cols: 64, COLS: 3", 7, "duplicate key"),
+        ("  rope:", "\trope:", 9, "a tab"),
+        ("4096", "-4", 7, "negative"),
+        ("4096", "1.5", 7, "not a whole number"),
+        ("4096", "4,096", 7, "leading zero"),
+        ("4096", "16:32", 7, "expected a whole number"),
+        ("4096", "true", 7, "expected a whole number"),
+        ("120", "0", 4, "above 0"),
+        ("120", ".nan", 4, "expected a time"),
+        ("timeout: 120", "SLURM:\n  Partiton: a", 5, "did you mean 'partition'"),
+        ("timeout: 120", "Directions: [forwards]", 4, "did you mean 'forward'"),
+        ("timeout: 120", "device: cuda:99", 4, "CUDA devices are visible"),
+        ("timeout: 120", "notebooks: absent.ipynb", 4, "no such file"),
+        ("timeout: 120", "---\ntimeout: 1", 5, "second YAML document"),
+        ("ops: [rmsnorm, rope]\n", "", 1, "ops: this key is required"),
+        ("[cpp, pytorch]", "[cpp, pytorch", 4, "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named_with_their_line(load, clean, typed, line, words):
+    with pytest.raises(UsageError) as raised:
+        plan.make_plan(load(CLEAN.replace(clean, typed)))
+    assert f"p.yaml, line {line}: " in str(raised.value)
+    assert words in str(raised.value)
+
+
+def test_a_grid_past_the_limit_is_refused_unexpanded(load):
+    sizes = list(range(1, 200))
+    grid = dict.fromkeys(["batch", "seq", "heads", "kv_heads", "head_dim"], sizes)
+    with pytest.raises(UsageError, match=r"line 2: .*limit is 10,000"):
+        load(f"ops: rope\nshapes: {{rope: {json.dumps(grid)}}}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(15)),
+        "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i}, ' * 9}]}}\n" for i in range(15)),
+        "ops: &self [*self]",
+        "ops: " + "[" * 5000,
+    ],
+    ids=["aliases", "merges", "cycle", "nesting"],
+)
+def test_bombs_are_refused(load, text):
+    with pytest.raises(UsageError, match=r"limit|nested"):
+        load(text)
+
+
+def test_backends_need_not_belong_to_every_op(project):
+    project.op("double.register('Mine')(lambda x: x + x)")
+    suite = resolving.load(project.params(ops=["kernels.py", "rmsnorm"], backends=["mine", "cpp"]))
+    jobs = {job["op"]: job["parameters"].get("backends") for job in plan.make_plan(suite).meta["jobs"]}
+    assert (jobs["double"], jobs["rmsnorm"]) == (["Mine"], ["cpp"])
+    with pytest.raises(UsageError, match="rmsnorm has none of the backends Mine"):
+        resolving.load(project.params(ops=["kernels.py", "rmsnorm"], backends="mine"))
+
+
+def test_gpu_shapes_are_timed_on_a_gpu_only(load, monkeypatch):
+    suite = load("ops: rmsnorm\nshapes: {rmsnorm: {rows: 1}}\ngpu_shapes: {rmsnorm: {rows: 32k}}")
+    for device, expected in (("cpu", [{"rows": [1]}]), ("cuda", [{"rows": [1]}, {"rows": [32768]}])):
+        monkeypatch.setattr(plan, "resolve_device", lambda _, device=device: device)
+        assert suite.timing_options(suite.targets[0]).shapes == expected
+        assert suite.check_options(suite.targets[0]).shapes == [{"rows": [1]}]
+
+
+def test_a_users_notebook_must_declare_its_parameters(project):
+    def entry(name, text):
+        file = project.write("p.yaml", f"ops: rope\nnotebooks: {{path: {name}, parameters: {text}}}")
+        return resolving.load(file).params["notebooks"][0]
+
+    tagged = project.notebook("tagged.ipynb", parameters="eps = 0\nlabel = ''")
+    assert entry(tagged, "{EPS: 1e-6, label: no}")["parameters"] == {"eps": 1e-6, "label": "no"}
+    with pytest.raises(UsageError, match="did you mean 'label'"):
+        entry(tagged, "{lable: x}")
+    with pytest.raises(UsageError, match="no cell tagged"):
+        entry(project.notebook("untagged.ipynb", "eps = 0"), "{eps: 1}")
+
+
+@pytest.mark.parametrize(
+    ("device", "probes", "dtypes"),
+    [("cpu", "quick", {"bfloat16"}), ("cuda", "full", {"float32", "bfloat16"})],
+)
+def test_on_cpu_holds_only_without_a_gpu(load, monkeypatch, device, probes, dtypes):
+    monkeypatch.setattr(plan, "resolve_device", lambda _: device)
+    suite = load(
+        "ops: rmsnorm\nprobes: full\ndtypes: [fp32, bf16]\nbudget: 2\n"
+        "on-CPU: {probes: Quick, dtypes: bf16, leave_out: Liger}"
+    )
+    target = suite.targets[0]
+    assert (suite.check_options(target).probes, suite.timing_options(target).budget) == (probes, 2)
+    assert {key["dtype"] for key in suite.keys("timings", target)} == dtypes
+    assert ("liger" in {key["backend"] for key in suite.keys("timings", target)}) == (device == "cuda")
+    jobs = {job["name"]: job["parameters"] for job, _ in plan._jobs(suite)}
+    assert (jobs["validation-rmsnorm"]["probes"], set(jobs["benchmark-rmsnorm"]["dtypes"])) == (
+        probes,
+        dtypes,
+    )
+
+
+def test_leaving_a_backend_out_covers_its_configurations(load):
+    text = "ops: fused_matmul\ndevice: cpu\non_cpu: {leave_out: triton}\n"
+    assert not [name for name in load(text).params_here()["backends"] if "triton" in name]
+    with pytest.raises(UsageError, match="leaves no backend of triton"):
+        plan.make_plan(load(text + "backends: triton"))
+
+
+def test_on_cpu_leaves_an_op_that_has_none_of_its_dtypes_alone(load):
+    suite = load("ops: get_window_index\ndevice: cpu\non_cpu: {dtypes: bf16}")
+    assert {key["dtype"] for key in suite.keys("checks", suite.targets[0])} == {"int64"}
+
+
+@pytest.mark.parametrize("name", ["quick", "pr", "nightly"])
+def test_bundled_files_plan(name):
+    assert resolving.locate(name) == bundled.folder("params") / f"{name}.yaml"
+    assert all(job["planned"] for job in plan.make_plan(resolving.load(name)).meta["jobs"] if job["table"])
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("90", 5400), ("2h", 7200), ("1-02:00:30", 93630)])
+def test_slurm_time_reads_as_in_sbatch(load, typed, seconds):
+    assert load(f"ops: rope\nslurm: {{time: '{typed}'}}").params["slurm"]["time"] == seconds
+
+
+@given(st.integers(0, 2**40))
+def test_sizes_survive_their_spellings(size):
+    assert {parsers.size(text) for text in (size, f"{size:_}", f" {size}.0 ", f"{size}e0")} == {size}
+    assert parsers.size(f"{size}k") == 1024 * size
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("key", list(schema.Params.model_fields))
+@given(value=VALUES)
+def test_any_value_is_accepted_or_refused_with_its_place(key, value):
+    text = yaml.safe_dump({"ops": "rope", key: value})
+    with contextlib.suppress(loader.Misplaced):
+        assert resolving.resolve(loader.parse(text, "p.yaml"), bundled.PACKAGE).targets

@@ -1,0 +1,181 @@
+import ctypes
+import importlib.util
+import linecache
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+import torch
+
+import opbench
+from opbench import ops
+from opbench.errors import UsageError
+from opbench.process.workers import WorkerDied, run_in_worker, set_phase
+
+
+def acts(action):
+    yield "started"
+    set_phase("the culprit")
+    print("last words", flush=True)
+    action()
+
+
+def deep_segfault(depth=150):
+    return deep_segfault(depth - 1) if depth else ctypes.string_at(0)
+
+
+def flood():
+    for _ in range(100):
+        os.write(1, b"x" * 2**20)
+    os.abort()
+
+
+def hoard():
+    kept = []
+    for _ in range(200):
+        kept.append(b"x" * 2**24)
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "words"),
+    [
+        (lambda: ctypes.string_at(0), "crashed", ["SIGSEGV", "last words"]),
+        (deep_segfault, "crashed", ["SIGSEGV", "last words", "deep_segfault"]),
+        (lambda: sys.exit(0), "crashed", ["exited with code 0", "last words"]),
+        (lambda: os._exit(0), "crashed", ["exited with code 0"]),
+        (lambda: ctypes.PyDLL(None).sleep(600), "timeout", ["no answer within", "last words"]),
+        (flood, "crashed", ["SIGABRT", "xxxx"]),
+        (hoard, "crashed", ["out of memory"]),
+    ],
+)
+def test_a_death_is_explained_and_earlier_messages_arrive(action, status, words, monkeypatch):
+    monkeypatch.setenv("OPBENCH_MEMORY_GIB", str(psutil.Process().memory_info().rss / 2**30 + 0.5))
+    received = []
+    patience = 30 if status == "crashed" or torch.cuda.is_available() else 2
+    with pytest.raises(WorkerDied) as caught:
+        received.extend(run_in_worker(acts, action, timeout=patience))
+    death = caught.value
+    assert (received, death.status, death.phase) == (["started"], status, "the culprit")
+    assert all(word in death.reason for word in words)
+    assert len(death.reason) < 2100
+
+
+def multiplies():
+    square = torch.ones(512, 512)
+    yield (square @ square).exp2().numel(), b"x" * 3_000_000
+
+
+def test_a_worker_can_use_threads_after_its_parent_has():
+    assert list(run_in_worker(multiplies, timeout=60)) == list(multiplies())
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_nothing_outlives_a_killed_parent():
+    code = """
+        import os, subprocess, time
+        from opbench.process.workers import run_in_worker
+        def job():
+            yield os.getpid(), subprocess.Popen(["sleep", "600"]).pid
+            time.sleep(600)
+        for pids in run_in_worker(job, timeout=600):
+            print(*pids, flush=True)
+    """
+    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(code)], stdout=subprocess.PIPE) as parent:
+        pids = list(map(int, parent.stdout.readline().split()))
+        assert len(pids) == 2
+        assert all(map(is_running, pids))
+        parent.send_signal(signal.SIGKILL)
+    deadline = time.monotonic() + 20
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(is_running, pids))
+
+
+CELL = """
+import torch, triton, triton.language as tl, opbench
+
+@triton.jit
+def twice(values):
+    return values * 2
+
+@triton.jit
+def kernel(source, target, count):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(target + at, twice(tl.load(source + at, at < count, 0)), at < count)
+
+@opbench.op(inputs=lambda dtype, device, n=300: (torch.randn(n, dtype=dtype, device=device),))
+def double(x):
+    return x * 2
+
+@double.register("triton", backward=False)
+def _(x):
+    out = torch.empty_like(x)
+    kernel[(triton.cdiv(len(x), 256),)](x, out, len(x))
+    return out
+"""
+
+
+@pytest.mark.slow
+def test_a_triton_kernel_from_a_cell_reaches_a_fresh_process(monkeypatch):
+    monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(CELL), None, CELL.splitlines(True), "<cell>"))
+    cell = {"__name__": "__main__"}
+    exec(compile(CELL, "<cell>", "exec"), cell)
+    frame = opbench.check(cell["double"], backends="triton", dtypes="float32", only="base").frame
+    mode = "native" if torch.cuda.is_available() else "emulated"
+    assert frame[["status", "mode"]].values.tolist() == [["ok", mode]], frame.reason[0]
+
+
+def test_a_backend_added_to_a_builtin_reaches_a_fresh_process(monkeypatch):
+    monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
+    monkeypatch.setattr(ops.rmsnorm, "_backends", dict(ops.rmsnorm.backends))
+    ops.rmsnorm.register("mine")(lambda x, weight, eps: x * weight)
+    report = opbench.check(ops.rmsnorm, backends="mine", dtypes="float32", only="base")
+    assert set(report.frame.status) == {"wrong"}
+
+
+def test_a_module_that_is_not_on_the_path_reaches_a_fresh_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
+    (tmp_path / "mine.py").write_text(
+        "import opbench\n"
+        "def helper(x): return x + 1\n"
+        "@opbench.op()\n"
+        "def following(x): return helper(x)\n"
+        "def job(op): yield op(1)\n"
+    )
+    spec = importlib.util.spec_from_file_location("loaded_by_path", tmp_path / "mine.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    assert list(run_in_worker(module.job, module.following, timeout=120)) == [2]
+
+
+def test_a_job_that_cannot_be_sent_says_what_to_do(monkeypatch):
+    monkeypatch.setenv("OPBENCH_WORKERS", "spawn")
+    with pytest.raises(UsageError, match="isolate=False"):
+        list(run_in_worker(acts, ctypes.pointer(ctypes.c_int()), timeout=60))
+
+
+@pytest.mark.slow
+def test_a_worker_can_use_inductors_threads_after_its_parent_did():
+    from torch._inductor.async_compile import AsyncCompile
+
+    def submits(x):
+        return AsyncCompile.submit(lambda: x + 1).result()
+
+    with torch._inductor.config.patch(compile_threads=2):
+        x = submits(torch.ones(2))
+        report = opbench.check(lambda x: x + 1, submits, inputs=(x,), only="base", backward=False, timeout=20)
+    assert report.ok, report
