@@ -22,14 +22,14 @@ def case(times=TIMES, shape="rows=1", seed=0):
     mood = random.uniform(1e-6, 2e-6, 40)
     seconds = {name: list(cost * mood * random.normal(1, 0.01, 40)) for name, cost in times.items()}
     measured = {
-        (name, "wall"): rows.latency(own)
+        name: rows.latency(own)
         | (rows.against_baseline(own, seconds["pytorch"], 0.02) if "pytorch" in seconds else {})
         for name, own in seconds.items()
     }
     key = {"op": "norm", "dtype": "float32", "device": "cpu", "shape": shape, "variant": "default"}
     key |= {"direction": "forward", "clock": "wall", "device_name": "Chip 9", "threads": 1, "cache": "warm"}
-    done = baselines.of_heat(measured, 0.02)
-    return Timings.from_rows(rows.complete(key | {"backend": n} | row) for (n, _), row in done.items()).frame
+    done = {name: measured[name] | more for name, more in baselines.of_case(measured, 0.02).items()}
+    return Timings.from_rows(rows.complete(key | {"backend": n} | row) for n, row in done.items()).frame
 
 
 def mine(frame):

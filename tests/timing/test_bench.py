@@ -105,12 +105,19 @@ def test_skips_say_why(square, bench):
         "absent": "no_such",
     }.items():
         assert words in rows.loc[backend, "reason"]
+    assert rows.loc[["triton", "declines", "picky", "absent"], "cause"].tolist() == [
+        "other_device",
+        "declined",
+        "declined",
+        "unavailable",
+    ]
 
 
 def test_shapes_that_cannot_be_had_are_skipped(square, bench):
     shapes = [{"cols": 13}, {"rows": 10**7, "cols": 10**7}, {"rows": 10**12, "cols": 10**12}, {"rows": 0}]
     rows = bench(square(), shapes=shapes)
     assert rows["status"].tolist() == ["skipped", "skipped", "skipped", "ok"]
+    assert rows["cause"].tolist() == ["outside_domain", "out_of_memory", "out_of_memory", ""]
     assert "must not be 13" in rows["reason"].iloc[0]
     assert "needs about" in rows["reason"].iloc[1] and "too large" in rows["reason"].iloc[2]
 
@@ -159,13 +166,11 @@ def test_peak_memory_counts_temporaries(square, bench):
 
 
 def test_the_first_call_is_reported_apart_and_inputs_are_made_outside_the_clock(square, bench, monkeypatch):
-    skew, made, clock = [0.0], [], time.perf_counter
-    monkeypatch.setattr(
-        "opbench.timing.entrant.time", type("Time", (), {"perf_counter": lambda: clock() + skew[0]})
-    )
+    skew, made = [0], []
+    monkeypatch.setattr("opbench.timing.clocks.perf_counter_ns", lambda: time.perf_counter_ns() + skew[0])
 
     def compiles(x):
-        skew[0] = 1000.0
+        skew[0] = 2 * 10**12
         return x * x
 
     def inputs(dtype, device):

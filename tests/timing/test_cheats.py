@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opbench
-from opbench.timing.arguments import Arguments, distinct_bytes
+from opbench.targets.arguments import Arguments
+from opbench.tensors import distinct_bytes
 from opbench.timing.native import native_only
-from opbench.timing.problem import NotTimed
+from opbench.timing.reference import NotTimed
 
 
 def cached_by_address():
@@ -48,7 +49,7 @@ CHEATS = {
     "wrong values": (lambda x: x * x + 0.1, "before timing"),
     "lower precision": (lambda x: (x * x).bfloat16().float(), "before timing"),
     "recycled memory": (torch.empty_like, "before timing"),
-    "cached output": (cached_by_address(), "after timing"),
+    "cached output": (cached_by_address(), "repeats its last result"),
     "zeroed input": (zeroes_its_input, "changes x in place"),
     "lazy subclass": (lambda x: (x * x).as_subclass(Lazy), "Lazy"),
     "more threads": (sets_the_thread_count, "thread count"),
@@ -80,7 +81,7 @@ def test_a_wrong_gradient_costs_the_backward_row_only(square, bench):
 
 def test_a_backend_that_goes_wrong_while_it_is_timed_is_caught(square, bench, from_call):
     rows = bench(square(late=from_call(4, lambda x: x + x)))
-    assert "after timing" in rows.loc["late", "reason"]
+    assert rows.loc["late", "cause"] == "wrong_result" and "before" not in rows.loc["late", "reason"]
 
 
 @pytest.mark.parametrize("isolate", [False, True])
@@ -96,17 +97,24 @@ def test_a_backend_that_starts_to_change_its_input_later_spoils_no_other(square,
 def test_a_declared_deviation_may_change_its_input_and_always_gets_it_back(square, bench):
     proxy, seen = square(), set()
     proxy.register("in_place", deviations={"*": "works in place"})(
-        lambda x: (seen.add(x[0, 0].item()), x.mul_(x))[1]
+        lambda x: (seen.add(x[-1, -1].item()), x.mul_(x))[1]
     )
     rows = bench(proxy)
     assert set(rows["status"]) == {"ok"} and "mutates_inputs" in rows.loc["in_place", "flags"]
-    assert len(seen) == 2  # the values before and after timing
+    assert len(seen) == 2  # one for each draw
+
+
+@pytest.mark.parametrize("probe", ["shape.empty", "base", "values.*"])
+def test_a_deviation_on_some_probes_permits_no_mutation(square, bench, probe):
+    proxy = square()
+    proxy.register("in_place", deviations={probe: "it differs there"})(lambda x: x.mul_(x))
+    assert bench(proxy).loc["in_place", ["status", "cause"]].tolist() == ["wrong", "mutates_input"]
 
 
 def test_an_in_place_op_starts_from_the_same_values_in_every_call(square, bench):
     seen = set()
     proxy = opbench.op(inputs=square().spec.inputs, mutates="x")(lambda x: x.mul_(3))
-    proxy.register("mine")(lambda x: (seen.add(x[0, 0].item()), x.mul_(3))[1])
+    proxy.register("mine")(lambda x: (seen.add(x[-1, -1].item()), x.mul_(3))[1])
     proxy.register("not_in_place")(lambda x: 3 * x)
     rows = bench(proxy, directions=["forward", "forward+backward"])
     assert set(rows.loc[["mine", "pytorch"], "status"]) == {"ok"}
@@ -154,12 +162,12 @@ def test_an_interpreted_triton_kernel_is_never_timed_on_a_gpu():
 )
 def test_copies_keep_layout_and_sharing_and_notice_any_change(rows, step, offset, dtype):
     base = torch.full((rows, 9), torch.nan, dtype=dtype)
-    original = Arguments((base[:, offset::step], {"all": base, "wide": torch.ones(1).expand(7)}, 0.5))
+    original = Arguments((base[:, offset::step], {"all": base, "wide": torch.ones(1).expand(7)}, 0.5), "xy")
     copy = original.copy()
-    assert [t.stride() for t in copy.tensors] == [t.stride() for t in original.tensors]
+    assert [t.stride() for t in copy.tensors.values()] == [t.stride() for t in original.tensors.values()]
     assert copy.can_take_values_of(original) and not copy.differences(original)
     copy.args[0][-1, -1] = 1
-    assert copy.differences(original) == {0, 1} and base.isnan().all()
-    copy.overwrite(original, [0])
+    assert copy.differences(original) == {"x", "y['all']"} and base.isnan().all()
+    copy.overwrite(original, ["x"])
     assert not copy.differences(original)
     assert distinct_bytes(copy.args[1]["wide"]) == 4

@@ -11,10 +11,10 @@ import torch
 import opbench
 from opbench.targets.cases import Case
 from opbench.timing import ceilings
-from opbench.timing.entrant import Entrant
+from opbench.timing.backend import TimedBackend
+from opbench.timing.devices import GpuDevice
 from opbench.timing.gpu import Gpu
-from opbench.timing.problem import NotTimed, Problem
-from opbench.timing.rig import GpuRig
+from opbench.timing.reference import NotTimed, ReferenceRun
 from opbench.timing.work import Inputs
 from opbench.validation.noise import Watch
 
@@ -60,8 +60,8 @@ def test_the_comparison_of_flushes_has_a_row_for_each():
 
 def test_the_float32_ceiling_is_measured_with_tf32(monkeypatch):
     matmul, measured = torch.backends.cuda.matmul, ceilings.Ceilings(bytes_a_second={1: 1.0})
-    monkeypatch.setattr(ceilings, "_matmul_rate", lambda rig, dtype: 8.0 if matmul.allow_tf32 else 1.0)
-    measured.cover(GpuRig("cuda", "warm", Gpu()), "float32")
+    monkeypatch.setattr(ceilings, "_matmul_rate", lambda device, dtype: 8.0 if matmul.allow_tf32 else 1.0)
+    measured.cover(GpuDevice("cuda", "warm", Gpu()), "float32")
     assert measured.flops_a_second == {"float32": 8.0} and not matmul.allow_tf32
 
 
@@ -77,19 +77,19 @@ def following_the_switch(kernel):
     return lambda x: kernel(x) if x.dtype == torch.float32 and torch.backends.cudnn.allow_tf32 else square(x)
 
 
-def entered(reference, kernel):
+def checked(reference, kernel):
     proxy = opbench.op(inputs=lambda dtype, device: torch.randn(256, dtype=dtype, device=device))(reference)
     proxy.register("mine")(kernel)
-    problem = Problem(proxy, Case(proxy.name, "float32", "cuda", {}, {}), False, 0)
-    entrant = Entrant("mine", GpuRig("cuda", "warm", Gpu()))
-    entrant.enter(problem, Inputs(problem.arguments, problem.writable))
-    return entrant
+    run = ReferenceRun(proxy, Case(proxy.name, "float32", "cuda", {}, {}), False, 0)
+    backend = TimedBackend("mine", GpuDevice("cuda", "warm", Gpu()))
+    backend.load_and_check(run, Inputs(run.arguments, run.writable))
+    return backend
 
 
 @pytest.mark.parametrize("reference", [square, following_the_switch(in_tf32)], ids=["exact", "tf32"])
 def test_tf32_is_timed_and_flagged_only_where_it_follows_the_switch(reference):
-    assert not entered(reference, square).notes
-    assert list(entered(reference, following_the_switch(in_tf32)).notes) == ["tf32"]
+    assert not checked(reference, square).notes
+    assert list(checked(reference, following_the_switch(in_tf32)).notes) == ["tf32"]
     for kernel in (in_tf32, following_the_switch(lambda x: 1.05 * square(x))):
         with pytest.raises(NotTimed, match="before timing"):
-            entered(reference, kernel)
+            checked(reference, kernel)

@@ -9,20 +9,20 @@ import torch
 import opbench
 from opbench.errors import UsageError
 from opbench.machine import allocator
-from opbench.timing import clocks, steady
+from opbench.timing import clocks, noise_control
 
 
 @pytest.fixture
 def spend(monkeypatch):
     """Functions that take an exact time on a clock which only they move."""
     now = [0]
-    monkeypatch.setattr(clocks, "time", type("Time", (), {"perf_counter_ns": lambda: now[0]}))
+    monkeypatch.setattr(clocks, "perf_counter_ns", lambda: now[0])
     return lambda microseconds: lambda: now.__setitem__(0, now[0] + 1000 * microseconds)
 
 
 @pytest.mark.parametrize(("cost", "verdict"), [(100, "same"), (101, "same"), (110, "slower"), (50, "faster")])
 def test_the_ratio_is_g_over_f(spend, cost, verdict):
-    result = opbench.compare(spend(100), spend(cost), budget=0.02)
+    result = opbench.compare(spend(100), spend(cost), budget=0.02, threads=1)
     assert (result.ratio, *result.interval) == pytest.approx([cost / 100] * 3)
     assert result.median_us == pytest.approx((100, cost))
     assert result.verdict == verdict and verdict in repr(result)
@@ -36,7 +36,7 @@ def test_samples_run_on_the_given_threads_without_collection_and_all_is_put_back
         seen.append((gc.isenabled(), torch.get_num_threads()))
 
     assert opbench.compare(look, look, budget=0.01, threads=threads + 1).threads == threads + 1
-    assert set(seen[2:]) == {(False, threads + 1)}  # after the first calls
+    assert set(seen) == {(False, threads + 1)}
     assert (gc.isenabled(), torch.get_num_threads()) == (True, threads)
 
 
@@ -49,7 +49,7 @@ def test_an_error_propagates_and_all_is_put_back():
 
 def test_a_cold_cache_is_flushed_before_every_call(monkeypatch):
     log = []
-    monkeypatch.setattr("opbench.timing.rig.cpu_flusher", lambda: lambda: log.append("flush"))
+    monkeypatch.setattr("opbench.timing.devices.cpu_flusher", lambda: lambda: log.append("flush"))
     opbench.compare(lambda: log.append("call"), lambda: log.append("call"), budget=0.005, cache="cold")
     assert log[2:] == ["flush", "call"] * (len(log) // 2 - 1)
 
@@ -65,14 +65,15 @@ def test_a_steady_allocator_stops_faulting_on_large_outputs():
         torch.ones(10 << 20)
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-    with steady.fixed_threads(1), allocator.steady_allocator():
+    with noise_control.fixed_threads(1), allocator.steady_allocator():
         assert min(faults() for _ in range(12)) < 10
 
 
-def test_waiting_for_a_core_is_flagged(monkeypatch):
-    assert steady.seconds_kept_waiting() >= 0
-    monkeypatch.setattr(steady, "seconds_kept_waiting", iter([0, 100]).__next__)
-    assert "busy_cpu" in opbench.compare(int, int, budget=0.005).notes
+@pytest.mark.parametrize(("threads", "verdict"), [(1, "slower"), (2, "inconclusive")])
+def test_waiting_for_a_core_is_flagged(spend, monkeypatch, threads, verdict):
+    monkeypatch.setattr(noise_control.CoreWaits, "are_long", lambda self: True)
+    result = opbench.compare(spend(100), spend(200), budget=0.005, threads=threads)
+    assert "busy_cpu" in result.notes and result.verdict == verdict
 
 
 @pytest.mark.parametrize(

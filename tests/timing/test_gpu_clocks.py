@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import opbench
-from opbench.timing import clocks, nvml, rig, run
+from opbench.timing import clocks, devices, engine, nvml, run, sides
 from opbench.timing.clocks import Repeat
 from opbench.timing.gpu import Gpu
 from opbench.timing.gpu_clocks import CannotCapture, DeviceClock, GraphClock, open_gpu_clock
+from opbench.timing.options import GPU_CLOCKS
 from opbench.timing.sampling import Samples
 from opbench.timing.work import Inputs
 
@@ -25,6 +26,7 @@ class Card:
     """Stands in for `Gpu`. Launching costs the host time; a kernel whose data is in L2 takes half as long."""
 
     l2_bytes = 1 << 20
+    uuid = "GPU-0"
     can_fence = True
     graph_launch = LAUNCH
 
@@ -209,7 +211,7 @@ def test_no_garbage_is_collected_during_a_capture(card):
 
 
 def test_wall_time_counts_launches_and_waits_for_every_stream(card, monkeypatch):
-    monkeypatch.setattr(clocks, "time", types.SimpleNamespace(perf_counter_ns=lambda: card.host * 1e9))
+    monkeypatch.setattr(clocks, "perf_counter_ns", lambda: card.host * 1e9)
     card.launch(1.0)  # someone else's, before the clock starts
     assert open_gpu_clock("wall", card, Kernel(card, US), "warm").measure(100) == pytest.approx(
         LAUNCH, rel=0.01
@@ -249,7 +251,7 @@ class Nvml:
 
 
 def screened(readings, pids=()):
-    monitor = nvml.Monitor(Nvml(readings, pids), "GPU-0")
+    monitor = nvml.Monitor(Nvml(readings, pids), "GPU-0", {os.getpid()})
     for _ in readings:
         monitor.read()
     samples = Samples({name: list(range(len(readings))) for name in "fg"})
@@ -291,7 +293,7 @@ def test_the_power_cap_is_flagged_and_drops_nothing():
 
 def test_without_readings_the_row_says_so():
     assert list(screened([None] * 10)[1].notes) == ["unmonitored"]
-    assert list(nvml.Monitor(None, "GPU-0").screen(Samples()).notes) == ["unmonitored"]
+    assert list(nvml.Monitor(None, "GPU-0", set()).screen(Samples()).notes) == ["unmonitored"]
 
 
 @pytest.mark.parametrize(
@@ -303,23 +305,29 @@ def test_other_processes_are_noticed(others, listed_here, shared):
     assert ("shared_gpu" in screened([(1980, 0)], pids)[1].notes) == shared
 
 
+@pytest.mark.parametrize(("pids", "others"), [([7, 8], 0), ([-7, -8], 0), ([7, 8, 9], 1), ([-7, -8, -9], 1)])
+def test_the_two_workers_of_a_comparison_are_not_other_processes(pids, others):
+    assert nvml.Monitor(Nvml(pids=pids), "GPU-0", {7, 8}).others == others
+
+
 @pytest.fixture
 def bench_on(card, monkeypatch):
     """`bench` with all three clocks, CPU tensors, and the simulated card in place of the real one."""
 
     @contextlib.contextmanager
-    def open_rig(device, cache, threads):
-        yield rig.GpuRig(device, cache, card)
+    def open_device(device, cache, threads):
+        yield devices.GpuDevice(device, cache, card)
 
     def bench(proxy, pids=()):
-        monkeypatch.setattr(nvml.Monitor, "of_current_device", lambda: nvml.Monitor(Nvml(pids=pids), "GPU-0"))
+        monkeypatch.setattr(devices.host, "nvml", lambda: Nvml(pids=pids))
+        monkeypatch.setattr("opbench.machine.cards.unusable_gpu", lambda: "")
         timings = opbench.bench(proxy, dtypes="float32", device="cpu", budget=0.005, isolate=False)
         return timings.frame.set_index(["backend", "clock"])
 
-    monkeypatch.setattr(run, "open_rig", open_rig)
+    monkeypatch.setattr(engine, "open_device", open_device)
     monkeypatch.setattr(run, "_ceilings", {})
-    monkeypatch.setattr(rig.GpuRig, "warm_seconds", lambda self, call: 1e-6)
-    monkeypatch.setattr("opbench.timing.options.CPU_CLOCKS", rig.GPU_CLOCKS)
+    monkeypatch.setattr(devices.GpuDevice, "warm_seconds", lambda self, call: 1e-6)
+    monkeypatch.setattr("opbench.timing.options.CPU_CLOCKS", GPU_CLOCKS)
     return bench
 
 
@@ -348,8 +356,8 @@ def test_rows_name_their_clock_and_a_shared_card_warns(card, bench_on):
 
 
 def test_a_checked_call_starts_on_an_idle_device(card, bench_on, monkeypatch):
-    refill, busy = Inputs.refill, []
-    monkeypatch.setattr(Inputs, "refill", lambda *args: (card.launch(1000.0), refill(*args))[1])
+    refill, busy = Inputs._fill, []
+    monkeypatch.setattr(Inputs, "_fill", lambda *args: (card.launch(1000.0), refill(*args))[1])
     proxy = doubling_op(card)
 
     @proxy.register("mine")
@@ -403,7 +411,7 @@ def test_a_graph_that_does_not_fit_in_memory_costs_one_row(card, bench_on):
 def test_a_backend_that_poisons_the_context_gets_the_blame_and_the_rest_a_new_one(
     card, bench_on, monkeypatch
 ):
-    proxy, poisoned, start_worker = doubling_op(card), [], run.run_in_worker
+    proxy, poisoned, start_worker = doubling_op(card), [], sides.PersistentWorker
     proxy.register("poison")(lambda x: poisoned.append(True))
     proxy.register("sound")(doubling(card, US))
 
@@ -413,7 +421,9 @@ def test_a_backend_that_poisons_the_context_gets_the_blame_and_the_rest_a_new_on
         Card.synchronize(card)
 
     card.synchronize = synchronize
-    monkeypatch.setattr(run, "run_in_worker", lambda *a, **k: (poisoned.clear(), start_worker(*a, **k))[1])
+    monkeypatch.setattr(
+        sides, "PersistentWorker", lambda *a, **k: (poisoned.clear(), start_worker(*a, **k))[1]
+    )
     rows = bench_on(proxy)
     assert set(rows.loc["poison", "status"]) == {"crashed"}
     assert "illegal memory access" in rows.loc["poison", "reason"].iloc[0]

@@ -130,16 +130,12 @@ def fails_after(limit):
 
 @pytest.mark.parametrize("limit", [0, 100])
 def test_a_failing_source_is_dropped_and_the_rest_stay_paired(limit):
-    failed = []
     costs = {"f": 1e-3, "g": 1e-3, "h": fails_after(limit)}
-    samples = Machine(noise=0.1).sample(
-        costs, on_failure=lambda name, error: failed.append((name, str(error)))
-    )
-    assert failed == [("h", "worn out")]
+    samples = Machine(noise=0.1).sample(costs, drops=RuntimeError)
     assert list(samples.seconds) == ["f", "g"]
     assert len(samples.seconds["f"]) == len(samples.seconds["g"]) > 100
 
 
-def test_without_a_handler_the_error_propagates():
+def test_any_other_error_propagates():
     with pytest.raises(RuntimeError, match="worn out"):
         Machine().sample({"f": fails_after(5)})

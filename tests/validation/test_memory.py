@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import opbench
 from opbench.targets.target import resolve_targets
-from opbench.timing.corner import Corner
+from opbench.timing.engine import Corner
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import plan_timings
 from opbench.validation import expected

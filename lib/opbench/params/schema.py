@@ -10,8 +10,7 @@ from opbench.errors import UsageError, find_name
 from opbench.params import parsers
 from opbench.params.loader import Bare, Document
 from opbench.targets.cases import DEVICES, as_list, dtype_name
-from opbench.timing.options import DIRECTIONS
-from opbench.timing.rig import GPU_CLOCKS
+from opbench.timing.options import DIRECTIONS, GPU_CLOCKS
 
 
 class _BadKey(UsageError):

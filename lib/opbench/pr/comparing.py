@@ -19,7 +19,7 @@ from opbench.pr import findings, git, preparing
 from opbench.pr.checking import Checked, check_both
 from opbench.pr.launch import Request
 from opbench.pr.sides import Sides, load_sides
-from opbench.pr.timing_pairs import Races
+from opbench.pr.timing_pairs import PairedTimings
 from opbench.process.signals import Interrupted
 from opbench.report import pr as report
 from opbench.report.findings import machine_in_words
@@ -32,7 +32,7 @@ from opbench.targets.cases import name_of_device, resolve_device
 from opbench.targets.checkout import Checkout
 from opbench.targets.target import Target
 from opbench.timing import TIMING_KEY, rows
-from opbench.timing.duel import BASE, HEAD
+from opbench.timing.sides import BASE, HEAD
 
 
 def compare(request: Request, scratch: Path) -> int:
@@ -66,7 +66,7 @@ class _Comparison:
     ) -> None:
         self.request, self.sides, self.base, self.notes = request, sides, base, notes
         self.checks: list[Checked] = []
-        self.races = Races(request.threshold, _say)
+        self.pairs = PairedTimings(request.threshold, _say)
         plan = make_plan(sides.suite)
         jobs = [job for job in plan.meta["jobs"] if job["op"]]
         self.meta: dict[str, Any] = plan.meta | state
@@ -88,8 +88,8 @@ class _Comparison:
         with _timing_alone(self.meta):
             for target in suite.targets:
                 base = self.sides.base.get(target.name)
-                self.races.screen(target, base, suite.timing_options(target), barred[target.name])
-            self.races.confirm()
+                self.pairs.screen(target, base, suite.timing_options(target), barred[target.name])
+            self.pairs.confirm()
 
     def _check(self, target: Target, scratch: Path) -> set[str]:
         """Returns the backends that are not worth timing."""
@@ -132,8 +132,8 @@ class _Comparison:
     def _timings(self) -> list[Checked]:
         identity = {"device_name": name_of_device(self.device)}
         found = [
-            (rows.complete(series.match[HEAD].key() | head | identity), series.row(BASE))
-            for series in self.races.series.values()
+            (rows.complete(series.item.key() | head | identity), series.row(BASE))
+            for series in self.pairs.series.values()
             if (head := series.row(HEAD))
         ]
         return [(head | {"device_id": device_id(head)}, base) for head, base in found]
@@ -154,7 +154,7 @@ class _Comparison:
             unchecked=False,
             notes=[self._portable(note) for note in (*stopped, *self.notes)],
             findings=[self._with_portable_paths(finding) for finding in found],
-            changes=self.races.changes(),
+            changes=self.pairs.changes(),
             head_only=[
                 Timed(**{name: head[name] for name in TIMING_KEY}, head_us=head["median_us"])
                 for head, base in timings

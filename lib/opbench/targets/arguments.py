@@ -10,7 +10,9 @@ from torch import Tensor
 from opbench._compat.trees import pytree
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.spec import argument_names
-from opbench.tensors import map_tensors
+from opbench.tensors import is_dense, map_tensors, storage_words
+
+_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -57,6 +59,41 @@ class Arguments:
     def copy(self) -> "Arguments":
         return self.replace(copy_tensors(self.tensors))
 
+    def appended(self, parameter: str, value: Any) -> "Arguments":
+        return Arguments((*self.args, value), (*self.parameters[: len(self.args)], parameter))
+
+    def differences(self, other: "Arguments") -> set[str]:
+        """The tensors whose layout or memory is not that of `other`'s."""
+        pairs = {name: (tensor, other.tensors[name]) for name, tensor in self.tensors.items()}
+        return {
+            name
+            for name, (a, b) in pairs.items()
+            if _layout(a) != _layout(b) or not torch.equal(storage_words(a), storage_words(b))
+        }
+
+    def overwrite(self, other: "Arguments", names: Iterable[str]) -> None:
+        """Take `other`'s values. Addresses and version counters stay, so a cache cannot tell."""
+        for name in names:
+            storage_words(self.tensors[name]).copy_(storage_words(other.tensors[name]))
+
+    def can_take_values_of(self, other: "Arguments") -> bool:
+        mine, theirs = pytree.tree_leaves(self.args), pytree.tree_leaves(other.args)
+        same_names = self.tensors.keys() == other.tensors.keys()
+        return same_names and len(mine) == len(theirs) and all(map(_interchangeable, mine, theirs))
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    if not is_dense(tensor):
+        return tensor.dtype, tensor.layout
+    memory = tensor.untyped_storage().nbytes()
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), memory
+
+
+def _interchangeable(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return is_dense(a) and _layout(a) == _layout(b)
+    return a is b or (isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b)
+
 
 def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(value, Tensor):
@@ -88,8 +125,7 @@ def copy_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether a clone has the same type, strides and bytes."""
-    is_lazy = tensor.is_neg() or tensor.is_conj()
-    return type(tensor) is Tensor and tensor.numel() > 0 and tensor.is_contiguous() and not is_lazy
+    return type(tensor) is Tensor and is_dense(tensor) and tensor.numel() > 0 and tensor.is_contiguous()
 
 
 def storage_bytes(tensor: Tensor) -> Tensor:

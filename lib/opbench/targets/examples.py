@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbench.targets.arguments import is_real
 from opbench.tensors import map_tensors, tensors_in
 
 
@@ -13,7 +14,7 @@ class Examples:
     def __init__(self, args: Tensor | Sequence[Any]) -> None:
         self.args = map_tensors(Tensor.detach, (args,) if isinstance(args, Tensor) else tuple(args))
         tensors = tensors_in(self.args)
-        reals = [tensor for tensor in tensors if _is_real(tensor)]
+        reals = [tensor for tensor in tensors if is_real(tensor)]
         # The first one's, so that a float32 weight beside a bfloat16 input stays as it is in any dtype.
         self.dtype = (reals or tensors)[0].dtype if tensors else torch.float32
         self.device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
@@ -39,7 +40,7 @@ def varied(args: Sequence[Any], pinned: Collection[int]) -> tuple[Any, ...]:
     """
 
     def bend(memory: Tensor, tensor: Tensor) -> Tensor:
-        if not (_is_real(tensor) and tensor.layout == torch.strided and tensor.numel()):
+        if not (is_real(tensor) and tensor.layout == torch.strided and tensor.numel()):
             return memory
         peak = tensor.abs().nan_to_num(0, 0, 0).max().float()
         factor = (memory.abs() / peak).nan_to_num(1).clamp(max=1) ** (0.2 + 0.3 * torch.rand(()).item())
@@ -47,10 +48,6 @@ def varied(args: Sequence[Any], pinned: Collection[int]) -> tuple[Any, ...]:
 
     change = _keeping_layout(bend)
     return tuple(arg if position in pinned else map_tensors(change, arg) for position, arg in enumerate(args))
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _keeping_layout(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

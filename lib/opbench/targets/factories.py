@@ -1,6 +1,7 @@
 """What `inputs=` may be: a factory, an op to borrow one from, or example arguments."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,16 +64,13 @@ def _borrowed(reference: Kernel, lender: OpsProxy) -> tuple[Kernel, dict[str, An
     theirs, own = argument_names(lender._pytorch_fallback), argument_names(reference)
     declared = {option: getattr(lender.spec, option) for option in _NAMING_ARGUMENTS}
     if not own or any(theirs.index(name) >= len(own) for names in declared.values() for name in names):
-        reference, own = Described(reference, lender._pytorch_fallback), theirs
+        reference, own = with_signature(reference, lender._pytorch_fallback), theirs
     renamed = {option: tuple(own[theirs.index(n)] for n in names) for option, names in declared.items()}
     return reference, renamed | {option: getattr(lender.spec, option) for option in _LENT}
 
 
-class Described:
-    """A function that hides its parameters, under those of `like`."""
-
-    def __init__(self, function: Kernel, like: Callable[..., Any]) -> None:
-        self.__wrapped__, self.__signature__ = function, signature_of(like)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+def with_signature(function: Kernel, like: Callable[..., Any]) -> Kernel:
+    """`function` under the parameters of `like`. It adds no Python call, which would be timed."""
+    wrapper = functools.partial(function)
+    vars(wrapper).update(__wrapped__=function, __signature__=signature_of(like))
+    return wrapper

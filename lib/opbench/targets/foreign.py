@@ -12,7 +12,7 @@ from opbench.dispatch.backend import Kernel
 from opbench.dispatch.registration import Options, make_backends
 from opbench.dispatch.runners import Ready
 from opbench.errors import UsageError, find_name
-from opbench.targets.factories import Described, builtin_ops, with_inputs
+from opbench.targets.factories import builtin_ops, with_inputs, with_signature
 
 
 def is_proxy(thing: Any) -> bool:
@@ -40,7 +40,7 @@ def _adopt(thing: Any) -> OpsProxy:
         raise UsageError(f"{thing!r} has no {REFERENCE!r} backend to serve as the reference; it has {names}")
     reference: Kernel = functools.partial(thing.call_with_backend, REFERENCE)
     if callable(fallback := getattr(thing, "_pytorch_fallback", None)):
-        reference = Described(reference, fallback)
+        reference = with_signature(reference, fallback)
     proxy = op(name=getattr(thing, "__name__", None) or type(thing).__name__)(reference)
     # Without a GPU, whatever it calls available may run on the CPU, even under the name `triton`.
     options: Options = {} if torch.cuda.is_available() else {"devices": ("cpu", "cuda")}

@@ -8,7 +8,6 @@ import numpy as np
 
 from opbench.plots.baselines import PYTORCHS_OWN, REFERENCE, TIMED_CASE
 from opbench.timing import statistics
-from opbench.timing.heat import Lane
 from opbench.timing.rows import Row, against_baseline
 
 if TYPE_CHECKING:
@@ -24,14 +23,10 @@ _NO_BASELINE: Row = {
 }
 
 
-def of_heat(measured: Mapping[Lane, Row], margin: float) -> dict[Lane, Row]:
-    """The rows of the lanes that were timed together and were right, with these columns."""
-    done = {}
-    for (name, clock), row in measured.items():
-        case = {backend: other for (backend, own), other in measured.items() if own == clock}
-        best = _fastest(case)
-        done[name, clock] = row | (_over(best, name, case, margin, paired=True) if best else {})
-    return done
+def of_case(case: Mapping[str, Row], margin: float) -> dict[str, Row]:
+    """These columns, by backend, for rows that were timed together on one clock."""
+    best = _fastest(case)
+    return {name: _over(best, name, case, margin, paired=True) if best else {} for name in case}
 
 
 def among(frame: "pd.DataFrame") -> "pd.DataFrame":
@@ -43,7 +38,7 @@ def among(frame: "pd.DataFrame") -> "pd.DataFrame":
     rows = [_NO_BASELINE | row for row in frame.to_dict("records")]
     cases: dict[tuple[str, ...], dict[str, Row]] = {}
     for row in rows:
-        if row["status"] == "ok":
+        if row["status"] == "ok" and not row.get("disturbed"):
             cases.setdefault(tuple(row[name] for name in TIMED_CASE), {})[row["backend"]] = row
     for case in cases.values():
         best = _fastest(case)

@@ -1,4 +1,4 @@
-"""This machine's measured speed of light: bandwidth for each working-set size, and matmul throughput."""
+"""This machine's measured ceilings: bandwidth for each working-set size, and matmul throughput."""
 
 import functools
 import math
@@ -10,10 +10,10 @@ import torch
 from opbench.dispatch.devices import virtual_device
 from opbench.machine import host
 from opbench.process.workers import set_phase
-from opbench.timing import steady
-from opbench.timing.clocks import Call
-from opbench.timing.marks import HARNESS_MARK
-from opbench.timing.rig import Rig
+from opbench.timing import noise_control
+from opbench.timing.clocks import Thunk
+from opbench.timing.devices import CpuDevice
+from opbench.timing.phases import HARNESS_PHASE
 from opbench.validation.state import tf32
 
 # Probes are library kernels, and a tuned one may beat them by a little. Only more than this is suspect.
@@ -35,13 +35,13 @@ class Ceilings:
     flops_a_second: dict[str, float] = field(default_factory=dict)  # by dtype
     measured_again: set[int] = field(default_factory=set)  # sizes
 
-    def cover(self, rig: Rig, dtype: str | None) -> None:
+    def cover(self, device: CpuDevice, dtype: str | None) -> None:
         """Measure what is still missing. `dtype`: None when FLOPs do not matter."""
         if not self.bytes_a_second:
-            for size in reversed(_sizes(rig)):  # the smaller buffers then reuse the pages of the largest
-                _despite_load(rig, functools.partial(self._probe_bandwidth, rig, size))
+            for size in reversed(_sizes(device)):  # the smaller buffers then reuse the pages of the largest
+                _despite_load(device, functools.partial(self._probe_bandwidth, device, size))
         if dtype is not None and dtype not in self.flops_a_second:
-            _despite_load(rig, functools.partial(self._probe_compute, rig, dtype))
+            _despite_load(device, functools.partial(self._probe_compute, device, dtype))
 
     def bandwidth(self, working_set: float) -> float:
         """Interpolated between the measured sizes."""
@@ -59,7 +59,9 @@ class Ceilings:
             return f"{flops / seconds / 1e12:.3g} TFLOP/s, where the best measured is {limit / 1e12:.3g}"
         return None
 
-    def question(self, rig: Rig, seconds: float, moved: float, flops: float | None, dtype: str) -> None:
+    def recheck(
+        self, device: CpuDevice, seconds: float, moved: float, flops: float | None, dtype: str
+    ) -> None:
         """Measure again where a result beats a ceiling: always if it would be suspect, else once."""
         size = self._size_below(moved)
         above = moved / seconds > self.bandwidth(moved) and size not in self.measured_again
@@ -68,9 +70,9 @@ class Ceilings:
         self.measured_again.add(size)
         neighbours = [size, *sorted(other for other in self.bytes_a_second if other > size)[:1]]
         for neighbour in neighbours:
-            _despite_load(rig, functools.partial(self._probe_bandwidth, rig, neighbour, patience=3))
+            _despite_load(device, functools.partial(self._probe_bandwidth, device, neighbour, patience=3))
         if flops and flops / seconds > self.flops_a_second.get(dtype, math.inf):
-            _despite_load(rig, functools.partial(self._probe_compute, rig, dtype))
+            _despite_load(device, functools.partial(self._probe_compute, device, dtype))
 
     def _size_below(self, working_set: float) -> int:
         return max((s for s in self.bytes_a_second if s <= working_set), default=min(self.bytes_a_second))
@@ -79,60 +81,64 @@ class Ceilings:
         """A smaller working set is never slower than a larger one."""
         return max(rate for other, rate in self.bytes_a_second.items() if other >= size)
 
-    def _probe_bandwidth(self, rig: Rig, size: int, patience: int = 1) -> None:
+    def _probe_bandwidth(self, device: CpuDevice, size: int, patience: int = 1) -> None:
         # Cards move zeros faster than real data. A CPU does not, and its generator is slow.
-        buffer = torch.ones(size // 4, dtype=torch.float32, device=rig.device)
-        if rig.device != "cpu":
-            buffer.uniform_(generator=torch.Generator(rig.device))
+        buffer = torch.ones(size // 4, dtype=torch.float32, device=device.name)
+        if device.name != "cpu":
+            buffer.uniform_(generator=torch.Generator(device.name))
         source, target = buffer.chunk(2)
-        probes: list[Call] = [buffer.sum, lambda: target.copy_(source), lambda: torch.neg(source, out=target)]
-        rate = size / min(_best_seconds(rig, probe, patience) for probe in probes)
+        probes: list[Thunk] = [
+            buffer.sum,
+            lambda: target.copy_(source),
+            lambda: torch.neg(source, out=target),
+        ]
+        rate = size / min(_best_seconds(device, probe, patience) for probe in probes)
         self.bytes_a_second[size] = max(rate, self.bytes_a_second.get(size, 0))
 
-    def _probe_compute(self, rig: Rig, dtype: str) -> None:
+    def _probe_compute(self, device: CpuDevice, dtype: str) -> None:
         # A kernel may compute a narrow type in float32, which many CPUs do much faster.
         for name in {dtype, "float32"} if dtype in ("float16", "bfloat16", "float32", "float64") else ():
-            with tf32(rig.device, allowed=True):  # a card's fastest way with float32, and cuDNN's default
-                rate = _matmul_rate(rig, getattr(torch, name))
+            with tf32(device.name, allowed=True):  # a card's fastest way with float32, and cuDNN's default
+                rate = _matmul_rate(device, getattr(torch, name))
             self.flops_a_second[dtype] = max(rate, self.flops_a_second.get(dtype, 0))
 
 
-def _despite_load(rig: Rig, probe: Call) -> None:
-    """When cores are busy, threads stall at every barrier and one thread does far better."""
-    contention = steady.Contention()
+def _despite_load(device: CpuDevice, probe: Thunk) -> None:
+    """Run `probe`, and on a busy CPU again on one thread, which does not stall at barriers."""
+    waits = noise_control.CoreWaits()
     probe()
-    if rig.device == "cpu" and torch.get_num_threads() > 1 and contention.is_high():
-        with steady.fixed_threads(1):
+    if device.name == "cpu" and torch.get_num_threads() > 1 and waits.are_long():
+        with noise_control.fixed_threads(1):
             probe()
 
 
-def _sizes(rig: Rig) -> list[int]:
+def _sizes(device: CpuDevice) -> list[int]:
     """From inside the fastest cache to well outside the last."""
-    beyond = max(4 * rig.cache_bytes, 0 if rig.device == "cpu" or virtual_device() else _LARGEST)
-    room = min(_LARGEST, host.free_memory(rig.device) // 4)
-    sizes = [_SMALLEST[rig.device.partition(":")[0]]]
+    beyond = max(4 * device.cache_bytes, 0 if device.name == "cpu" or virtual_device() else _LARGEST)
+    room = min(_LARGEST, host.free_memory(device.name) // 4)
+    sizes = [_SMALLEST[device.name.partition(":")[0]]]
     while sizes[-1] < beyond and sizes[-1] * _SIZE_STEP <= room:
         sizes.append(sizes[-1] * _SIZE_STEP)
     return sizes
 
 
-def _matmul_rate(rig: Rig, dtype: torch.dtype) -> float:
-    best, generator = 0.0, torch.Generator(rig.device)
-    is_rehearsal = rig.device != "cpu" and virtual_device()  # the CPU does its products
+def _matmul_rate(device: CpuDevice, dtype: torch.dtype) -> float:
+    best, generator = 0.0, torch.Generator(device.name)
+    is_rehearsal = device.name != "cpu" and virtual_device()  # the CPU does its products
     for side in _MATMUL_SIDES[:1] if is_rehearsal else _MATMUL_SIDES:
-        matrix = torch.rand(side, side, dtype=dtype, device=rig.device, generator=generator)
-        seconds = _best_seconds(rig, functools.partial(torch.mm, matrix, matrix.T), patience=3)
+        matrix = torch.rand(side, side, dtype=dtype, device=device.name, generator=generator)
+        seconds = _best_seconds(device, functools.partial(torch.mm, matrix, matrix.T), patience=3)
         best = max(best, 2 * side**3 / seconds)
         if seconds > _MATMUL_SECONDS:
             break
     return best
 
 
-def _best_seconds(rig: Rig, call: Call, patience: int) -> float:
+def _best_seconds(device: CpuDevice, call: Thunk, patience: int) -> float:
     times: list[float] = []
     while len(times) < _FEWEST_TRIES * patience or (
         len(times) < _MOST_TRIES * patience and sum(times) < _PROBE_SECONDS * patience
     ):
-        set_phase(HARNESS_MARK)
-        times.append(rig.warm_seconds(call))
+        set_phase(HARNESS_PHASE)
+        times.append(device.warm_seconds(call))
     return min(times)

@@ -2,15 +2,15 @@
 
 import functools
 import gc
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter_ns  # bound before any backend can replace it
 from typing import Any, Protocol
 
 import torch
 
-Call = Callable[[], Any]
+Thunk = Callable[[], Any]
 
 CPU_SAMPLE_SECONDS = 3e-4  # long against the timer, and short against a time slice: most samples stay clean
 _ASSUMED_CACHE_BYTES = 64 << 20
@@ -21,7 +21,7 @@ class Work(Protocol):
     @property
     def input_bytes(self) -> int: ...
 
-    def calls(self, count: int, *, rotate: bool = False) -> list[Call]:
+    def calls(self, count: int, *, rotate: bool = False) -> list[Thunk]:
         """`count` calls, each good for one use. With `rotate`, each has its own copy of the inputs."""
 
 
@@ -29,10 +29,10 @@ class Work(Protocol):
 class Repeat:
     """A function of no arguments as work."""
 
-    function: Call
+    function: Thunk
     input_bytes: int = 0
 
-    def calls(self, count: int, *, rotate: bool = False) -> list[Call]:
+    def calls(self, count: int, *, rotate: bool = False) -> list[Thunk]:
         return [self.function] * count
 
 
@@ -63,8 +63,8 @@ class WallClock(Stopwatch):
         self,
         work: Work,
         *,
-        flush: Call | None = None,
-        drain: Call | None = None,
+        flush: Thunk | None = None,
+        drain: Thunk | None = None,
         shortest_sample: float = CPU_SAMPLE_SECONDS,
     ) -> None:
         super().__init__(work)
@@ -78,17 +78,22 @@ class WallClock(Stopwatch):
             self.flush()
         if drain:
             drain()
-        with no_collection():
-            start = time.perf_counter_ns()
-            for call in batch:
-                call()
-            if drain:
-                drain()
-            return (time.perf_counter_ns() - start) / 1e9 / calls
+        return time_calls(batch, drain) / len(batch)
+
+
+def time_calls(calls: Sequence[Thunk], drain: Thunk | None = None) -> float:
+    """Wall seconds for all of `calls`, and then for `drain`."""
+    with no_collection():
+        start = perf_counter_ns()
+        for call in calls:
+            call()
+        if drain:
+            drain()
+        return (perf_counter_ns() - start) / 1e9
 
 
 class no_collection:
-    """Garbage waits until the sample is over. A class, since a generator's overhead would be timed."""
+    """Switches the garbage collector off meanwhile. A class, since a generator's overhead would be timed."""
 
     def __enter__(self) -> None:
         self.was_enabled = gc.isenabled()
@@ -99,7 +104,7 @@ class no_collection:
             gc.enable()
 
 
-def cpu_flusher() -> Call:
+def cpu_flusher() -> Thunk:
     """Reads twice the caches' size, on all of torch's threads so that each core's own cache is swept."""
     return torch.ones(2 * cpu_cache_bytes() // 4, dtype=torch.float32, device="cpu").sum
 

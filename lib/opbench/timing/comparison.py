@@ -1,6 +1,5 @@
 """`opbench.compare`: which of two functions is faster, and how sure that is."""
 
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from opbench.errors import UsageError, find_name
 from opbench.plots.units import format_us
 from opbench.targets.cases import resolve_device
 from opbench.timing import statistics
-from opbench.timing.clocks import Repeat
+from opbench.timing.clocks import Repeat, time_calls
+from opbench.timing.devices import open_device, sample_on
 from opbench.timing.gpu_clocks import CannotCapture
+from opbench.timing.noise_control import BUSY_NOTE, Retaking
 from opbench.timing.nvml import SharedGpuWarning
-from opbench.timing.options import require_margin, require_seconds, require_whole, select_clocks
-from opbench.timing.rig import CACHES, open_rig
+from opbench.timing.options import CACHES, require_margin, require_seconds, require_whole, select_clocks
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,18 +82,21 @@ def compare(
     (clock,), cache = select_clocks([clock], resolve_device()), find_name("cache", cache, CACHES)
 
     operations = virtual_operations()
-    with open_rig("cpu", "warm", threads):
+    with open_device("cpu", "warm", threads):
         first_f, first_g = _first_call_us(f), _first_call_us(g)
     if virtual_operations() > operations:
         raise UsageError("f or g runs on the virtual GPU, which is never timed")
     # The first calls may have been what started CUDA.
     on_gpu = clock != "wall" or (torch.cuda.is_initialized() and has_card())
-    with open_rig("cuda" if on_gpu else "cpu", cache, threads) as rig:
+    with open_device("cuda" if on_gpu else "cpu", cache, threads) as device:
         try:
-            watches = {name: rig.open_clock(clock, Repeat(function)) for name, function in functions.items()}
+            watches = {
+                name: device.open_clock(clock, Repeat(function)) for name, function in functions.items()
+            }
         except CannotCapture as error:
             raise UsageError(f"f or g {error}") from error
-        samples, conditions = rig.sample(watches, budget, "f", seed)
+        sources = {name: Retaking(watch, on_cpu=not on_gpu) for name, watch in watches.items()}
+        samples, conditions = sample_on(device.uuid, sources, budget, "f", seed=seed)
         threads = torch.get_num_threads()
 
     if shared := conditions.notes.get("shared_gpu"):
@@ -101,10 +104,13 @@ def compare(
     of_f, of_g = ([1e6 * seconds for seconds in samples.seconds[name]] for name in functions)
     ratio = statistics.ratio(of_g, of_f)
     notes = {flag: f"{name}: {note}" for name, watch in watches.items() for flag, note in watch.notes.items()}
+    is_disturbed = any(source.is_disturbed(samples.rounds) for source in sources.values())
+    notes |= {"busy_cpu": BUSY_NOTE} if is_disturbed else {}
     return Comparison(
         ratio=ratio.value,
         interval=(ratio.low, ratio.high),
-        verdict=statistics.verdict(ratio, margin),
+        # On one thread, the wait slows both alike.
+        verdict="inconclusive" if is_disturbed and threads > 1 else statistics.verdict(ratio, margin),
         margin=margin,
         clock=clock,
         threads=threads,
@@ -116,8 +122,4 @@ def compare(
 
 
 def _first_call_us(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    function()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return 1e6 * (time.perf_counter() - start)
+    return 1e6 * time_calls([function], lambda: torch.cuda.is_initialized() and torch.cuda.synchronize())

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.cuda import synchronize  # bound before any backend can replace it
 
-from opbench.timing.clocks import Call
+from opbench._compat.timing import spin_kernel
+from opbench.timing.clocks import Thunk
 
 _CYCLES_A_SECOND = 2e9  # roughly; a hold that turns out too short is noticed and lengthened
 
@@ -15,11 +17,15 @@ class Gpu:
     """The current CUDA device."""
 
     def __init__(self) -> None:
-        self.l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self.l2_bytes: int = properties.L2_cache_size
+        self._spin = spin_kernel()
+        uuid = str(properties.uuid)
+        self.uuid = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 
     def synchronize(self) -> None:
         """Wait for every stream."""
-        torch.cuda.synchronize()
+        synchronize()
 
     @functools.cached_property
     def _scrub(self) -> torch.Tensor:
@@ -31,7 +37,7 @@ class Gpu:
 
     def hold(self, seconds: float) -> None:
         """Keep the stream busy. It ends by itself, so work that waits for the device cannot deadlock."""
-        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+        self._spin(int(seconds * _CYCLES_A_SECOND))
 
     def record(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -65,7 +71,7 @@ class Gpu:
         _on_context("cuCtxRecordEvent", event)
         event.wait()
 
-    def peak_bytes(self, call: Call) -> int:
+    def peak_bytes(self, call: Thunk) -> int:
         self.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -73,7 +79,7 @@ class Gpu:
         self.synchronize()
         return torch.cuda.max_memory_allocated() - before
 
-    def capture(self, warm_up: Call, calls: Sequence[Call]) -> tuple[Call, Any]:
+    def capture(self, warm_up: Thunk, calls: Sequence[Thunk]) -> tuple[Thunk, Any]:
         """A function that replays `calls` as one graph, and the first call's result, which it rewrites."""
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         self.synchronize()

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opbench.errors import describe_error
-from opbench.tensors import map_tensors, tensors_in
-from opbench.timing.arguments import memory_bytes
-from opbench.timing.clocks import Call, Repeat, Stopwatch, WallClock, Work, no_collection
+from opbench.statuses import Cause
+from opbench.tensors import map_tensors, memory_bytes, tensors_in
+from opbench.timing.clocks import Repeat, Stopwatch, Thunk, WallClock, Work, no_collection
 from opbench.timing.gpu import Gpu
 from opbench.validation.memory import allocation_failed
 
@@ -30,7 +30,7 @@ class CannotCapture(Exception):
     def __init__(self, reason: str, *, attempted: bool, too_large: bool = False) -> None:
         what = "is too large for memory as" if too_large else "cannot be captured in"
         super().__init__(f"{what} a CUDA graph: {reason}")
-        self.attempted = attempted
+        self.attempted, self.cause = attempted, Cause.OUT_OF_MEMORY if too_large else Cause.NOT_CAPTURABLE
 
 
 def open_gpu_clock(name: str, gpu: Gpu, work: Work, cache: str) -> Stopwatch:
@@ -41,7 +41,7 @@ def open_gpu_clock(name: str, gpu: Gpu, work: Work, cache: str) -> Stopwatch:
 
 
 def held_sample(
-    gpu: Gpu, calls: Sequence[Call], hold: float, *, flush: bool = True, fenced: bool = False
+    gpu: Gpu, calls: Sequence[Thunk], hold: float, *, flush: bool = True, fenced: bool = False
 ) -> tuple[float, bool]:
     """Device seconds for `calls`, and whether all were enqueued before the hold ended.
 
@@ -71,7 +71,7 @@ class _HeldClock(Stopwatch):
         super().__init__(work)
         self.gpu, self.hold, self.waits_for_device = gpu, SHORTEST_HOLD, False
 
-    def _gapless(self, prepare: Callable[[], Sequence[Call]], fenced: bool = False) -> float:
+    def _gapless(self, prepare: Callable[[], Sequence[Thunk]], fenced: bool = False) -> float:
         hold = self.hold
         while True:  # a busy host may be late: such a sample has a gap in it, and is taken again
             seconds, held = held_sample(self.gpu, prepare(), hold, fenced=fenced)
@@ -147,7 +147,7 @@ class GraphClock(_HeldClock):
     def measure(self, calls: int) -> float:
         return self._gapless(self._prepare) / self.calls_in_one
 
-    def _prepare(self) -> list[Call]:
+    def _prepare(self) -> list[Thunk]:
         self.work.calls(self.calls_in_one, rotate=True)  # puts back what the last replay changed in place
         return [self._replay]
 

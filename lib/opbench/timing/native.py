@@ -6,12 +6,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from opbench._compat.timing import triton_grid_executor
 from opbench.dispatch import Declined
 from opbench.dispatch.devices import virtual_operations
 from opbench.jit import emulate
-from opbench.timing.problem import NotTimed
+from opbench.statuses import Cause, Status
+from opbench.timing.reference import NotTimed
 
 _EMULATED = "a GPU kernel would be emulated on the CPU, and is never timed"
+_INTERPRETED = "its Triton kernel would be interpreted (TRITON_INTERPRET), and is never timed"
 
 
 @contextlib.contextmanager
@@ -23,37 +26,29 @@ def native_only(device: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _no_emulation() -> Iterator[None]:
     operations = virtual_operations()
-    # Only public names of `jit`: under `opbench pr` it may be that of an older revision.
-    with emulate(max_programs=0):  # declines at the first launch, before any slow emulation
+    with emulate(max_programs=0) as emulation:  # declines at the first launch, before any slow emulation
         try:
             yield
-        except Declined as error:
-            if "emulation budget" not in str(error):
+        except Declined:
+            if not emulation.refused:
                 raise
-            raise NotTimed("skipped", _EMULATED) from None
-    if virtual_operations() > operations:
-        raise NotTimed("skipped", _EMULATED)
+    if emulation.refused or virtual_operations() > operations:
+        raise NotTimed(Status.SKIPPED, Cause.EMULATED, _EMULATED)
 
 
 @contextlib.contextmanager
 def _no_interpreter() -> Iterator[None]:
     # `triton.jit` reads the variable once, and imports the interpreter only if it is set.
-    if not os.environ.get("TRITON_INTERPRET") and "triton.runtime.interpreter" not in sys.modules:
-        yield
-        return
-    try:
-        from triton.runtime.interpreter import GridExecutor
-    except ImportError:
+    may_interpret = os.environ.get("TRITON_INTERPRET") or "triton.runtime.interpreter" in sys.modules
+    if not (may_interpret and (executor := triton_grid_executor())):
         yield
         return
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotTimed(
-            "skipped", "its Triton kernel would be interpreted (TRITON_INTERPRET), and is never timed"
-        )
+        raise NotTimed(Status.SKIPPED, Cause.EMULATED, _INTERPRETED)
 
-    launch, GridExecutor.__call__ = GridExecutor.__call__, refuse
+    launch, executor.__call__ = executor.__call__, refuse
     try:
         yield
     finally:
-        GridExecutor.__call__ = launch
+        executor.__call__ = launch

@@ -7,9 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from opbench.machine import host
 from opbench.timing.sampling import Samples
 from opbench.timing.statistics import FEWEST_FOR_RANKS
 
@@ -41,19 +38,14 @@ class Conditions:
 
 
 class Monitor:
-    """Call `read` after each round, then `screen` the samples."""
+    """Call `read` after each round, then `screen` the samples. `own`: our processes that use the card."""
 
-    def __init__(self, nvml: Any, uuid: str) -> None:
-        self.nvml = nvml
+    def __init__(self, nvml: Any, uuid: str, own: set[int]) -> None:
+        self.nvml, self.own = nvml, own
         self.readings: list[Reading | None] = []
         # By UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES.
         self.handle = nvml and self._ask(nvml.nvmlDeviceGetHandleByUUID, uuid)
         self.others = self._other_processes()
-
-    @classmethod
-    def of_current_device(cls) -> "Monitor":
-        uuid = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-        return cls(host.nvml(), uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
 
     def _ask(self, function: Callable[..., Any], *args: Any) -> Any:
         with contextlib.suppress(self.nvml.NVMLError):  # many queries are unsupported under MIG or a VM
@@ -76,11 +68,11 @@ class Monitor:
             return 0
         running = self._ask(self.nvml.nvmlDeviceGetComputeRunningProcesses, self.handle) or []
         ids = [process.pid for process in running]
-        if os.getpid() not in ids:  # in a container NVML gives the host's ids, one of which is this process
-            return max(0, len(ids) - 1)
-        return len(set(ids) - {os.getpid(), os.getppid()})  # a worker's parent only waits
+        if self.own.isdisjoint(ids):  # in a container NVML gives the host's ids, among which are ours
+            return max(0, len(ids) - len(self.own))
+        return len(set(ids) - self.own - {os.getppid()})  # a parent only waits
 
-    def screen(self, samples: Samples) -> Conditions:
+    def screen(self, samples: Samples[Any]) -> Conditions:
         """Drop throttled rounds from `samples`, whole so that pairs stay pairs, unless too few would stay."""
         conditions = Conditions()
         if others := max(self.others, self._other_processes()):

@@ -8,10 +8,12 @@ from typing import Any
 
 from opbench.errors import UsageError, find_name
 from opbench.targets.cases import Shapes, as_list
-from opbench.timing.rig import CPU_CLOCKS, GPU_CLOCKS
 from opbench.timing.statistics import MARGIN
 
 FORWARD, WITH_BACKWARD = DIRECTIONS = ("forward", "forward+backward")
+CPU_CLOCKS = ("wall",)
+GPU_CLOCKS = ("device", "graph", "wall")
+CACHES = ("warm", "cold")
 _MOST_THREADS = 4096
 
 

@@ -2,19 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opbench.errors import UsageError, find_name
+from opbench.statuses import Cause
 from opbench.targets.calls import cases_of
 from opbench.targets.cases import CASE_KEY, Case, expand_shapes, expand_variants, label
 from opbench.targets.placement import placements
 from opbench.targets.target import BackendInfo, Target
-from opbench.timing.options import DIRECTIONS, TimingOptions, select_clocks, select_names
-from opbench.timing.rig import CACHES
+from opbench.timing.options import CACHES, DIRECTIONS, TimingOptions, select_clocks, select_names
 
 TIMING_KEY = (*CASE_KEY, "direction", "clock")
 NOT_TIMED = "it would be emulated on the virtual GPU, and is never timed"
+
+Skip = tuple[Cause, str]  # and the reason
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class PlannedTiming:
     backend: str
     direction: str
     clock: str
-    skip: str = ""  # the reason, when the plan already shows that this row will be skipped
+    skip: Skip | None = None  # when the plan already shows that this row will be skipped
 
     def key(self) -> dict[str, str]:
         return self.case.key(self.backend) | {"direction": self.direction, "clock": self.clock}
@@ -54,10 +56,19 @@ def plan_timings(target: Target, options: TimingOptions) -> list[PlannedTiming]:
     for case, own_directions in cases:
         for direction, clock, backend in itertools.product(own_directions, clocks, backends):
             skip = _reason_to_skip(target.backends[backend], case, compiled)
-            skip = skip or (NOT_TIMED if case.virtual or backend in emulated else "")
+            if not skip and NOT_TIMED and (case.virtual or backend in emulated):
+                skip = Cause.EMULATED, NOT_TIMED
             item = PlannedTiming(case, backend, direction, clock, skip)
             planned.setdefault(tuple(item.key().values()), item)
     return list(planned.values())
+
+
+def by_case(planned: Iterable[PlannedTiming]) -> list[list[PlannedTiming]]:
+    """The items of each case and direction, which are timed together."""
+    groups: dict[tuple[str, ...], list[PlannedTiming]] = {}
+    for item in planned:
+        groups.setdefault((*item.case.key("").values(), item.direction), []).append(item)
+    return list(groups.values())
 
 
 def _only_emulated(target: Target, backends: list[str], options: TimingOptions) -> set[str]:
@@ -69,12 +80,18 @@ def _only_emulated(target: Target, backends: list[str], options: TimingOptions) 
     return {name for name in placed if "cpu" not in placed[name].devices}
 
 
-def _reason_to_skip(backend: BackendInfo, case: Case, compiled: set[str]) -> str:
+def _reason_to_skip(backend: BackendInfo, case: Case, compiled: set[str]) -> Skip | None:
     if backend.devices is not None and case.device.partition(":")[0] not in backend.devices:
-        return f"runs on {' and '.join(backend.devices)}, and this timing is on {case.device}"
+        return (
+            Cause.OTHER_DEVICE,
+            f"runs on {' and '.join(backend.devices)}, and this timing is on {case.device}",
+        )
     if backend.compiles_per_shape and label(case.shape) not in compiled:
-        return f"compiles for each shape, and this one is outside its budget (compile_shapes={len(compiled)})"
-    return ""
+        reason = (
+            f"compiles for each shape, and this one is outside its budget (compile_shapes={len(compiled)})"
+        )
+        return Cause.OVER_BUDGET, reason
+    return None
 
 
 def _spread(shapes: Sequence[Mapping[str, int]], count: int | None) -> set[str]:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from opbench.errors import shorten
+from opbench.statuses import Cause, Status
 from opbench.timing import statistics
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.plan import TIMING_KEY
-from opbench.timing.problem import Traffic
+from opbench.timing.reference import Traffic
 
 Row = dict[str, Any]
 
@@ -15,6 +16,7 @@ TIMING_COLUMNS: dict[str, type] = {
     **dict.fromkeys(TIMING_KEY, str),
     "status": str,
     "reason": str,
+    "cause": str,
     "median_us": float,
     "low_us": float,
     "high_us": float,
@@ -43,6 +45,7 @@ TIMING_COLUMNS: dict[str, type] = {
     "ceiling_tflop_per_s": float,
     "ceiling_share": float,
     "suspect": bool,
+    "disturbed": bool,
     "flags": str,
     "note": str,
     "device_name": str,
@@ -66,14 +69,14 @@ def _typed(kind: type, value: Any) -> Any:
     return kind(value)
 
 
-def failure(status: str, reason: str) -> Row:
-    return {"status": status, "reason": shorten(reason)}
+def failure(status: Status, cause: Cause, reason: str) -> Row:
+    return {"status": status, "cause": cause, "reason": shorten(reason)}
 
 
 def latency(seconds: list[float]) -> Row:
     samples_us = [1e6 * sample for sample in seconds]
     value, low, high = statistics.median(samples_us)
-    return {"status": "ok", "median_us": value, "low_us": low, "high_us": high, "samples_us": samples_us}
+    return {"status": Status.OK, "median_us": value, "low_us": low, "high_us": high, "samples_us": samples_us}
 
 
 def against_baseline(seconds: list[float], baseline: list[float], margin: float) -> Row:
@@ -85,6 +88,11 @@ def against_baseline(seconds: list[float], baseline: list[float], margin: float)
     return {"speedup": value, "speedup_low": low, "speedup_high": high, "verdict": verdict, "margin": margin}
 
 
+def spoil_their_ratio(*rows: Row) -> bool:
+    """Whether a busy CPU disturbed one of these on several threads. On one thread it slows all alike."""
+    return any(row["disturbed"] and row["threads"] > 1 for row in rows)
+
+
 def rates(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str, cold: bool) -> Row:
     moved = traffic.forward_bytes + traffic.backward_bytes
     bandwidth = ceilings.bandwidth(float("inf") if cold else moved)
@@ -93,7 +101,7 @@ def rates(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str, cold
     # Ops declare forward FLOPs only, and no factor gives backward's for every op.
     if (flops := traffic.forward_flops) is not None and not traffic.backward_bytes:
         row |= {"flops": flops, "tflop_per_s": flops / seconds / 1e12}
-        if compute := traffic.pace * ceilings.flops_a_second.get(dtype, 0):
+        if compute := traffic.rate_factor * ceilings.flops_a_second.get(dtype, 0):
             row["ceiling_tflop_per_s"] = compute / 1e12
             least_seconds = max(least_seconds, flops / compute)
     return row | {"ceiling_share": least_seconds / seconds}
@@ -105,5 +113,8 @@ def suspicion(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str) 
     return {"suspect": f"{excess}: it skips work, or the op overstates its bytes or FLOPs"} if excess else {}
 
 
-def remarks(notes: dict[str, str]) -> Row:
-    return {"suspect": "suspect" in notes, "flags": " ".join(notes), "note": "; ".join(notes.values())}
+def remarks(notes: dict[str, str], row: Row | None = None) -> Row:
+    """The columns that hold these notes by their flags, after those that `row` has."""
+    flags = [*(row["flags"].split() if row else ()), *notes]
+    texts = [*filter(None, [row and row["note"]]), *notes.values()]
+    return {"suspect": "suspect" in flags, "flags": " ".join(flags), "note": "; ".join(texts)}

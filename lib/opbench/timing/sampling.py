@@ -6,9 +6,9 @@ It knows nothing of tensors or devices. A source may be a clock here, or a worke
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from opbench.timing import statistics
 
@@ -26,6 +26,8 @@ _WINDOW_ROUNDS = 3
 _STILL_IMPROVING = 0.97
 _FLOOR_SECONDS = 1e-9  # a coarse clock may read zero, which has no logarithm
 
+Name = TypeVar("Name", bound=Hashable)  # of a source
+
 
 class Source(Protocol):
     shortest_sample: float  # seconds; calls are batched to last this long. 0: never batch
@@ -35,11 +37,11 @@ class Source(Protocol):
 
 
 @dataclass
-class Samples:
+class Samples(Generic[Name]):
     """Seconds a call, by source. Equal positions belong to one round."""
 
-    seconds: dict[str, list[float]] = field(default_factory=dict)
-    calls: dict[str, int] = field(default_factory=dict)
+    seconds: dict[Name, list[float]] = field(default_factory=dict)
+    calls: dict[Name, int] = field(default_factory=dict)
 
     @property
     def rounds(self) -> int:
@@ -50,7 +52,7 @@ class Samples:
 class StoppingRule:
     budget: float
     at_least: float = 0.0  # seconds before which a tight interval does not stop it
-    baseline: str | None = None
+    baseline: Hashable = None
 
     def out_of_time(self, rounds: int, elapsed: float) -> bool:
         if rounds < FEWEST_ROUNDS:
@@ -58,29 +60,29 @@ class StoppingRule:
         allowed = self.budget * (OVERTIME if rounds < statistics.FEWEST_FOR_RANKS else 1)
         return elapsed >= allowed or rounds >= MOST_ROUNDS
 
-    def is_tight(self, samples: Samples, elapsed: float) -> bool:
+    def is_tight(self, samples: Samples[Any], elapsed: float) -> bool:
         """Looks at widths alone. Stopping once a difference appears would find differences that are not."""
         if elapsed < max(self.at_least, self.budget / 3):
             return False
         series = samples.seconds.values()
         if any(statistics.median(seconds).half_width > _TIGHT_MEDIAN for seconds in series):
             return False
-        baseline = samples.seconds.get(self.baseline or "")
+        baseline = samples.seconds.get(self.baseline)
         return not baseline or all(statistics.ratio(s, baseline).half_width <= _TIGHT_RATIO for s in series)
 
 
 def sample(
-    sources: Mapping[str, Source],
+    sources: Mapping[Name, Source],
     rule: StoppingRule,
     *,
     seed: int | None = None,
     now: Callable[[], float] = time.perf_counter,
     after_round: Callable[[], None] | None = None,
-    on_failure: Callable[[str, BaseException], None] | None = None,
-) -> Samples:
-    """A source that raises is reported to `on_failure` and dropped; without one, the error propagates."""
+    drops: type[Exception] | None = None,
+) -> Samples[Name]:
+    """Sample until `rule` stops it. A source that raises `drops` is left out, and the others go on."""
     start = now()
-    rounds = _Rounds(sources, random.Random(seed), on_failure)
+    rounds = _Rounds(sources, random.Random(seed), drops)
     _warm_up(rounds, rule.budget, now)
     samples, next_look = Samples(calls=rounds.calls), _FIRST_LOOK
     while rounds.sources and not rule.out_of_time(samples.rounds, now() - start):
@@ -97,35 +99,23 @@ def sample(
     return samples
 
 
-class _Rounds:
+class _Rounds(Generic[Name]):
     def __init__(
-        self,
-        sources: Mapping[str, Source],
-        order: random.Random,
-        on_failure: Callable[[str, BaseException], None] | None,
+        self, sources: Mapping[Name, Source], order: random.Random, drops: type[Exception] | None
     ) -> None:
-        self.sources, self.order, self.on_failure = dict(sources), order, on_failure
+        self.sources, self.order, self.drops = dict(sources), order, (drops,) if drops else ()
         self.calls = dict.fromkeys(sources, 1)
 
-    def take(self) -> dict[str, float]:
+    def take(self) -> dict[Name, float]:
         taken = {}
         for name in self.order.sample(list(self.sources), len(self.sources)):
             try:
-                taken[name] = self._measure(name)
-            except BaseException as error:
-                if self.on_failure is None or isinstance(error, KeyboardInterrupt):
-                    raise
+                taken[name] = max(self.sources[name].measure(self.calls[name]), _FLOOR_SECONDS)
+            except self.drops:
                 del self.sources[name]
-                self.on_failure(name, error)
         return taken
 
-    def _measure(self, name: str) -> float:
-        source, calls = self.sources[name], self.calls[name]
-        if calls > 1:
-            source.measure(1)  # a short call would otherwise pay for the caches that the last source left
-        return max(source.measure(calls), _FLOOR_SECONDS)
-
-    def size_batches(self, seconds: Mapping[str, float]) -> None:
+    def size_batches(self, seconds: Mapping[Name, float]) -> None:
         """Sources of like speed get the same batch, so that a sample's fixed cost favours neither."""
         calls = 0
         for name in sorted(self.sources, key=lambda name: -seconds[name]):
@@ -135,10 +125,10 @@ class _Rounds:
             self.calls[name] = calls if shortest else 1
 
 
-def _warm_up(rounds: _Rounds, budget: float, now: Callable[[], float]) -> None:
+def _warm_up(rounds: _Rounds[Name], budget: float, now: Callable[[], float]) -> None:
     """Until no source beats its best any more. Best times, because noise only ever adds."""
     deadline = now() + _WARM_UP_SHARE * budget
-    best: dict[str, float] = {}
+    best: dict[Name, float] = {}
     while rounds.sources:
         window_end, window = now() + _WINDOW_SHARE * budget, [rounds.take()]
         while rounds.sources and now() < deadline and (len(window) < _WINDOW_ROUNDS or now() < window_end):

@@ -1,8 +1,9 @@
 """A backend on its inputs, as calls that a clock can time."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,66 +11,115 @@ from torch import Tensor
 
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
-from opbench.tensors import map_tensors, tensors_in
-from opbench.timing.arguments import Arguments
-from opbench.timing.clocks import Call
+from opbench.targets.arguments import Arguments
+from opbench.tensors import map_tensors, memory_bytes, tensors_in
+from opbench.timing.clocks import Thunk
 
-_BATCH_BYTES = 64 << 20
+BATCH_BYTES = 64 << 20  # of the copies of inputs, or of the outputs, that one batch may hold
 
 
 class Inputs:
-    """Working copies of arguments that no backend ever sees the original of.
+    """Working copies of a case's arguments, whose last one is the list of upstream gradients.
 
-    Backends share one `Inputs` while they behave: equal addresses and alignment make for a fair race.
+    Backends share one `Inputs` while none changes it, so that all get the same addresses and alignment.
     """
 
-    def __init__(self, original: Arguments, writable: Collection[int]) -> None:
-        self.original = original
-        self.writable = frozenset(writable)  # positions of tensors that a call may change
-        self.copies = [original.copy()]
+    def __init__(self, original: Arguments, writable: Collection[str]) -> None:
+        self.original = original  # which no backend sees
+        self.writable = frozenset(writable)  # the tensors that a call may change
+        self.bytes = memory_bytes(original.tensors.values())
+        self.renew()
 
     def take(self, count: int) -> list[Arguments]:
         """`count` different copies, with whatever an earlier call wrote put back."""
-        for copy in self.copies[:count]:
-            copy.overwrite(self.original, self.writable)
-        self.copies += [self.original.copy() for _ in range(count - len(self.copies))]
+        for copy in self.copies[:count] if self.writable else ():
+            copy.overwrite(self.original, self.writable & copy.tensors.keys())
+        self.copies += [copy_for_autograd(self.original) for _ in range(count - len(self.copies))]
         return self.copies[:count]
 
-    def spoilt(self) -> set[int]:
-        """Positions that were changed although they are not writable."""
+    def changed(self) -> set[str]:
+        """The tensors that were changed although they are not writable."""
         return self.copies[0].differences(self.original) - self.writable
 
     def renew(self) -> None:
-        self.copies = [self.original.copy()]
+        self.copies = [copy_for_autograd(self.original)]
 
-    def refill(self, fresh: Arguments) -> bool:
-        """Take on new values. False when they do not fit the same memory, and new tensors were made."""
-        self.original = fresh
-        in_place = self.copies[0].can_take_values_of(fresh)
+    @contextlib.contextmanager
+    def holding(self, values: Arguments) -> Iterator[bool]:
+        """Hold other values meanwhile. Yields whether they fit the same memory, or are new tensors."""
+        usual, copies = self.original, self.copies
+        in_place = values is usual or usual.can_take_values_of(values)
         if in_place:
-            self.copies[0].overwrite(fresh, range(len(fresh.tensors)))
+            self._fill(values)
         else:
+            self.original = values
             self.renew()
-        return in_place
+        try:
+            yield in_place
+        finally:
+            if in_place:
+                self._fill(usual)
+            else:
+                self.original, self.copies = usual, copies
+
+    def _fill(self, values: Arguments) -> None:
+        for copy in self.copies if values is not self.original else ():
+            copy.overwrite(values, values.tensors)
+        self.original = values
+
+
+def copy_for_autograd(arguments: Arguments) -> Arguments:
+    """A copy whose tensors require grad where the original's do."""
+    copy = arguments.copy()
+    for name, tensor in copy.tensors.items():
+        tensor.requires_grad_(arguments.tensors[name].requires_grad)
+    return copy
 
 
 class Forward:
+    """Calls of a kernel. Every backend, the reference included, is called through this."""
+
     def __init__(self, kernel: Kernel, inputs: Inputs) -> None:
         self.kernel, self.inputs = kernel, inputs
+        self.change_values: Callable[[Arguments], None] | None = None  # runs before each batch
+        self._results: list[tuple[Any, Arguments]] | None = None
 
     @property
     def input_bytes(self) -> int:
-        return self.inputs.original.memory_bytes
+        return self.inputs.bytes
 
-    def calls(self, count: int, *, rotate: bool = False) -> list[Call]:
-        if not (rotate or self.inputs.writable):
-            return [self.bind(self.inputs.copies[0])] * count
+    def calls(self, count: int, *, rotate: bool = False) -> list[Thunk]:
+        if rotate:
+            return [self.bind(arguments) for arguments in self.inputs.take(count)]
         # A call that is short although its inputs are large, such as a write to a cache, has to share them.
-        copies = count if rotate else min(count, max(1, _BATCH_BYTES // max(self.input_bytes, 1)))
-        return list(itertools.islice(itertools.cycle(map(self.bind, self.inputs.take(copies))), count))
+        copies = self.inputs.take(
+            min(count, max(1, BATCH_BYTES // max(self.input_bytes, 1))) if self.inputs.writable else 1
+        )
+        if self._results is not None:
+            self._results.clear()
+            calls: list[Thunk] = [functools.partial(self._record, self.bind(each), each) for each in copies]
+            count = len(copies) if self.inputs.writable else count  # a second write could not be judged
+        else:
+            calls = [self.bind(arguments) for arguments in copies]
+            if self.change_values:
+                self.change_values(copies[0])
+        return list(itertools.islice(itertools.cycle(calls), count))
 
-    def bind(self, arguments: Arguments) -> Call:
-        return functools.partial(self.kernel, *arguments.args)
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[tuple[Any, Arguments]]]:
+        """Keep the result and the arguments of every call of the last batch."""
+        self._results = []
+        try:
+            yield self._results
+        finally:
+            self._results = None
+
+    def _record(self, call: Thunk, arguments: Arguments) -> None:
+        assert self._results is not None
+        self._results.append((call(), arguments))
+
+    def bind(self, arguments: Arguments) -> Thunk:
+        return functools.partial(self.kernel, *arguments.args[:-1])
 
     def split(self, result: Any) -> tuple[Any, list[Tensor] | None]:
         """A call's result as outputs and gradients."""
@@ -82,23 +132,29 @@ class ForwardBackward(Forward):
         self.differentiable = differentiable  # positions among the output tensors
         _start_autograd()
 
-    def bind(self, arguments: Arguments) -> Call:
-        written = [arguments.tensors[position] for position in self.inputs.writable]
-        return functools.partial(self._run, arguments, {id(t) for t in written if t.requires_grad})
+    def bind(self, arguments: Arguments) -> Thunk:
+        leaves = {name: tensor for name, tensor in arguments.tensors.items() if tensor.requires_grad}
+        written = {id(leaves[name]) for name in self.inputs.writable & leaves.keys()}
+        return functools.partial(
+            self._run, arguments.args[:-1], arguments.args[-1], [*leaves.values()], written
+        )
 
-    def _run(self, arguments: Arguments, written: set[int]) -> tuple[Any, Any]:
-        args = arguments.args
+    def _run(self, args: Any, upstream: list[Tensor], leaves: list[Tensor], written: set[int]) -> Any:
         if written:
             args = map_tensors(lambda t: writable_alias(t) if id(t) in written else t, args)
         outputs = self.kernel(*args)
         tensors = _output_tensors(outputs)
         roots = [tensors[i] for i in self.differentiable if i < len(tensors) and tensors[i].requires_grad]
         if len(roots) < len(self.differentiable):
-            raise Declined("it has no backward: an output that should require grad does not")
-        return outputs, torch.autograd.grad(roots, arguments.leaves, arguments.upstream, allow_unused=True)
+            raise NoBackward("it has no backward: an output that should require grad does not")
+        return outputs, torch.autograd.grad(roots, leaves, upstream, allow_unused=True)
 
     def split(self, result: Any) -> tuple[Any, list[Tensor] | None]:
         return result[0], list(result[1])
+
+
+class NoBackward(Declined):
+    """A backend's output does not require grad where the reference's does."""
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from opbench.errors import UsageError
 from opbench.targets import foreign
 from opbench.targets.kernelbench import small, weights
 from opbench.targets.kernelbench.resizing import Script
-from opbench.tensors import map_tensors, tensors_in, total_bytes
+from opbench.tensors import map_tensors, total_bytes
 
 PROBLEM = ("Model", "get_inputs", "get_init_inputs")
 SOLUTION = "ModelNew"
@@ -29,9 +29,11 @@ def as_op(problem: Path, solution: Path) -> OpsProxy:
 def _as_op(problem: Path, solution: Path, *texts: bytes) -> OpsProxy:
     factory = Problem(problem, solution)
     proxy = op(inputs=factory, name=solution.stem, dtypes=[torch.float32], bytes_moved=_bytes_moved)(
-        _Reference(factory.argument_names)
+        _ModelCall("reference", factory.argument_names)
     )
-    foreign.add_unchecked(proxy, "candidate", _candidate, {"backward": False})
+    foreign.add_unchecked(
+        proxy, "candidate", _ModelCall("candidate", factory.argument_names), {"backward": False}
+    )
     vars(proxy)["explain"] = foreign.no_dispatch
     return proxy
 
@@ -110,21 +112,31 @@ class Models:
         return "<Model and ModelNew>"
 
 
-class _Reference:
-    def __init__(self, names: list[str]) -> None:
+class _ModelCall:
+    """Calls the reference or the candidate. Both go through this, so that its cost favours neither."""
+
+    def __init__(self, model: str, names: list[str]) -> None:
         kind = inspect.Parameter.POSITIONAL_ONLY
         self.__signature__ = inspect.Signature(
             [inspect.Parameter(name, kind) for name in ("_models", *names)]
         )
+        # Recurrent layers check the dtype of their weights, so the oracle cannot widen those in passing.
+        self._model, self._widened = model, "in_float64" if model == "reference" else model
 
     def __call__(self, models: Models, *args: Any) -> Any:
-        # Recurrent layers check the dtype of their weights, so the oracle cannot widen those in passing.
-        widened = models.dtype != torch.float64 and any(t.dtype == torch.float64 for t in tensors_in(args))
-        return (models.in_float64 if widened else models.reference)(*args)
+        is_widened = models.dtype != torch.float64 and _holds_float64(args)
+        return getattr(models, self._widened if is_widened else self._model)(*args)
 
 
-def _candidate(models: Models, *args: Any) -> Any:
-    return models.candidate(*args)
+def _holds_float64(values: Iterable[Any]) -> bool:
+    """Several times as fast as a search by `tensors_in`."""
+    for value in values:
+        if isinstance(value, (list, tuple, dict)):
+            if _holds_float64(value.values() if isinstance(value, dict) else value):
+                return True
+        elif isinstance(value, Tensor) and value.dtype is torch.float64:
+            return True
+    return False
 
 
 def _bytes_moved(models: Models, *args: Any) -> int:

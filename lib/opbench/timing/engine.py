@@ -1,0 +1,119 @@
+"""The timing engine: the object in a worker that checks backends, takes samples, and checks them again."""
+
+import contextlib
+import gc
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opbench.dispatch import Declined, OpsProxy
+from opbench.errors import describe_error
+from opbench.process.workers import set_phase
+from opbench.statuses import Cause, Status
+from opbench.targets.target import Target
+from opbench.timing import rows
+from opbench.timing.devices import CpuDevice, open_device
+from opbench.timing.gpu_clocks import CannotCapture
+from opbench.timing.options import TimingOptions
+from opbench.timing.phases import HARNESS_PHASE
+from opbench.timing.reference import NotTimed
+from opbench.timing.rows import Row
+from opbench.timing.timed_case import CaseFacts, CaseSetup, SharedInputsChanged, TimedCase, WrongAsGraph
+from opbench.timing.work import NoBackward
+from opbench.validation.memory import allocation_failed, cause_of, is_out_of_memory, too_large
+from opbench.validation.state import Guard
+
+_PADS = 96
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A step's answer when it failed."""
+
+    row: Row
+    needs_new_worker: bool = False  # there is no telling what state it left behind
+    only_this_clock: bool = False  # otherwise it costs all of the backend's rows
+
+
+class Engine:
+    """Holds one `TimedCase` at a time. With `pair_seed`, it takes turns with another engine."""
+
+    def __init__(self, target: Target, options: TimingOptions, pair_seed: int | None = None) -> None:
+        self.target, self.options = target, options
+        self._layout = None if pair_seed is None else random.Random(pair_seed)
+        self._proxy: OpsProxy | None = None
+        self._device: CpuDevice | None = None
+        self._case: TimedCase | None = None
+        self._held = contextlib.ExitStack()
+
+    def load_case(self, setup: CaseSetup) -> CaseFacts | Failure:
+        set_phase(HARNESS_PHASE)
+        try:
+            self._proxy = self._proxy or self.target.load()
+            opened = open_device(setup.case.device, self.options.cache, setup.threads)
+            self._device = self._held.enter_context(opened)
+            self._held.enter_context(Guard())
+            self._held.enter_context(torch.enable_grad())
+            self._padding = self._shuffled_heap()
+            self._case = TimedCase(self._proxy, setup, self._device, self.options.seed, bool(self._layout))
+            return self._case.facts
+        except (Exception, SystemExit) as error:
+            return self._failure(error, is_out_of_memory(error))
+
+    def _shuffled_heap(self) -> list[bytearray]:
+        """Blocks that move the tensors, alike on both sides. Otherwise each pair would repeat one layout."""
+        if self._layout is None:
+            return []
+        pads = [bytearray(int(2 ** self._layout.uniform(5, 17))) for _ in range(_PADS)]
+        return self._layout.sample(pads, _PADS // 2)
+
+    def step(self, name: str, *args: Any) -> Any:
+        """The answer of this method of the `TimedCase`, a `Failure`, or `SharedInputsChanged`."""
+        assert self._case is not None
+        set_phase(HARNESS_PHASE)
+        try:
+            return getattr(self._case, name)(*args)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            failure = self._failure(error, allocation_failed(error))
+        # Another backend may have been the cause.
+        is_excused = failure.row["status"] != Status.CRASHED and self._case.shared_inputs_changed()
+        return SharedInputsChanged() if is_excused else failure
+
+    def release_case(self) -> None:
+        self._case = self._device = None
+        gc.collect(1)  # a caught exception's frames hold tensors
+        self._held.close()
+        if self._layout and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the other side needs the card's memory too
+
+    def _failure(self, error: BaseException, is_too_large: bool) -> Failure:
+        row = _row_of(error, is_too_large)
+        try:
+            if self._device:
+                self._device.synchronize()
+        except RuntimeError:
+            row = rows.failure(Status.CRASHED, Cause.CRASH, f"broke the CUDA context: {row['reason']}")
+            return Failure(row, needs_new_worker=True)
+        if isinstance(error, CannotCapture):
+            return Failure(row, needs_new_worker=error.attempted, only_this_clock=True)
+        is_unexpected = row["status"] in (Status.ERROR, Status.CRASHED) and not isinstance(error, NotTimed)
+        return Failure(row, is_unexpected, only_this_clock=isinstance(error, WrongAsGraph))
+
+
+def _row_of(error: BaseException, is_too_large: bool) -> Row:
+    if isinstance(error, NotTimed):
+        return rows.failure(error.status, error.cause, error.reason)
+    if isinstance(error, CannotCapture):
+        return rows.failure(Status.SKIPPED, error.cause, str(error))
+    if isinstance(error, Declined):
+        cause = Cause.NO_BACKWARD if isinstance(error, NoBackward) else Cause.DECLINED
+        return rows.failure(Status.SKIPPED, cause, f"declined: {error}")
+    if is_too_large:
+        return rows.failure(Status.SKIPPED, Cause.OUT_OF_MEMORY, str(too_large(error)))
+    if isinstance(error, SystemExit):
+        return rows.failure(Status.CRASHED, Cause.CRASH, f"it called sys.exit({error.code!r})")
+    return rows.failure(Status.ERROR, cause_of(error), describe_error(error))
