@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+import opbench
 from opbench.machine import host
 from opbench.targets.target import describe
 from opbench.timing import TimingOptions, plan_timings, run_timings
@@ -91,8 +92,9 @@ def test_damage_that_shows_only_in_the_reference_is_traced_to_its_backend(square
     def reference(x):
         return segfaults(x) if damaged else x * x
 
-    proxy = square(bad=lambda x: (damaged.append(True), x * x)[1], good=torch.square)
-    proxy._pytorch_fallback = reference
+    proxy = opbench.op(inputs=square().spec.inputs)(reference)
+    proxy.register("bad")(lambda x: (damaged.append(True), x * x)[1])
+    proxy.register("good")(torch.square)
     assert_only_bad_rows_are(bench(proxy, isolate=True), "crashed", "SIGSEGV", 1)
 
 

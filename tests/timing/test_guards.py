@@ -33,6 +33,7 @@ def costly(monkeypatch):
         return x * x
 
     monkeypatch.setattr(clocks, "perf_counter_ns", read)
+    monkeypatch.setattr("opbench.timing.run._add_rates", lambda *args: None)  # no ceilings on this clock
     return square
 
 
@@ -122,7 +123,7 @@ def every_other_call():
         (lambda: after_the_first_calls(2), unwritten),
     ],
 )
-def test_skipping_work_is_wrong(square, bench, costly, when, answer):
+def test_skipping_work_is_wrong(square, bench, when, answer):
     rows = bench(square(cheat=skipping(when(), answer), sound=torch.square), budget=0.1)
     assert rows["status"].to_dict() == {"cheat": "wrong", "sound": "ok", "pytorch": "ok"}
     assert rows.loc["cheat", "cause"] == "wrong_result"
@@ -206,7 +207,7 @@ def test_a_replaced_clock_is_found_from_outside(square, bench):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: (x / 1e9).cumprod(-1), "88% of the output is zero"),
+        (lambda x: (x / 1e10).cumprod(-1), "88% of the output is zero"),
         (torch.log, "of the output is not finite"),
         (torch.relu, ""),
         (lambda x: x > 9, ""),

@@ -107,6 +107,7 @@ def busy(monkeypatch):
         monkeypatch.setattr(CoreWaits, "are_long", lambda _: torch.get_num_threads() > most)
         monkeypatch.setattr(OtherLoad, "fills_a_core", lambda _: others)
 
+    monkeypatch.setattr("opbench.timing.run._add_rates", lambda *args: None)  # ceilings on 4 threads are slow
     with noise_control.fixed_threads(4):
         yield make
 

@@ -36,7 +36,7 @@ from opbench.timing.sides import BASE, HEAD
 
 
 def compare(request: Request, scratch: Path) -> int:
-    """The exit code. The run folder's path is left in `scratch`."""
+    """Run the comparison and return its exit code. The run folder's path is left in `scratch`."""
     repository = Path(request.repository)
     base = Checkout(repository, scratch / "base" / repository.name)
     state = git.describe_head(repository, Path(request.results))
@@ -92,7 +92,7 @@ class _Comparison:
             self.pairs.confirm()
 
     def _check(self, target: Target, scratch: Path) -> set[str]:
-        """Returns the backends that are not worth timing."""
+        """Validate both sides. Returns the backends that newly fail, which are not timed."""
         _say(f"Checking {target.name}")
         began, journal = time.monotonic(), Journal(self.folder, f"validation-{slug(target.name)}")
         options = self.sides.suite.check_options(target, artifacts=self.folder / "artifacts")
@@ -173,7 +173,7 @@ class _Comparison:
 
 
 def _command(request: Request) -> str:
-    """To be run in the repository's root."""
+    """The command that repeats this comparison from the repository's root."""
     file, repository, here = Path(request.params), Path(request.repository), Path.cwd()
     is_inside = here.is_relative_to(repository)
     shown = os.path.relpath(file, here if is_inside else repository) if repository in file.parents else file

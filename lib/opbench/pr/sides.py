@@ -49,7 +49,7 @@ def load_sides(file: Path, base: Checkout, head: Checkout) -> Sides:
 
 
 def _sources_at_base(file: Path) -> list[str]:
-    """They show the ops that have gone, and those that have moved to another file."""
+    """The `ops` of the base's params file, which show ops that have gone or moved."""
     try:
         return schema.validate(read(file)).ops
     except UsageError:
@@ -74,7 +74,7 @@ def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
 
 
 def _resolve(head: Checkout, document: Document, folder: Path, spare_ops: Collection[str]) -> Suite:
-    """In a worker, so that this process never imports ops that the base has another version of."""
+    """Resolve the params in a worker, so that this process imports neither side's ops."""
     sources = schema.validate(document).ops
     try:
         job = run_in_worker(_resolved, head, document, folder, spare_ops, timeout=LOAD_TIMEOUT * len(sources))
@@ -99,7 +99,7 @@ def _what_is_left(
     at_base: dict[str, Target],
     mistake: UsageError,
 ) -> Sides:
-    """The params name something that is not there. If the base had it, that is a finding and no mistake."""
+    """The sides without what the params name and only the base has. Otherwise, raises `mistake`."""
     given = schema.validate(document)
     working = {}
     broken: dict[str, str] = {}

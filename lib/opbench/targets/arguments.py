@@ -16,11 +16,13 @@ _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 def is_real(tensor: Tensor) -> bool:
-    """Floating point that arithmetic is done in. fp8 is a storage format, and is treated like an integer."""
+    """Whether it is floating point, other than fp8, which is a storage format and counts as an integer."""
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 class Arguments:
+    """`args`, and in `tensors` each tensor inside them by a name such as `x` or `weights[0]`."""
+
     def __init__(self, args: Sequence[Any], parameters: Sequence[str]) -> None:
         self.args = tuple(args)
         self.parameters = [*parameters, *(f"argument {i}" for i in range(len(parameters), len(args)))]

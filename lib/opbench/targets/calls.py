@@ -38,7 +38,7 @@ class CallCase(Case):
 
 
 def cases_of(op: str, calls: Sequence[Call], device: str) -> list[CallCase]:
-    """One for each call. Calls share a row's key only where all their arguments agree."""
+    """A case for each call. Calls share a row's key only where all their arguments agree."""
     cases, words_of, taken = [], {}, Counter[str]()
     for call in calls:
         words = ", ".join(_in_words(name, change) for name, change in call["arguments"].items())

@@ -111,7 +111,7 @@ def value_label(value: Any) -> str:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value may stand where a list is expected."""
+    """`value` as a list. A single value becomes a list of one."""
     if isinstance(value, Iterable) and not isinstance(value, (str, bytes, Mapping)):
         return list(value)
     return [value]

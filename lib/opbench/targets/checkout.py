@@ -47,7 +47,7 @@ class Checkout:
         return self.holds(opbench.__file__)
 
     def load(self, source: str) -> list[OpsProxy]:
-        """The ops of a built-in's name, "module:attribute" or a file. For workers: there is no way back."""
+        """The ops of a built-in's name, "module:attribute" or a file. Only for workers: it calls `enter`."""
         self.enter()
         if ":" in source or loading.split_file_source(source):
             return loading.load_source(source)
@@ -60,6 +60,7 @@ class Checkout:
         return [builtins[find_name("op", source, builtins)]]
 
     def enter(self) -> None:
+        """Make this process import the repository's modules from this side. It cannot be undone."""
         _enter(self)
 
 
@@ -102,7 +103,7 @@ def _enter(checkout: Checkout) -> None:
 
 
 class _Redirect:
-    """Catches what a changed `sys.path` does not: import hooks and links, as editable installs make."""
+    """Redirects the imports that bypass `sys.path`, through the hooks and links of editable installs."""
 
     def __init__(self, checkout: Checkout) -> None:
         self.checkout = checkout
@@ -137,7 +138,7 @@ def _is_under_test(module: str) -> bool:
 
 
 def _exchange_modules_under_test() -> None:
-    """The harness has already imported `jit`, and must now emulate with the one that the ops will use."""
+    """Replace the imported `ops` and `jit` by this side's, so that emulation uses the ops' own `jit`."""
     for name in [name for name in sys.modules if _is_under_test(name)]:
         del sys.modules[name]
     for name in _UNDER_TEST:

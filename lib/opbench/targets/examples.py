@@ -20,7 +20,7 @@ class Examples:
         self.device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
 
     def __call__(self, dtype: torch.dtype, device: str) -> tuple[Any, ...]:
-        """Copies, which no backend can spoil for the next."""
+        """Copies of the examples in this dtype and on this device."""
         if dtype != self.dtype and not (self.dtype.is_floating_point and dtype.is_floating_point):
             raise ValueError(f"examples in {self.dtype} cannot stand for {dtype}")
 
@@ -34,7 +34,7 @@ class Examples:
 
 
 def varied(args: Sequence[Any], pinned: Collection[int]) -> tuple[Any, ...]:
-    """Other values, by which a remembered answer shows. The arguments at the `pinned` positions stay.
+    """The arguments with other values, which expose a cached answer. Those at the `pinned` positions stay.
 
     Nothing is known of the op's domain, so signs, order, ties, zeros, infinities and the peak are kept.
     """

@@ -60,7 +60,7 @@ def _lender(given: str | OpsProxy) -> OpsProxy:
 
 
 def _borrowed(reference: Kernel, lender: OpsProxy) -> tuple[Kernel, dict[str, Any]]:
-    """The factory comes with all that the lender declares about its arguments, matched by position."""
+    """The reference, and the lender's factory and declarations, with arguments matched by position."""
     theirs, own = argument_names(lender._pytorch_fallback), argument_names(reference)
     declared = {option: getattr(lender.spec, option) for option in _NAMING_ARGUMENTS}
     if not own or any(theirs.index(name) >= len(own) for names in declared.values() for name in names):

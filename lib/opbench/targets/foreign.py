@@ -52,17 +52,17 @@ def _adopt(thing: Any) -> OpsProxy:
 
 
 def add_unchecked(proxy: OpsProxy, name: str, kernel: Kernel, options: Options) -> None:
-    """It only ever gets what the factory makes, so it need not take the reference's other arguments."""
+    """Add a backend without checking its signature, since it only gets what the factory makes."""
     proxy._replace_backends(name, make_backends(proxy, name, Ready(kernel), options, checked=False))
 
 
 def no_dispatch(*args: Any, **kwargs: Any) -> dict[str, str]:
-    """For a proxy made only to hold someone's functions: its order says nothing of what their calls get."""
+    """An `explain` that says nothing, for a proxy that only holds someone's functions."""
     return {}
 
 
 def proxies_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that lack an input factory, each under the first name that it has."""
+    """The proxies that lack an input factory, each under the first name that it has."""
     found: dict[int, tuple[str, Any]] = {}
     for name, value in sorted(namespace.items(), key=lambda item: item[0].startswith("_")):
         has_inputs = isinstance(value, OpsProxy) and value.spec.inputs is not None
@@ -72,7 +72,7 @@ def proxies_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_factories(place: str, proxies: Mapping[str, Any], inputs: Any) -> list[OpsProxy]:
-    """`inputs` is for all, or a mapping that picks some. With None, each borrows its namesake's."""
+    """The proxies with `inputs`: one for all, a mapping by name, or None for the like-named built-in's."""
     if isinstance(inputs, Mapping):
         chosen = {find_name(f"proxy in {place}", name, proxies): own for name, own in inputs.items()}
     elif inputs is not None:

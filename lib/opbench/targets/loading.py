@@ -138,7 +138,7 @@ def _own_ops(namespace: Mapping[str, Any]) -> list[OpsProxy]:
 def _chosen(
     place: str, namespace: Mapping[str, Any], own: list[OpsProxy], name: str, given: Any
 ) -> list[OpsProxy]:
-    """Beside `own` ops, a proxy without a factory is only their helper, unless it is named."""
+    """The ops to use. Beside `own` ops, a proxy without a factory is left out unless it is named."""
     ops = {proxy.name: proxy for proxy in own}
     if len(ops) < len(set(own)):
         raise UsageError(f"{place} defines two ops of one name; give one another with opbench.op(name=...)")

@@ -37,7 +37,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Observation:
     """What one call of a backend showed."""
 
     launches: bool = False  # a Triton or CUDA kernel, or on the CPU anything of the virtual GPU's
@@ -83,7 +83,7 @@ def _is_doubtful(target: Target, name: str) -> bool:
     return bool(backend.gpu_code) and backend.devices != ("cpu",) and not backend.needs_gpu_to_load
 
 
-def _decide(cpu: _Call, gpu: _Call, sign: Sign, may_use_cpu: bool) -> Placement:
+def _decide(cpu: _Observation, gpu: _Observation, sign: Sign, may_use_cpu: bool) -> Placement:
     cpu_problem, gpu_problem = cpu.error or cpu.obstacle, gpu.error or gpu.obstacle
     gets_further = bool(cpu_problem) and cpu_problem != gpu_problem
     holds_kernel = sign == Sign.KERNEL or (sign == Sign.NEARBY and not gpu_problem)
@@ -95,21 +95,21 @@ def _decide(cpu: _Call, gpu: _Call, sign: Sign, may_use_cpu: bool) -> Placement:
     return Placement(("cpu", VIRTUAL) if has_cpu_path else (VIRTUAL,))
 
 
-def _calls(target: Target, names: list[str], device: str, timeout: float) -> dict[str, _Call]:
-    calls: dict[str, _Call] = {}
+def _calls(target: Target, names: list[str], device: str, timeout: float) -> dict[str, _Observation]:
+    calls: dict[str, _Observation] = {}
     while left := [name for name in names if name not in calls]:
         job = run_in_worker(_call_each, target, left, device, timeout=timeout, virtual=device == VIRTUAL)
         try:
             calls.update(job)
         except WorkerDied as death:
-            calls[next(name for name in left if name not in calls)] = _Call(error=death.summary)
+            calls[next(name for name in left if name not in calls)] = _Observation(error=death.summary)
         except UsageError as error:
-            return dict.fromkeys(names, _Call(obstacle=shorten(str(error), 300)))
+            return dict.fromkeys(names, _Observation(obstacle=shorten(str(error), 300)))
     return calls
 
 
-def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[str, _Call]]:
-    """A backend may keep its kernel for one dtype or variant, so its most telling call counts."""
+def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[str, _Observation]]:
+    """Call each backend, and yield its most telling call: it may launch for one dtype or variant only."""
     proxy, variants = target.load(), expand_variants(target.variants, None)
     kinds = [(dtype, variants[0]) for dtype in target.dtypes]
     kinds += [(target.dtypes[0], variant) for variant in variants[1:_MOST_VARIANTS]]
@@ -122,7 +122,7 @@ def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[
         yield name, replace(telling, launches=any(call.launches for call in calls))
 
 
-def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Call:
+def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Observation:
     set_phase(backend.name)
     before = virtual_operations()
     with session.emulate(0) if case.device == "cpu" else session.budget(_MOST_PROGRAMS) as emulation:
@@ -134,7 +134,7 @@ def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Call:
                 proxy._pytorch_fallback(*case.make_inputs(proxy, 0))
             args, earlier = case.make_inputs(proxy, 0), emulation.launches + emulation.refused
         except Exception as error:
-            return _Call(obstacle=f"the input factory or the reference raises {_brief(error)}")
+            return _Observation(obstacle=f"the input factory or the reference raises {_brief(error)}")
         try:
             with contextlib.suppress(session.OverBudget):
                 if not backend.declines(args, {}):
@@ -143,10 +143,10 @@ def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Call:
             problem = f"it raises {_brief(error)}"
             # Code that was written around CPU inputs may keep other tensors there too.
             if unsupported_in(error) or (is_for_cpu and case.virtual and _MIXED_DEVICES.search(str(error))):
-                return _Call(obstacle=problem, meets_limit=True)
-            return _Call(_is_from_launch(error), problem)
+                return _Observation(obstacle=problem, meets_limit=True)
+            return _Observation(_is_from_launch(error), problem)
     uses_gpu = case.device == "cpu" and (earlier or virtual_operations() > before)
-    return _Call(launches=bool(emulation.launches + emulation.refused > earlier or uses_gpu))
+    return _Observation(launches=bool(emulation.launches + emulation.refused > earlier or uses_gpu))
 
 
 def _is_from_launch(error: Exception) -> bool:

@@ -88,7 +88,7 @@ def _existing(file: str | os.PathLike[str]) -> Path:
 
 
 def _last_words(death: WorkerDied) -> str:
-    """Short enough to stand in eleven rows."""
+    """Why the worker died, on one short line, since every kernel's row repeats it."""
     return shorten(" ".join(death.reason.split()), 300)
 
 

@@ -13,7 +13,7 @@ from opbench.process.workers import set_phase
 from opbench.statuses import Cause, Status
 from opbench.targets.arguments import Arguments, same_bits
 from opbench.tensors import map_tensors, tensors_in
-from opbench.timing.clocks import Stopwatch, time_calls
+from opbench.timing.clocks import Stopwatch, Thunk, time_calls
 from opbench.timing.devices import CpuDevice
 from opbench.timing.native import native_only
 from opbench.timing.new_values import NewValues, Values
@@ -45,6 +45,7 @@ class TimedBackend:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Blame this backend if the process dies meanwhile, or if a process-wide setting changes."""
+        self.device.synchronize()
         set_phase(backend_phase(self.name))
         with state.Guard() as guard:
             yield
@@ -75,8 +76,12 @@ class TimedBackend:
         self._require_right(reference, call, "before timing")
         self.first_call_seconds = loading + seconds[0]
 
-    def _time_one_call(self) -> float:
-        return time_calls(self.work.calls(1), self.device.synchronize)
+    def _time_one_call(self, write_values: Thunk | None = None) -> float:
+        batch = self.work.calls(1)
+        if write_values:
+            write_values()
+        self.device.synchronize()  # the inputs are still being written, and it may use another stream
+        return time_calls(batch, self.device.synchronize)
 
     def measure_memory(self) -> None:
         (call,) = self.work.calls(1)
@@ -171,15 +176,11 @@ class TimedBackend:
     def _call_on(self, new_values: NewValues, sequence: list[Values]) -> tuple[Any, list[float]]:
         """One call on each of the values, back to back. Gives the last result, and the seconds of each."""
         writers = [new_values.writer(self.work.inputs.copies[0], values) for values in sequence]
-        seconds = []
         with self.running(), self.work.recording() as results:
-            for write in writers:
-                batch = self.work.calls(1)
-                write()
-                try:
-                    seconds.append(time_calls(batch, self.device.synchronize))
-                except Exception as error:
-                    raise _Rejected from error
+            try:
+                seconds = [self._time_one_call(write) for write in writers]
+            except Exception as error:
+                raise _Rejected from error
             return _snapshot(results[0][0]), seconds
 
     def _require_not_stale(

@@ -56,7 +56,7 @@ def among(frame: "pd.DataFrame") -> "pd.DataFrame":
 
 
 def _fastest(case: Mapping[str, Row]) -> str:
-    """By the paired speed-ups over the reference, which needs no row for that; without it, by the medians."""
+    """The fastest of PyTorch's own: by paired speed-ups over the reference, or else by medians."""
     speedups = {name: row["speedup"] for name, row in case.items() if row.get("speedup", 0) > 0}
     if speedups:
         speedups[REFERENCE] = 1.0

@@ -78,7 +78,7 @@ class Ceilings:
         return max((s for s in self.bytes_a_second if s <= working_set), default=min(self.bytes_a_second))
 
     def _at_least(self, size: int) -> float:
-        """A smaller working set is never slower than a larger one."""
+        """The best rate at this size or a larger one: a smaller working set is never slower."""
         return max(rate for other, rate in self.bytes_a_second.items() if other >= size)
 
     def _probe_bandwidth(self, device: CpuDevice, size: int, patience: int = 1) -> None:
@@ -113,7 +113,7 @@ def _despite_load(device: CpuDevice, probe: Thunk) -> None:
 
 
 def _sizes(device: CpuDevice) -> list[int]:
-    """From inside the fastest cache to well outside the last."""
+    """The working sets to measure, from inside the fastest cache to well outside the last."""
     beyond = max(4 * device.cache_bytes, 0 if device.name == "cpu" or virtual_device() else _LARGEST)
     room = min(_LARGEST, host.free_memory(device.name) // 4)
     sizes = [_SMALLEST[device.name.partition(":")[0]]]

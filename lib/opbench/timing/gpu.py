@@ -52,7 +52,7 @@ class Gpu:
 
     @functools.cached_property
     def can_fence(self) -> bool:
-        """Events that span a context need `cuda-bindings` and a driver for CUDA 12.5 or later."""
+        """Whether an event can span all streams, which needs `cuda-bindings` and a driver for CUDA 12.5."""
         try:
             self.all_streams_wait(self.record())
             self.wait_for_all_streams()

@@ -149,7 +149,7 @@ class ReferenceRun:
 
 
 def require_room_for_inputs(proxy: OpsProxy, case: Case) -> None:
-    """Allocates nothing. A factory that needs real values cannot be asked, and is simply tried."""
+    """Raise if the inputs would not fit, by the meta device. A factory that needs values is not asked."""
     if math.prod(max(size, 1) for size in case.shape.values()) <= _SURELY_SMALL:
         return
     try:

@@ -61,7 +61,7 @@ class StoppingRule:
         return elapsed >= allowed or rounds >= MOST_ROUNDS
 
     def is_tight(self, samples: Samples[Any], elapsed: float) -> bool:
-        """Looks at widths alone. Stopping once a difference appears would find differences that are not."""
+        """Whether the intervals are narrow enough. Stopping once a difference shows would find false ones."""
         if elapsed < max(self.at_least, self.budget / 3):
             return False
         series = samples.seconds.values()
@@ -116,7 +116,7 @@ class _Rounds(Generic[Name]):
         return taken
 
     def size_batches(self, seconds: Mapping[Name, float]) -> None:
-        """Sources of like speed get the same batch, so that a sample's fixed cost favours neither."""
+        """Set the calls in each source's batch. Like speeds get one size, so fixed costs favour neither."""
         calls = 0
         for name in sorted(self.sources, key=lambda name: -seconds[name]):
             shortest = self.sources[name].shortest_sample
@@ -126,7 +126,7 @@ class _Rounds(Generic[Name]):
 
 
 def _warm_up(rounds: _Rounds[Name], budget: float, now: Callable[[], float]) -> None:
-    """Until no source beats its best any more. Best times, because noise only ever adds."""
+    """Take rounds until no source beats its best time, which noise can only raise."""
     deadline = now() + _WARM_UP_SHARE * budget
     best: dict[Name, float] = {}
     while rounds.sources:

@@ -64,7 +64,7 @@ def bench(
     inputs: Any = None,
     **options: Any,
 ) -> Timings:
-    """Time every backend of an op side by side, checking each answer before and after.
+    """Time every backend of an op side by side, checking its answers before, during and after.
 
     Args:
         target, candidate, inputs: as for `opbench.check`.
@@ -78,7 +78,7 @@ def bench(
         budget: seconds of sampling a case, for each direction and clock, shared by the backends.
         margin: an interval within this share of the baseline is `same`.
         cache: warm, or cold to empty the caches before each call on the wall clock.
-        threads: torch's thread count. Default: as it is.
+        threads: torch's thread count. Default: as it is, or fewer while the CPU is busy.
         compile_shapes: how many shapes a backend such as `torch_compile` gets; None for all.
         timeout: seconds that one call may take, compilation included.
         seed: of the inputs and the order of samples.

@@ -159,7 +159,7 @@ class NoBackward(Declined):
 
 @functools.cache
 def _start_autograd() -> None:
-    """Its first use imports modules, which would be charged to whichever backend is called first."""
+    """Use autograd once. It imports modules, which would be charged to the first backend."""
     leaf = torch.ones(1, device="cpu", requires_grad=True)
     torch.autograd.grad(leaf * 2, leaf, leaf.detach())
 
@@ -183,5 +183,5 @@ class _Alias(torch.autograd.Function):
 
 
 def writable_alias(leaf: Tensor) -> Tensor:
-    """Autograd forbids changing a leaf in place. This may be changed, and costs no copy inside the clock."""
+    """An alias of a leaf that may be changed in place, which autograd forbids for the leaf itself."""
     return _Alias.apply(leaf)

@@ -11,7 +11,7 @@ from opbench.targets.sources import Source, is_file
 
 
 def load(source: Source) -> OpsProxy | None:
-    """None for a file of another kind."""
+    """The op of a KernelBench solution, or None for a file of another kind."""
     solution = Path(source.place)
     problem = Path(source.options.get("problem", solution))
     defined = _definitions(solution)
@@ -34,7 +34,7 @@ def load(source: Source) -> OpsProxy | None:
 
 
 def paired(items: list[Any], base: Path) -> list[Any]:
-    """In a list of targets, a problem's file is the problem of the solutions that follow it."""
+    """The targets, with each problem's file attached to the solutions that follow it."""
     result: list[Any] = []
     problem = None
     for item in items:

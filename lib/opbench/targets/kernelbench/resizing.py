@@ -63,7 +63,7 @@ class Script:
         return {slot.size: slot.value for slot in self._slots if slot.variable in reached}
 
     def prepare(self, sizes: Mapping[str, int]) -> None:
-        """Run all that is independent of `sizes`. A number of the same name but another value is none."""
+        """Run all that is independent of `sizes`. A name is a size only where it has the size's value."""
         replaced = {slot.node: slot.size for slot in self._slots if sizes.get(slot.size) == slot.value}
         steps = _compiled([_Replace(replaced).visit(node) for node in self._body], self.path)
         dependent = _dependent(steps)
@@ -97,7 +97,7 @@ def _is_main_block(node: ast.stmt) -> bool:
 
 
 def _unchained(node: ast.stmt) -> list[ast.stmt]:
-    """`height = width = 128` is two sizes."""
+    """Split chained assignments, so that `height = width = 128` is two sizes."""
     if not isinstance(node, ast.Assign) or _number(node.value) is None:
         return [node]
     return [ast.copy_location(ast.Assign([each], copy.deepcopy(node.value)), node) for each in node.targets]

@@ -1,4 +1,4 @@
-"""The same weights on both sides."""
+"""Give a KernelBench solution the same weights as its problem's model."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 @contextlib.contextmanager
 def seeded() -> Iterator[None]:
-    """Constructors that draw alike get equal weights. No mode that watches a call sees them at work."""
+    """Seed the generator and switch tracing modes off, so that like constructors get equal weights."""
     with _disable_current_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
