@@ -1,4 +1,4 @@
-"""Who runs beside whom, and what is recorded of notebooks that fail in ways that papermill hides."""
+"""Which jobs run at once, and what is recorded of notebooks that fail in ways that papermill hides."""
 
 import contextlib
 import itertools
@@ -39,17 +39,12 @@ def machine(gpus=0, device=None, workers=None):
     }
 
 
-def run_jobs(project, meta, notebooks, table=None, **more):
+def run_jobs(project, meta, notebooks, table=None, **settings):
+    """A job is named after its notebook. `settings` holds more keys for the jobs that it names."""
+    common = {"table": table, "parameters": {}, "planned": 0}
     jobs = [
-        {
-            "name": f"job{i}",
-            "table": table,
-            "notebook": str(project.folder / name),
-            "parameters": {},
-            "planned": 0,
-        }
-        | more
-        for i, name in enumerate(notebooks)
+        {"name": path.stem, "notebook": str(path)} | common | settings.get(path.stem, {})
+        for path in (project.folder / name for name in notebooks)
     ]
     folder = writing.new_folder(project.results)
     writing.begin(folder, meta | {"jobs": jobs, "tables": {}, "cwd": str(project.folder)}, {})
@@ -58,9 +53,10 @@ def run_jobs(project, meta, notebooks, table=None, **more):
     return folder
 
 
-def witnessed(project, meta, count):
-    folder = run_jobs(project, meta, ["witness.ipynb"] * count, "timings")
-    return [json.loads((folder / f"job{i}.json").read_text()) for i in range(count)]
+def witnessed(project, meta, *jobs):
+    names = [project.notebook(f"{job}.ipynb", WITNESS, parameters="run_folder = job = None") for job in jobs]
+    folder = run_jobs(project, meta, names, "timings")
+    return [json.loads((folder / f"{job}.json").read_text()) for job in jobs]
 
 
 def overlap(one, other):
@@ -88,8 +84,7 @@ def test_slots_for_timings(monkeypatch, visible, meta, expected):
 @pytest.mark.slow
 def test_each_gpu_times_one_job_at_a_time(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    project.notebook("witness.ipynb", WITNESS, parameters="run_folder = job = None")
-    seen = witnessed(project, machine(2), 3)
+    seen = witnessed(project, machine(2), "a", "b", "c")
     assert [gpu for gpu, *_ in seen[:2]] == ["5", "7"]
     assert seen[2][0] in ("5", "7")
     assert not any(a[0] == b[0] and overlap(a, b) for a, b in itertools.combinations(seen, 2))
@@ -97,46 +92,85 @@ def test_each_gpu_times_one_job_at_a_time(project, monkeypatch):
 
 @pytest.mark.slow
 def test_the_cpu_times_one_job_at_a_time_even_across_runs(project):
-    project.notebook("witness.ipynb", WITNESS, parameters="run_folder = job = None")
     with ThreadPoolExecutor() as pool:
-        seen = list(itertools.chain(*pool.map(lambda count: witnessed(project, machine(), count), [2, 1])))
+        seen = list(
+            itertools.chain(*pool.map(lambda jobs: witnessed(project, machine(), *jobs), ["ab", "c"]))
+        )
     assert not any(overlap(a, b) for a, b in itertools.combinations(seen, 2))
 
 
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [
-        ("import sys; sys.exit(0)", "called sys.exit"),
-        pytest.param(
-            "import ctypes; ctypes.string_at(0)", "kernel died (killed by SIGSEGV)", marks=pytest.mark.slow
-        ),
-        pytest.param("import ctypes; ctypes.PyDLL(None).sleep(600)", "more than 2 s", marks=pytest.mark.slow),
-        pytest.param("1 / 0", "ZeroDivisionError", marks=pytest.mark.slow),
-    ],
-)
-def test_a_notebook_that_ends_early_says_so(project, source, words):
-    name = project.notebook("early.ipynb", source, "print('never')")
-    folder = run_jobs(project, machine(), [name], timeout=2 if "sleep" in source else None)
-    assert words in Journal(folder, "job0").outcome()["problem"]
-    assert opbench.load_run(folder).unfinished
-    cells = nbformat.read(folder / "notebooks/job0.ipynb", 4).cells
-    assert [cell.metadata.papermill.status for cell in cells if cell.cell_type == "code"] == [
-        "failed",
-        "pending",
+def assert_ended_early(folder, job, words):
+    assert words in Journal(folder, job).outcome()["problem"]
+    assert job in opbench.load_run(folder).unfinished
+    cells = nbformat.read(folder / f"notebooks/{job}.ipynb", 4).cells
+    states = [cell.metadata.papermill.status for cell in cells if cell.cell_type == "code"]
+    assert states == ["failed", "pending"]
+
+
+def test_a_notebook_that_calls_sys_exit_has_not_succeeded(project):
+    name = project.notebook("exits.ipynb", "import sys; sys.exit(0)", "print('never')")
+    assert_ended_early(run_jobs(project, machine(), [name]), "exits", "called sys.exit")
+
+
+# nbclient gives up on a cell's output 4 s after the cell has ended.
+LAGS = """
+import threading
+session = get_ipython().kernel.session
+send = session.send
+
+def send_late(stream, kind, content=None, *args, **kwargs):
+    if kind != "status" or content["execution_state"] != "idle":
+        return send(stream, kind, content, *args, **kwargs)
+    del session.send
+    threading.Timer(6, send, (stream, kind, content, *args), kwargs).start()
+
+session.send = send_late
+"""
+FIRST_CELLS = {
+    "segfaults": "import ctypes; ctypes.string_at(0)",
+    "hangs": "import ctypes; ctypes.PyDLL(None).sleep(600)",
+    "raises": "1 / 0",
+    "floods": "for _ in range(100): print('x' * 1_000_000)",
+    "kills_its_server": "import psutil, time; psutil.Process().parent().parent().kill(); time.sleep(600)",
+    "lags": LAGS,
+}
+
+
+@pytest.fixture(scope="module")
+def faulty_run(module_project):
+    names = [
+        module_project.notebook(f"{job}.ipynb", source, "print('still here')")
+        for job, source in FIRST_CELLS.items()
     ]
+    return run_jobs(module_project, machine(), names, hangs={"timeout": 2})
 
 
 @pytest.mark.slow
-def test_a_notebook_that_prints_100_mb_stays_small(project):
-    name = project.notebook(
-        "loud.ipynb", "for _ in range(100): print('x' * 1_000_000)", "print('still here')"
-    )
-    folder = run_jobs(project, machine(), [name])
-    assert Journal(folder, "job0").outcome()["problem"] == ""
-    assert sum(path.stat().st_size for path in folder.rglob("*")) < 100_000
-    assert (
-        nbformat.read(folder / "notebooks/job0.ipynb", 4).cells[-1].outputs[-1].text.endswith("still here\n")
-    )
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ("segfaults", "kernel died: killed by SIGSEGV"),
+        ("hangs", "more than 2 s"),
+        ("raises", "ZeroDivisionError"),
+    ],
+)
+def test_a_notebook_that_ends_early_says_so(faulty_run, job, words):
+    assert_ended_early(faulty_run, job, words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["floods", "lags"])
+def test_a_notebook_whose_output_is_100_mb_or_late_runs_to_its_end(faulty_run, job):
+    assert Journal(faulty_run, job).outcome()["problem"] == ""
+    cells = nbformat.read(faulty_run / f"notebooks/{job}.ipynb", 4).cells
+    assert cells[-1].outputs[-1].text.endswith("still here\n")
+    assert sum(path.stat().st_size for path in faulty_run.rglob("*") if path.is_file()) < 100_000
+
+
+@pytest.mark.slow
+def test_a_job_that_kills_its_server_costs_no_other(faulty_run):
+    assert "killed by SIGKILL" in Journal(faulty_run, "kills_its_server").outcome()["problem"]
+    assert Journal(faulty_run, "lags").outcome()["problem"] == ""
 
 
 @pytest.mark.slow
@@ -169,16 +203,6 @@ def test_what_a_job_server_preloads_leaves_cuda_alone():
     script = """
 import torch
 torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None
-from opbench.batch import job_server
-job_server.preload()
+import opbench.batch.job_server
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-@pytest.mark.slow
-def test_a_job_that_kills_its_server_costs_no_other(project):
-    source = "import os, psutil, time; psutil.Process(os.getppid()).parent().kill(); time.sleep(600)"
-    names = [project.notebook("killer.ipynb", source), project.notebook("calm.ipynb", "pass")]
-    folder = run_jobs(project, machine(), names)
-    assert "killed by SIGKILL" in Journal(folder, "job0").outcome()["problem"]
-    assert Journal(folder, "job1").outcome()["problem"] == ""

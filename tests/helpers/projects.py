@@ -85,6 +85,15 @@ class Project:
         return found
 
     @staticmethod
+    def is_running(pid):
+        import psutil
+
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    @staticmethod
     def wait_for(condition, seconds=300):
         deadline = time.monotonic() + seconds
         while not condition():

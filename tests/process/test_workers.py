@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import importlib.util
 import linecache
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ import opbench
 from opbench import ops
 from opbench.errors import UsageError
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
+from opbench.statuses import Cause
 
 
 def acts(action):
@@ -43,27 +46,53 @@ def hoard():
 
 
 @pytest.mark.parametrize(
-    ("action", "status", "words"),
+    ("action", "cause", "words"),
     [
-        (lambda: ctypes.string_at(0), "crashed", ["SIGSEGV", "last words"]),
-        (deep_segfault, "crashed", ["SIGSEGV", "last words", "deep_segfault"]),
-        (lambda: sys.exit(0), "crashed", ["exited with code 0", "last words"]),
-        (lambda: os._exit(0), "crashed", ["exited with code 0"]),
-        (lambda: ctypes.PyDLL(None).sleep(600), "timeout", ["no answer within", "last words"]),
-        (flood, "crashed", ["SIGABRT", "xxxx"]),
-        (hoard, "crashed", ["out of memory"]),
+        (lambda: ctypes.string_at(0), Cause.CRASH, ["SIGSEGV", "last words"]),
+        (deep_segfault, Cause.CRASH, ["SIGSEGV", "last words", "deep_segfault"]),
+        (lambda: sys.exit(0), Cause.CRASH, ["exited with code 0", "last words"]),
+        (lambda: os._exit(0), Cause.CRASH, ["exited with code 0"]),
+        (lambda: Path("/dev/null/below").read_text(), Cause.CRASH, ["NotADirectoryError"]),
+        (lambda: ctypes.PyDLL(None).sleep(600), Cause.TIMEOUT, ["no answer within", "last words"]),
+        (flood, Cause.CRASH, ["SIGABRT", "xxxx"]),
+        (hoard, Cause.OUT_OF_MEMORY, ["out of memory", "for using more than"]),
+        (lambda: signal.raise_signal(signal.SIGKILL), Cause.OUT_OF_MEMORY, ["SIGKILL (out of memory?)"]),
+        (lambda: signal.raise_signal(signal.SIGTERM), Cause.TERMINATED, ["SIGTERM"]),
+        (lambda: Path("/dev/full").write_text("x"), Cause.DISK_FULL, ["No space left", "last words"]),
     ],
 )
-def test_a_death_is_explained_and_earlier_messages_arrive(action, status, words, monkeypatch):
+def test_a_death_is_explained_and_earlier_messages_arrive(action, cause, words, monkeypatch):
     monkeypatch.setenv("OPBENCH_MEMORY_GIB", str(psutil.Process().memory_info().rss / 2**30 + 0.5))
-    received = []
+    received, status = [], "timeout" if cause == Cause.TIMEOUT else "crashed"
     patience = 30 if status == "crashed" or torch.cuda.is_available() else 2
     with pytest.raises(WorkerDied) as caught:
         received.extend(run_in_worker(acts, action, timeout=patience))
     death = caught.value
-    assert (received, death.status, death.phase) == (["started"], status, "the culprit")
+    assert (received, death.status, death.cause, death.phase) == (["started"], status, cause, "the culprit")
     assert all(word in death.reason for word in words)
     assert len(death.reason) < 2100
+
+
+def test_a_worker_that_cannot_start_on_a_full_disk_says_so(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "wb"))
+    with pytest.raises(WorkerDied, match=r"could not start.*No space left") as caught:
+        list(run_in_worker(range, 3, timeout=60))
+    assert caught.value.cause == Cause.DISK_FULL
+
+
+def sends_and_dies():
+    yield os.getpid()
+    yield from [None, [], bytes(50_000), bytes(50_000)]
+    os.abort()
+
+
+def test_a_slow_reader_gets_all_that_a_dead_worker_sent():
+    values = run_in_worker(sends_and_dies, timeout=60)
+    os.waitid(os.P_PID, next(values), os.WEXITED | os.WNOWAIT)
+    time.sleep(0.2)  # so that the death is noticed after the first read
+    assert [next(values) for _ in range(4)] == [None, [], bytes(50_000), bytes(50_000)]
+    with pytest.raises(WorkerDied, match="SIGABRT"):
+        next(values)
 
 
 def multiplies():
@@ -75,14 +104,7 @@ def test_a_worker_can_use_threads_after_its_parent_has():
     assert list(run_in_worker(multiplies, timeout=60)) == list(multiplies())
 
 
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def test_nothing_outlives_a_killed_parent():
+def test_nothing_outlives_a_killed_parent(project):
     code = """
         import os, subprocess, time
         from opbench.process.workers import run_in_worker
@@ -95,12 +117,9 @@ def test_nothing_outlives_a_killed_parent():
     with subprocess.Popen([sys.executable, "-c", textwrap.dedent(code)], stdout=subprocess.PIPE) as parent:
         pids = list(map(int, parent.stdout.readline().split()))
         assert len(pids) == 2
-        assert all(map(is_running, pids))
+        assert all(map(project.is_running, pids))
         parent.send_signal(signal.SIGKILL)
-    deadline = time.monotonic() + 20
-    while any(map(is_running, pids)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not any(map(is_running, pids))
+    project.wait_for(lambda: not any(map(project.is_running, pids)), 60)
 
 
 CELL = """

@@ -22,7 +22,7 @@ from opbench.report.findings import plural, resume_command
 from opbench.store import Run, load_run, writing
 from opbench.store.journal import Journal
 
-# Each phase ends before the next begins: a timing has its device to itself, and knows who passed.
+# Each phase ends before the next begins: a timing needs its device to itself, and the checks' verdicts.
 PHASES = (("checks", "availability"), ("timings",), (None,))
 _MIXED = "Code changed while the run went on, so rows may mix versions"
 
@@ -42,6 +42,7 @@ class Ending:
 
 
 def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
+    """Run the params file `given`, into a new folder in `results`."""
     file = resolving.locate(given).resolve()
     suite = resolving.load(given)
     with signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
@@ -51,34 +52,34 @@ def start(given: str | Path, results: Path, engine_name: str = "local") -> Endin
         meta |= provenance.commit(Path.cwd() if is_bundled else file.parent)
         meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(suite.params)}
         folder = writing.new_folder(results)
-        with _owning(folder):
+        with _locked(folder):
             try:
                 writing.begin(folder, meta | plan.meta, plan.keys)
                 write_report(load_run(folder))  # all that a SIGKILL leaves: a page that says "incomplete"
             except OSError as error:
                 raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
-            return _carry_out(load_run(folder), engine)
+            return _run_jobs(load_run(folder), engine)
 
 
 def resume(path: Path, given: str | None = None, engine_name: str | None = None) -> Ending:
+    """Make the rows that the run at `path` lacks."""
     run = load_run(resuming.find_run(path))
     if run.meta.get("kind") == "pr":
         raise UsageError(f"{run.path} was made by `opbench pr`, which cannot be resumed; run it again")
-    with signals_raise(), _owning(run.path):
+    with signals_raise(), _locked(run.path):
         run = load_run(run.path)
         suite = resuming.unchanged_suite(run, given)
         if run.complete:
             print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
-            if (
-                newest := resuming.find_run(run.path.parent)
-            ).name > run.path.name and newest.parent == run.path.parent:
+            newest = resuming.find_run(run.path.parent)
+            if newest.name > run.path.name and newest.parent == run.path.parent:
                 print(f"There is a newer run: {newest}", file=sys.stderr)
             return Ending(_finish(run, run.meta["notes"]))
         engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
         with contextlib.closing(engine):
             resuming.require_same_machine(run, engine.plan(suite))
             run.meta["params"]["workers"] = suite.params["workers"]
-            return _carry_out(run, engine)
+            return _run_jobs(run, engine)
 
 
 def describe(given: str | Path, engine_name: str = "local") -> str:
@@ -88,10 +89,10 @@ def describe(given: str | Path, engine_name: str = "local") -> str:
     if engine_name == "local":  # under Slurm the rows depend on a node's device
         meta = make_plan(suite).meta
         shown |= {"device": meta["device"], "rows": {job["name"]: job["planned"] for job in meta["jobs"]}}
-    return yaml.dump(shown, Dumper=_Unaliased, sort_keys=False, default_flow_style=None, width=110).strip()
+    return yaml.dump(shown, Dumper=_NoAliases, sort_keys=False, default_flow_style=None, width=110).strip()
 
 
-class _Unaliased(yaml.SafeDumper):
+class _NoAliases(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -104,7 +105,7 @@ def _engine(name: str, suite: Suite, results: Path) -> Engine:
     return SlurmEngine(suite.params, results)
 
 
-def _carry_out(run: Run, engine: Engine) -> Ending:
+def _run_jobs(run: Run, engine: Engine) -> Ending:
     todo = [job for job in run.meta["jobs"] if job["name"] in run.unfinished]
     notes, stopped_by = [], 0
     with contextlib.closing(Progress(run.path, run.meta["jobs"])) as progress:
@@ -119,13 +120,12 @@ def _carry_out(run: Run, engine: Engine) -> Ending:
             notes.append(f"Stopped by {signal.Signals(stopped_by).name}.")
         except (OSError, UsageError) as error:
             notes.append(f"Stopped: {error}")
-        is_calm = not notes
-        notes += _code_changes(run)
-        return Ending(_finish(run, notes, (engine, progress) if is_calm else None), stopped_by)
+        under_way = None if notes else (engine, progress)
+        return Ending(_finish(run, notes + _code_changes(run), under_way), stopped_by)
 
 
 def _code_changes(run: Run) -> list[str]:
-    """Notes of earlier attempts stay: putting the code back does not unmix the rows."""
+    """Notes on code that changed during the run. Those of earlier attempts stay, as their rows do."""
     notes = [note for note in run.meta["notes"] if note.startswith(_MIXED)]
     began_in = Path(run.meta["cwd"])  # module:attribute targets are found from there
     with contextlib.chdir(began_in if began_in.is_dir() else Path.cwd()):
@@ -164,7 +164,7 @@ def _report_by_notebook(run: Run, engine: Engine, progress: Progress) -> bool:
 
 
 @contextlib.contextmanager
-def _owning(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             is_ours = held.enter_context(writing.locked(folder / ".lock", wait=False))

@@ -1,4 +1,4 @@
-"""Run one job's notebook through papermill, and record truthfully how it ended.
+"""Run one job's notebook through papermill, and record how it ended.
 
 Every engine calls `execute` in a process of its own.
 """
@@ -8,7 +8,6 @@ import signal
 import tempfile
 import time
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import nbformat
@@ -19,43 +18,39 @@ from opbench.batch import kernel
 from opbench.errors import describe_error, shorten
 from opbench.params import bundled
 from opbench.params.user_notebooks import declared_parameters
+from opbench.process.child import Child
+from opbench.process.signals import Interrupted, signals_raise
 from opbench.store import load_run
 from opbench.store.files import write_atomically
 from opbench.store.journal import Journal
 
 REPORT: dict[str, Any] = {"name": "report", "table": None, "notebook": "report", "parameters": {}}
-
-
-class _Stopped(KeyboardInterrupt):
-    """Event loops let a KeyboardInterrupt through, and swallow other exceptions."""
+_LOG_CHARACTERS = 4000
 
 
 def execute(run: Path, name: str, *, fork_kernel: bool = False) -> None:
-    """`fork_kernel`: for our own notebooks. A user's may need to be the first to import torch."""
+    """Run the job `name`, and write its executed notebook and its outcome into the folder `run`.
+
+    `fork_kernel` applies to bundled notebooks only: a user's may need to be the first to import torch.
+    """
     began = time.monotonic()
-    signal.signal(signal.SIGTERM, _stop)
     meta = load_run(run).meta
     job = next(job for job in (*meta["jobs"], REPORT) if job["name"] == name)
-    with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
+    with signals_raise(), tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
         # Papermill rewrites its output in place after every cell, so the run folder gets only the last state.
         output = Path(scratch) / "executed.ipynb"
         problem = _run_notebook(job, run, Path(meta["cwd"]), output, fork_kernel)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # what is left is short, and records the ending
         if output.exists():
             problem = _publish(output, run / "notebooks" / f"{name}.ipynb", problem)
-    Journal(run, name).write_outcome(problem, time.monotonic() - began)
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    signal.signal(number, signal.SIG_IGN)
-    raise _Stopped
+        Journal(run, name).write_outcome(problem, time.monotonic() - began)
 
 
 def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path, fork_kernel: bool) -> str:
-    """What went wrong, or nothing."""
-    own = Path(job["notebook"]).is_absolute()
-    source = Path(job["notebook"]) if own else bundled.notebook(job["notebook"])
-    log, exit_codes = bytearray(), list[int]()
+    """Execute the job's notebook. Returns what went wrong, or an empty string."""
+    is_users = Path(job["notebook"]).is_absolute()
+    source = Path(job["notebook"]) if is_users else bundled.notebook(job["notebook"])
+    kernels: list[Child] = []
     try:
         offered = {"run_folder": str(run), "job": job["name"]}
         declared = declared_parameters(source)
@@ -66,37 +61,36 @@ def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path, fork_
             engine_name=kernel.ENGINE,
             kernel_name="python3",
             language="python",
-            cwd=source.parent if own else cwd if cwd.is_dir() else None,
+            cwd=source.parent if is_users else cwd if cwd.is_dir() else None,
             progress_bar=False,
             cell_timeout=job.get("timeout") and max(1, round(job["timeout"])),
-            log_tail=log,
-            exit_codes=exit_codes,
-            fork_kernel=fork_kernel and not own,
+            on_start=kernels.append,
+            fork_kernel=fork_kernel and not is_users,
         )
-    except _Stopped:
+    except Interrupted:
         return "it was stopped"
     except papermill.PapermillExecutionError as error:
         return shorten(f"cell {error.exec_count} raised {error.ename}: {error.evalue}")
     except CellTimeoutError:
         return f"a cell ran for more than {job['timeout']:g} s"
     except Exception as error:
-        cause = f"its kernel died ({_ending(exit_codes[0])})" if isinstance(error, DeadKernelError) else ""
-        tail = log.decode(errors="replace").strip()
-        return shorten((cause or describe_error(error)) + (f". The log ends:\n{tail}" if tail else ""))
+        has_died = isinstance(error, DeadKernelError)
+        cause = f"its kernel died: {kernels[0].describe_exit()}" if has_died else describe_error(error)
+        tail = kernels[0].log[-_LOG_CHARACTERS:] if kernels else ""
+        return shorten(cause + (f". The log ends:\n{tail}" if tail else ""))
     return ""
 
 
 def _literal(path: Path) -> str:
-    """Papermill formats its paths with the parameters."""
+    """Escape a path, which papermill would format with the parameters."""
     return os.fspath(path).replace("{", "{{").replace("}", "}}")
 
 
-def _ending(code: int) -> str:
-    return next((f"killed by {s.name}" for s in signal.Signals if s == -code), f"exit code {code}")
-
-
 def _publish(executed: Path, destination: Path, problem: str) -> str:
-    """Papermill marks every cell completed after a kill, and takes sys.exit(0) for success. Undo both."""
+    """Copy the notebook into the run folder, with its cells' true states. Returns the job's problem.
+
+    Papermill marks every cell completed after a kill, and takes sys.exit(0) for success.
+    """
     try:
         notebook = nbformat.read(executed, as_version=4)
     except ValueError:  # stopped in the middle of a save

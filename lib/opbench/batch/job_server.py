@@ -1,7 +1,7 @@
 """A process that imports once what every job needs, and then forks a job for each request.
 
 Otherwise each job would spend seconds importing papermill, and its kernel more on torch and matplotlib.
-A request is a line of JSON, [run folder, job]. The answer is a line with the job's exit code.
+Standard input is a socket. A request is a line of JSON, [run folder, job]. The answer says how it ended.
 """
 
 import importlib
@@ -9,9 +9,11 @@ import json
 import os
 import signal
 import sys
-import traceback
 from pathlib import Path
-from typing import NoReturn
+
+from opbench.batch.job import execute
+from opbench.errors import shorten
+from opbench.process import child
 
 # None of these may start CUDA or OpenMP's threads, which do not survive a fork.
 PRELOADED = (
@@ -20,43 +22,22 @@ PRELOADED = (
     "opbench.ops",
     "opbench.plots.checks",
     "opbench.plots.timings",
-    "opbench.batch.job",
     "opbench.workbench.notebook",
     "pyarrow.parquet",
 )
+for module in PRELOADED:
+    importlib.import_module(module)
 
 
-def preload() -> None:
-    for name in PRELOADED:
-        importlib.import_module(name)
-
-
-def serve() -> None:
-    answers = os.dup(1)
-    os.dup2(2, 1)
-    preload()
-    for request in sys.stdin:
-        if not (pid := os.fork()):
-            os.close(answers)
-            _run(*json.loads(request))
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the job gets it too, and must be waited for
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.write(answers, f"{code}\n".encode())
-
-
-def _run(folder: str, name: str) -> NoReturn:
-    from opbench.batch.job import execute
-
-    try:
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        execute(Path(folder), name, fork_kernel=True)
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+def _run(folder: str, name: str) -> str:
+    """Run one job, passing SIGTERM on to it, and say how it ended."""
+    job = child.fork(lambda: execute(Path(folder), name, fork_kernel=True))
+    signal.signal(signal.SIGTERM, lambda number, frame: job.send(number))
+    job.wait()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return shorten(job.describe_exit(with_last_line=True))
 
 
 if __name__ == "__main__":
-    serve()
+    for request in sys.stdin:
+        os.write(0, _run(*json.loads(request)).encode())

@@ -1,50 +1,42 @@
-"""A papermill engine whose kernel is this Python, says little, and never outlives this process."""
+"""A papermill engine that starts its kernel as a child of this process, and limits the outputs it keeps."""
 
-import contextlib
 import os
-import signal
+import sys
 import tempfile
-import threading
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jupyter_client.manager import AsyncKernelManager
 from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
-from opbench.batch import kernel_start
-from opbench.process import watchdog
+from opbench.process import child
 
 ENGINE = "opbench"
 CELL_TEXT_LIMIT = 20_000  # characters that a cell may print
 NOTEBOOK_OUTPUT_LIMIT = 50_000_000  # characters of all outputs, images included
-LOG_LIMIT = 4000
-_START_SECONDS = 300  # a cold network file system is slow
+_PATIENCE_SECONDS = 300  # for a kernel's start, and for output that lags behind its cell
 _SOCKET_FOLDER_LIMIT = 60  # a Unix socket's whole path must fit in 107 bytes
+# Made absolute now: a notebook runs in another folder.
+_PYTHON_PATH = [
+    str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+]
 
 
 class _StartedKernel(AsyncKernelManager):
-    """For a kernel that we start, whatever the notebook names: a `python3` may be another environment."""
+    """Manages a kernel that we started. The `python3` that a notebook names may be another environment."""
 
-    pid = 0
+    process: child.Child
     has_kernel = True
 
     async def _async_is_alive(self) -> bool:
-        # WNOWAIT leaves the id taken, so that killing the group later cannot hit a stranger.
-        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+        return not self.process.has_ended()
 
     is_alive = _async_is_alive
 
-    def kill(self) -> int:
-        """Its exit code."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-        os.kill(self.pid, signal.SIGKILL)  # a new fork may have no group yet
-        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
-
-class _QuietClient(PapermillNotebookClient):
-    """Drops outputs past the limits, and says so."""
+class _LimitedClient(PapermillNotebookClient):
+    """A notebook client that replaces outputs past the limits with a note."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -71,26 +63,48 @@ class _QuietClient(PapermillNotebookClient):
 class _Engine(Engine):
     @classmethod
     def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **kwargs: Any) -> Any:
-        with _private_folder() as folder, contextlib.ExitStack() as cleanup:
+        with _private_folder() as folder:
             # Sockets in a private folder: no port to race for, and no other user can connect.
             manager = _StartedKernel(
                 transport="ipc", ip=f"{folder}/socket", connection_file=f"{folder}/kernel.json"
             )
             manager.write_connection_file()
-            log_output, log = os.pipe()
-            manager.pid = kernel_start.start(manager.connection_file, folder, log, fork=kwargs["fork_kernel"])
-            os.close(log)
-            cleanup.enter_context(_tail_into(kwargs["log_tail"], log_output))
-            cleanup.enter_context(watchdog.on_death(watchdog.kill_group(manager.pid), ["rm", "-rf", folder]))
-            client = _QuietClient(
-                nb_man, km=manager, timeout=kwargs["cell_timeout"], startup_timeout=_START_SECONDS
+            manager.process = _start(manager.connection_file, folder, fork=kwargs["fork_kernel"])
+            kwargs["on_start"](manager.process)
+            client = _LimitedClient(
+                nb_man,
+                km=manager,
+                timeout=kwargs["cell_timeout"],
+                startup_timeout=_PATIENCE_SECONDS,
+                iopub_timeout=_PATIENCE_SECONDS,
+                raise_on_iopub_timeout=False,  # so that CellTimeoutError means only that a cell ran too long
             )
             try:
                 return client.execute()
             finally:
-                kwargs["exit_codes"].append(manager.kill())
+                manager.process.end()
                 if client.kc is not None:
                     client.kc.stop_channels()
+
+
+def _start(connection_file: str, folder: str, *, fork: bool) -> child.Child:
+    """Start a kernel. A fork has this process's imports, and is safe only before threads and CUDA start."""
+    arguments = ["-f", connection_file]
+    environment = {"IPYTHONDIR": folder, "MPLBACKEND": "inline", "JPY_PARENT_PID": str(os.getpid())}
+    environment |= {"PYTHONPATH": os.pathsep.join(_PYTHON_PATH)} if _PYTHON_PATH else {}
+    if fork:
+        return child.fork(lambda: _become_kernel(arguments, environment), scratch=folder)
+    command = [sys.executable, "-m", "ipykernel_launcher", *arguments]
+    return child.spawn(command, scratch=folder, env=os.environ | environment)
+
+
+def _become_kernel(arguments: list[str], environment: dict[str, str]) -> None:
+    import matplotlib
+    from ipykernel.kernelapp import IPKernelApp
+
+    os.environ.update(environment)
+    matplotlib.rcParams["backend"] = "inline"  # it read the environment when it was imported
+    IPKernelApp.launch_instance(arguments, parent_handle=os.getppid())
 
 
 def _private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -98,24 +112,6 @@ def _private_folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(
         prefix="opbench-", dir="/tmp" if too_long else None, ignore_cleanup_errors=True
     )
-
-
-@contextlib.contextmanager
-def _tail_into(tail: bytearray, read_end: int) -> Iterator[None]:
-    """Keeps the end of what comes out of a pipe."""
-
-    def drain() -> None:
-        while data := os.read(read_end, 1 << 16):
-            tail.extend(data)
-            del tail[:-LOG_LIMIT]
-        os.close(read_end)
-
-    thread = threading.Thread(target=drain, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.join(timeout=1)
 
 
 papermill_engines.register(ENGINE, _Engine)

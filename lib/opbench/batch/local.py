@@ -5,7 +5,7 @@ import json
 import os
 import select
 import signal
-import subprocess
+import socket
 import sys
 import tempfile
 import time
@@ -15,7 +15,7 @@ from typing import Any
 from opbench.batch.progress import Progress
 from opbench.errors import shorten
 from opbench.params.plan import Plan, Suite, make_plan
-from opbench.process import watchdog
+from opbench.process import child
 from opbench.store.files import slug
 from opbench.store.journal import Journal
 from opbench.store.writing import locked
@@ -33,7 +33,7 @@ class LocalEngine:
         return make_plan(suite)
 
     def run(self, folder: Path, meta: dict[str, Any], jobs: list[dict[str, Any]], progress: Progress) -> None:
-        """Returns when every job has ended. However it is left, no job is running afterwards."""
+        """Run the jobs, each on a free slot. Those that are running when this raises are stopped."""
         checking = any(job["table"] == "checks" for job in jobs)
         free, waiting = slots(meta, alone=not checking), list(jobs)
         if not any(job["table"] for job in jobs):
@@ -49,14 +49,14 @@ class LocalEngine:
                 time.sleep(POLL_SECONDS)
                 progress.refresh()
                 for server in list(running):
-                    if last_words := server.job_ending():
+                    if ending := server.job_ending():
                         running.remove(server)
                         self._idle.append(server)
                         free.append(server.gpu)
-                        progress.ended(server.job, last_words)
+                        progress.ended(server.job, ending)
         finally:
             for server in running:
-                server.stop_job()
+                server.process.send(signal.SIGTERM)
             for server in running:
                 server.job_ending(_GRACE_SECONDS)
                 server.close()
@@ -64,7 +64,7 @@ class LocalEngine:
     def _start(
         self, folder: Path, job: dict[str, Any], gpu: str | None, checking: bool, progress: Progress
     ) -> "_Server | None":
-        """None while another run is timing on that device."""
+        """Start the job and return its server, or None while another run is timing on that device."""
         with contextlib.ExitStack() as held:
             if job["table"] == "timings" and not held.enter_context(locked(timing_lock(gpu), wait=False)):
                 progress.say_once(f"Waiting for another run's timing on {_slot_name(gpu)}.")
@@ -78,7 +78,7 @@ class LocalEngine:
     def _server(self, gpu: str | None, checking: bool) -> "_Server":
         for server in [server for server in self._idle if server.gpu == gpu]:
             self._idle.remove(server)
-            if server.checking == checking and server.is_alive():
+            if server.checking == checking and not server.process.has_ended():
                 return server
             server.close()
         return _Server(gpu, checking)
@@ -112,7 +112,7 @@ def _slot_name(gpu: str | None) -> str:
 
 
 class _Server:
-    """A `job_server` for one slot. It runs one job at a time."""
+    """A `job_server` process for one slot. It runs one job at a time."""
 
     def __init__(self, gpu: str | None, checking: bool) -> None:
         self.gpu, self.checking, self.job = gpu, checking, ""
@@ -120,55 +120,27 @@ class _Server:
         if checking:  # spinning OpenMP threads would starve the job next door
             environment["OMP_WAIT_POLICY"] = "passive"
         self._held_for_job = contextlib.ExitStack()
-        with contextlib.ExitStack() as cleanup:
-            self._log = cleanup.enter_context(tempfile.TemporaryFile())
-            self._process: Any = subprocess.Popen(
-                [sys.executable, "-P", "-m", "opbench.batch.job_server"],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                env=os.environ | environment,
-                start_new_session=True,  # Ctrl-C reaches the driver alone, which stops jobs in order
-            )
-            cleanup.enter_context(self._process)
-            cleanup.enter_context(watchdog.on_death(watchdog.kill_group(self._process.pid)))
-            cleanup.callback(self._signal, signal.SIGKILL)
-            self._cleanup = cleanup.pop_all()
+        self._socket, their_socket = socket.socketpair()
+        with their_socket:
+            command = [sys.executable, "-P", "-m", "opbench.batch.job_server"]
+            self.process = child.spawn(command, stdin=their_socket, env=os.environ | environment)
 
     def start_job(self, folder: Path, name: str, held: contextlib.ExitStack) -> None:
+        """`held` has the locks to release when the job ends."""
         self.job, self._held_for_job = name, held
-        self._log.seek(0)
-        self._log.truncate()
-        with contextlib.suppress(BrokenPipeError):  # `job_ending` will say why
-            self._process.stdin.write(json.dumps([str(folder), name]).encode() + b"\n")
-
-    def stop_job(self) -> None:
-        self._signal(signal.SIGTERM)
+        with contextlib.suppress(ConnectionError):  # `job_ending` will say why
+            self._socket.sendall(json.dumps([str(folder), name]).encode() + b"\n")
 
     def job_ending(self, wait: float = 0.0) -> str | None:
         """How the job's process ended, or None while it runs."""
-        if not select.select([self._process.stdout], [], [], wait)[0]:
+        if not select.select([self._socket], [], [], wait)[0]:
             return None
-        if answer := self._process.stdout.readline():
-            code = int(answer)
-        else:  # the server has died, and its job must not go on unwatched
-            self._signal(signal.SIGKILL)
-            code = self._process.wait()
-        self._held_for_job.close()
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        return shorten(": ".join([f"its process {ending}", *lines[-1:]]))
-
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
+        with self._held_for_job:
+            with contextlib.suppress(ConnectionError):
+                if answer := self._socket.recv(1 << 16):
+                    return answer.decode()
+            return shorten(self.process.describe_exit(with_last_line=True))  # the job ends with its server
 
     def close(self) -> None:
-        with self._held_for_job:
-            self._cleanup.close()
-
-    def _signal(self, number: int) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
+        with self._held_for_job, self._socket:
+            self.process.end()

@@ -41,13 +41,13 @@ class Progress:
             self.bar.n = sum(journal.count() for journal in self.journals.values())
             self.bar.set_description_str(", ".join(self.running))
 
-    def ended(self, name: str, last_words: str) -> None:
-        """`last_words` stand as the outcome of a job that left none. Raises when the disk is full."""
+    def ended(self, name: str, ending: str) -> None:
+        """Print the job's line. `ending` is recorded if it left no outcome. Raises when the disk is full."""
         if name in self.running:
             self.running.remove(name)
         journal = self.journals.get(name) or Journal(self.folder, name)
         if journal.outcome() is None:
-            journal.write_outcome(last_words, 0.0)
+            journal.write_outcome(ending, 0.0)
         outcome = journal.outcome() or {}
         planned = self.planned.get(name)
         rows = f"{min(journal.count(), planned)}/{planned} rows" if planned else ""

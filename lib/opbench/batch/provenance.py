@@ -70,7 +70,7 @@ def _files_of_module(name: str, search: list[str]) -> list[Path]:
 
 
 def _with_dependencies(roots: list[Path]) -> list[Path]:
-    """Follows imports of code that is not installed, and file names in strings and #include lines."""
+    """`roots`, the modules that they import but are not installed, and the files that they name."""
     stdlib = str(Path(os.__file__).parent)
     local = [path for path in sys.path if not path.startswith(stdlib) and Path(path).name not in _INSTALLED]
     found: set[Path] = set()

@@ -1,4 +1,4 @@
-"""A run may go on only with the code, the params and the machine that it began with."""
+"""Find a run to resume, and check that its code, params and machine have not changed."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from opbench.params.plan import Plan, Suite
 from opbench.store import Run, writing
 from opbench.store.journal import Journal
 
-_HOW_IT_RUNS = ("slurm", "workers")  # no row depends on these: a lost job may be given more time
+_SCHEDULING_KEYS = ("slurm", "workers")  # no row depends on these: a lost job may be given more time
 
 
 def find_run(path: Path) -> Path:
@@ -24,7 +24,7 @@ def find_run(path: Path) -> Path:
 
 
 def unchanged_suite(run: Run, given: str | None) -> Suite:
-    """From `given`, or from the run's own params file while that exists, or from run.json."""
+    """Load the params from `given`, else the run's params file, else run.json. Refuses if they changed."""
     meta = run.meta
     if "code" not in meta:
         raise UsageError(f"cannot resume {run.path}: it was not made by `opbench run`")
@@ -37,7 +37,7 @@ def unchanged_suite(run: Run, given: str | None) -> Suite:
             file = file or resolving.locate(meta["params_file"])
         suite = resolving.load(file) if file else _stored(run)
     before, now = (
-        {key: value for key, value in values.items() if key not in _HOW_IT_RUNS}
+        {key: value for key, value in values.items() if key not in _SCHEDULING_KEYS}
         for values in (meta["params"], suite.params)
     )
     _require_same(run, "params have", before, now)

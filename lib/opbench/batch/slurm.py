@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ from opbench.batch.job import execute
 from opbench.batch.progress import Progress
 from opbench.errors import UsageError, shorten
 from opbench.params.plan import Plan, Suite, make_plan
-from opbench.process import watchdog
+from opbench.process.child import watchdog
 from opbench.store.journal import Journal
 
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "OUT_OF_MEMORY"}
@@ -55,10 +56,10 @@ class SlurmEngine:
         self.keep_logs = False
 
     def plan(self, suite: Suite) -> Plan:
-        """Planned on a compute node: the one that submits may have no GPU, and another CPU."""
-        with self._array("plan", _plan_or_refuse, [suite], exclusive=False) as (job,):
-            ((_, state),) = _as_they_end([job], lambda: None)
-        if not (state == "COMPLETED" and _appears(job.paths.result_pickle.exists)):
+        """Plan the run in a Slurm job: the node that submits may have no GPU, and another CPU."""
+        with self._array("plan", _plan_or_error, [suite], exclusive=False) as (job,):
+            ((_, state),) = _as_completed([job], lambda: None)
+        if not (state == "COMPLETED" and _wait_until(job.paths.result_pickle.exists)):
             self.keep_logs = True
             raise UsageError(f"the Slurm job that plans the run ended as {state}; see {job.paths.stderr}")
         if isinstance(made := job.result(), str):
@@ -78,14 +79,14 @@ class SlurmEngine:
         title = names[-1].partition("-")[0]
         with self._array(title, functools.partial(execute, folder), names, exclusive) as array:
             progress.say(f"Submitted Slurm job {_array_id(array)}: {', '.join(names)}")
-            for task, state in _as_they_end(array, progress.refresh):
+            for task, state in _as_completed(array, progress.refresh):
                 name = names[array.index(task)]
-                self._record_loss(Journal(folder, name), task, state)
+                self._record_if_lost(Journal(folder, name), task, state)
                 progress.ended(name, "")
 
-    def _record_loss(self, journal: Journal, task: Any, state: str) -> None:
+    def _record_if_lost(self, journal: Journal, task: Any, state: str) -> None:
         if state == "COMPLETED":
-            _appears(lambda: journal.outcome() is not None)
+            _wait_until(lambda: journal.outcome() is not None)
         outcome = journal.outcome()
         if outcome is None or (outcome["problem"] and state != "COMPLETED"):
             self.keep_logs = True
@@ -98,7 +99,7 @@ class SlurmEngine:
     def _array(
         self, name: str, function: Callable[[Any], Any], arguments: list[Any], exclusive: bool
     ) -> Iterator[list[Any]]:
-        """Submitted jobs, cancelled if this block or this process ends early."""
+        """Submit `function(argument)` for each argument. Cancels them if the block or this process fails."""
         executor = self.submitit.SlurmExecutor(folder=self.logs, max_num_timeout=0)
         executor.update_parameters(job_name=f"opbench-{name}", **self._resources(exclusive))
         cluster = {name: value for name, value in os.environ.items() if name.startswith("SLURM_CONF")}
@@ -109,12 +110,12 @@ class SlurmEngine:
         except self.submitit.core.utils.FailedJobError as error:
             raise UsageError(shorten(f"sbatch refused the job: {str(error).strip()}")) from None
         cancel = ["scancel", _array_id(array)]
-        with watchdog.on_death(cancel):
+        with watchdog(shlex.join(cancel)):
             try:
                 yield array
             except BaseException:
                 subprocess.run(cancel, capture_output=True, check=False)
-                _appears(lambda: all(map(_has_ended, _states(array).values())), _CANCEL_SECONDS)
+                _wait_until(lambda: all(map(_has_ended, _states(array).values())), _CANCEL_SECONDS)
                 raise
 
     def _resources(self, exclusive: bool) -> dict[str, Any]:
@@ -140,7 +141,7 @@ class SlurmEngine:
             shutil.rmtree(self.logs, ignore_errors=True)
 
 
-def _plan_or_refuse(suite: Suite) -> Plan | str:
+def _plan_or_error(suite: Suite) -> Plan | str:
     try:
         return make_plan(suite)
     except UsageError as error:
@@ -152,16 +153,9 @@ def _array_id(array: list[Any]) -> str:
 
 
 def _states(array: list[Any]) -> dict[str, str]:
-    """From squeue: submitit asks sacct, which many clusters lack, and then waits for ever on a lost job."""
-    command = [
-        "squeue",
-        "--noheader",
-        "--array",
-        "--states=all",
-        "--format=%i %T",
-        "--jobs",
-        _array_id(array),
-    ]
+    """Each task's state, from squeue. Submitit would ask sacct, which many clusters lack."""
+    command = ["squeue", "--noheader", "--array", "--states=all", "--format=%i %T"]
+    command += ["--jobs", _array_id(array)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     if done.returncode and "Invalid job id" not in done.stderr:
@@ -174,7 +168,7 @@ def _has_ended(state: str) -> bool:
     return state in _ENDED or state == _FORGOTTEN
 
 
-def _as_they_end(array: list[Any], tick: Callable[[], None]) -> Iterator[tuple[Any, str]]:
+def _as_completed(array: list[Any], tick: Callable[[], None]) -> Iterator[tuple[Any, str]]:
     waiting, began = list(array), time.monotonic()
     while waiting:
         shortest, longest = _POLL_SECONDS
@@ -186,7 +180,7 @@ def _as_they_end(array: list[Any], tick: Callable[[], None]) -> Iterator[tuple[A
             yield task, states[task.job_id]
 
 
-def _appears(condition: Callable[[], bool], seconds: float = _RESULT_SECONDS) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float = _RESULT_SECONDS) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

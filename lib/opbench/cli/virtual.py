@@ -1,4 +1,4 @@
-"""`virtual`: another command, with the virtual GPU."""
+"""`opbench virtual`: run another command with the virtual GPU."""
 
 import os
 import signal

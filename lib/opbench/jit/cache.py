@@ -63,18 +63,18 @@ def _writable(folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        return _temporary_stand_in(folder, error.strerror)
+        return _temporary_cache(folder, error.strerror)
     return folder
 
 
 @functools.cache
-def _temporary_stand_in(folder: Path, reason: str | None) -> Path:
+def _temporary_cache(folder: Path, reason: str | None) -> Path:
     warnings.warn(
         f"cannot write to the build cache {folder} ({reason}), so every process rebuilds its kernels; "
         "set OPBENCH_CACHE to a writable folder",
         RuntimeWarning,
         stacklevel=2,
     )
-    stand_in = Path(tempfile.mkdtemp(prefix="opbench-"))
-    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
-    return stand_in
+    temporary = Path(tempfile.mkdtemp(prefix="opbench-"))
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return temporary

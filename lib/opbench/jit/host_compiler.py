@@ -1,4 +1,4 @@
-"""The machine's C++ compiler, behind the build cache."""
+"""Compile and link with the machine's C++ compiler, keeping the results in the build cache."""
 
 import functools
 import os
@@ -44,7 +44,7 @@ def compile_library(name: str, text: str, flags: Sequence[str]) -> Path:
 
 
 def link_library(name: str, objects: Sequence[Path]) -> Path:
-    """Link objects from the cache, whose names stand for their contents."""
+    """Link objects from the cache, whose names hold a digest of their sources."""
     compiler = find_compiler()
 
     def build(output: Path) -> None:
@@ -68,7 +68,7 @@ def _compile(name: str, text: str, suffix: str, flags: Sequence[str]) -> Path:
 
 @functools.cache
 def _fingerprint(compiler: tuple[str, ...], machine_flags: tuple[str, ...]) -> str:
-    """The predefined macros. They name the compiler's version and all that `-march=native` means here."""
+    """The compiler's predefined macros, which name its version and what `-march=native` means here."""
     macros = _run("the compiler's test", [*compiler, *machine_flags, "-dM", "-E", "-x", "c++", os.devnull])
     return "\n".join(sorted(macros.splitlines()))
 

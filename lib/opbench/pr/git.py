@@ -47,7 +47,7 @@ def git(folder: Path, *arguments: str, **variables: str) -> str:
 
 
 def ask(folder: Path, *arguments: str) -> str:
-    """Git's answer, or nothing where it has none."""
+    """Like `git`, but a failure gives an empty string."""
     try:
         return git(folder, *arguments)
     except GitError:
@@ -66,7 +66,7 @@ def repository_of(params: Path) -> Path:
 
 
 def find_base(repository: Path, given: str | None) -> Base:
-    """Where the working tree left `given`, so that what has landed there since is not held against it."""
+    """The merge base of HEAD and `given`, which defaults to the pull request's or the default branch."""
     if not ask(repository, "rev-parse", "--verify", "--quiet", "HEAD"):
         raise UsageError(f"{repository} has no commit yet, so there is nothing to compare with")
     if given is not None:
@@ -91,7 +91,7 @@ def find_base(repository: Path, given: str | None) -> Base:
 
 
 def describe_head(repository: Path, results: Path) -> dict[str, object]:
-    """As run.json holds it. Untracked files count as changes, since ops may import them."""
+    """The commit, branch and dirtiness for run.json. Untracked files count, since ops may import them."""
     is_inside = repository in results.parents
     apart = [f":(exclude,literal){results.relative_to(repository)}"] if is_inside else []
     return {
@@ -102,9 +102,9 @@ def describe_head(repository: Path, results: Path) -> dict[str, object]:
 
 
 def export(repository: Path, commit: str, destination: Path) -> Iterator[str]:
-    """Write a commit's files, submodules included. Yields a note for each part that is not to be had.
+    """Write a commit's files, submodules included. Yields a note for each submodule that is missing.
 
-    Through an index of its own: `git worktree` leaves entries behind, and `git archive` drops files.
+    It uses a temporary index: `git worktree` leaves entries behind, and `git archive` drops files.
     """
     destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
@@ -122,8 +122,8 @@ def export(repository: Path, commit: str, destination: Path) -> Iterator[str]:
                 yield f"The base lacks the submodule {path}, whose commit {pinned[:10]} has not been fetched."
 
 
-def lend_generated_files(repository: Path, destination: Path) -> list[str]:
-    """Copy ignored Python files, such as _version.py. Returns the built libraries, which are not lent.
+def copy_generated_files(repository: Path, destination: Path) -> list[str]:
+    """Copy ignored Python files, such as _version.py. Returns the built libraries, which are not copied.
 
     With the working tree's libraries, the base would run the very kernels that it is to be compared with.
     """

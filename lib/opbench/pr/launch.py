@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
@@ -14,7 +13,7 @@ import opbench
 from opbench.errors import UsageError
 from opbench.params import bundled
 from opbench.pr import git
-from opbench.process import watchdog
+from opbench.process import child
 from opbench.process.signals import Interrupted, signals_raise
 from opbench.report.github.destination import TOKEN_VARIABLES
 
@@ -28,10 +27,13 @@ _SECRETS = (
 )
 _SHORTEST_SECRET = 8  # a shorter one, such as a placeholder, would match unrelated variables
 _PR_SET_DUMPABLE = 4
+_GRACE_SECONDS = 30  # for the measuring process to write its summary, should this one be killed
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the measuring process is to compare. It travels as JSON."""
+
     params: str
     repository: str
     results: str
@@ -44,7 +46,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Ending:
-    folder: Path | None  # None: it ended before it had one
+    folder: Path | None  # the run folder, or None if the process ended before it made one
     code: int
 
 
@@ -63,27 +65,28 @@ def find_params(given: str | None) -> Path:
 
 
 def measure(request: Request) -> Ending:
+    """Run `opbench.pr.driver` to its end, passing signals on to it."""
     _hide_secrets()
-    environment = _environment(Path(request.repository))
+    options = {"env": _environment(Path(request.repository)), "stdout": None, "stderr": None}
     with signals_raise(), tempfile.TemporaryDirectory(prefix="opbench-pr-") as name:
         scratch = Path(name).resolve()
         (scratch / "request.json").write_text(json.dumps(asdict(request)))
         command = [sys.executable, "-P", "-m", "opbench.pr.driver", str(scratch)]
-        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as child:
-            stop = ["kill", "-s", "TERM", str(child.pid)]
-            with watchdog.on_death(stop, ["sleep", "5"], ["rm", "-rf", str(scratch)]):
-                code = _wait(child)
+        code = _wait(child.spawn(command, grace=_GRACE_SECONDS, scratch=name, **options))
         told = scratch / "folder"
         return Ending(Path(os.fsdecode(told.read_bytes())) if told.exists() else None, code)
 
 
-def _wait(child: subprocess.Popen[bytes]) -> int:
+def _wait(driver: child.Child) -> int:
+    """Its exit code, as a shell gives it."""
     try:
-        code = child.wait()
+        driver.wait()
     except Interrupted as interruption:
-        child.send_signal(interruption.number)
-        child.wait()
+        driver.send(interruption.number)
+        driver.wait()
         return 128 + interruption.number
+    finally:
+        code = driver.end()
     return code if code >= 0 else 128 - code
 
 
@@ -96,7 +99,7 @@ def _environment(repository: Path) -> dict[str, str]:
 
 
 def _hide_secrets() -> None:
-    """No child inherits a token, also where it stands under another name or inside a URL."""
+    """Remove tokens from the environment, also where one stands under another name or inside a URL."""
     values = [os.environ.pop(name, "").strip() for name in _SECRETS]
     secrets = [value for value in values if len(value) >= _SHORTEST_SECRET]
     for name in [name for name, value in os.environ.items() if any(secret in value for secret in secrets)]:

@@ -1,4 +1,4 @@
-"""The base's files, ready to import, and warnings where the two sides would secretly share their code."""
+"""Check out and build the base revision, and warn where base and head would run the same code."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from opbench.targets.target import Target
 
 
 def prepare_base(request: Request, checkout: Checkout) -> list[str]:
-    """Returns notes for the reader."""
+    """Write the base's files into `checkout` and build them. Returns notes for the report."""
     notes = list(git.export(checkout.repository, request.base_commit, checkout.root))
     if request.build:
         print(f"Building the base: {request.build}", file=sys.stderr)
@@ -27,13 +27,14 @@ def prepare_base(request: Request, checkout: Checkout) -> list[str]:
             raise UsageError(f"--build: the shell could not run {request.build!r}")
         if done.returncode:
             notes.append(f"The base's build failed with exit code {done.returncode}.")
-    if unbuilt := git.lend_generated_files(checkout.repository, checkout.root):
+    if unbuilt := git.copy_generated_files(checkout.repository, checkout.root):
         advice = "" if request.build else " Give --build the command that makes it."
         notes.append(f"The working tree has a built {', '.join(unbuilt[:3])}, and the base has not.{advice}")
     return notes
 
 
 def shared_code(targets: list[Target], checkout: Checkout) -> Iterator[str]:
+    """A note for each op or package that both sides would import from the same place."""
     for target in targets:
         source = target.source or ""
         file = split_file_source(source)

@@ -1,1 +1,1 @@
-"""Start, watch and end child processes."""
+"""Start, watch and end child processes. `child` and `signals` import only the standard library."""

@@ -1,60 +1,72 @@
 """A worker that holds one object and stays alive between calls of its methods."""
 
-import contextlib
+import functools
 import os
-import pickle
 import signal
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from opbench.process.workers import run_in_worker
+from opbench.process.worker_main import Connection
+from opbench.process.workers import Worker, activate_virtual_gpu
 
 
-class LiveWorker:
-    """Holds `make(*args)`. Starting it, and each call, may raise what `run_in_worker` raises."""
+class PersistentWorker:
+    """Holds `make(*args)`. The options, and what starting and calling may raise, are `run_in_worker`'s.
 
-    def __init__(self, make: Callable[..., Any], *args: Any, timeout: float) -> None:
-        with contextlib.ExitStack() as cleanup, tempfile.TemporaryDirectory(prefix="opbench-") as folder:
-            # A named pipe, because a path reaches a forked worker and a spawned one alike.
-            pipe = Path(folder) / "requests"
-            os.mkfifo(pipe, 0o600)
-            self._requests = os.open(pipe, os.O_RDWR)
-            cleanup.callback(os.close, self._requests)
-            self._answers = run_in_worker(_serve, pipe, make, args, timeout=timeout)
-            cleanup.callback(self._answers.close)
-            self.pid: int = next(self._answers)
-            self._cleanup = cleanup.pop_all()
+    It can be called again after a UsageError, but not after WorkerDied. With `isolate=False` the object
+    is held in this process, and its exceptions propagate.
+    """
+
+    def __init__(
+        self,
+        make: Callable[..., Any],
+        *args: Any,
+        timeout: float,
+        isolate: bool = True,
+        virtual: bool = False,
+    ) -> None:
+        self._worker: Worker | None = None
         self._is_frozen = False
+        if not isolate:
+            if virtual:
+                activate_virtual_gpu()
+            self._held, self.pid = make(*args), os.getpid()
+            return
+        self._worker = Worker(functools.partial(_answer_calls, make, args), timeout, virtual)
+        try:
+            self.pid = self._worker.receive()
+        except BaseException:
+            self.close()
+            raise
 
     def call(self, method: str, *args: Any) -> Any:
-        os.write(self._requests, pickle.dumps((method, args)))
+        """What the object's `method(*args)` returns."""
+        if self._worker is None:
+            return getattr(self._held, method)(*args)
+        self._worker.send((method, args))
         if self._is_frozen:
-            self._signal(signal.SIGCONT)
+            self._worker.child.send(signal.SIGCONT)
             self._is_frozen = False
-        return next(self._answers)
+        return self._worker.receive()
 
     def freeze(self) -> None:
         """Stop all its threads until the next call. Idle OpenMP threads would spin for milliseconds."""
-        if not self._is_frozen:
-            self._signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        if self._worker and not self._is_frozen:
+            self._worker.child.send(signal.SIGSTOP)
+            self._worker.child.wait(os.WSTOPPED)
             self._is_frozen = True
 
     def close(self) -> None:
-        self._cleanup.close()
-
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
-        os.kill(self.pid, number)  # it may have left its group
+        """End the process, or drop the object."""
+        self._held = None
+        if self._worker:
+            self._worker.close()
 
 
-def _serve(pipe: Path, make: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[Any]:
-    with pipe.open("rb") as requests:
-        servant = make(*args)
-        yield os.getpid()
-        while True:
-            method, arguments = pickle.load(requests)
-            yield getattr(servant, method)(*arguments)
+def _answer_calls(make: Callable[..., Any], args: tuple[Any, ...], parent: Connection) -> None:
+    held = make(*args)
+    parent.send(os.getpid())
+    while True:
+        with parent.forwarding_errors():
+            method, arguments = parent.receive()
+            parent.send(getattr(held, method)(*arguments))

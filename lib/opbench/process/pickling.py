@@ -1,4 +1,4 @@
-"""Pickle a job for a fresh process, with the objects that cloudpickle alone gets wrong."""
+"""Pickle a job or a request for a worker, with the objects that cloudpickle alone gets wrong."""
 
 import importlib
 import io
@@ -53,8 +53,10 @@ def _remember_source(filename: str, lines: list[str]) -> None:
 
 
 def _on_the_path(module: str) -> bool:
-    """False for one that was loaded from its file's path, as pytest may do: a worker cannot import it."""
+    """Whether a worker can import `module`. It cannot if it was loaded by its path, as pytest may do."""
     package = module.partition(".")[0]
+    if package in ("opbench", "torch", "builtins"):  # most requests name these, and a search is slow
+        return True
     return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
 
 

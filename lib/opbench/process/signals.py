@@ -1,4 +1,4 @@
-"""Signals as an exception, so that a run can stop in order."""
+"""Turn SIGINT, SIGTERM and SIGHUP into an exception, so that a run can clean up as it stops."""
 
 import contextlib
 import signal
@@ -8,13 +8,15 @@ from types import FrameType
 
 
 class Interrupted(KeyboardInterrupt):
+    """A KeyboardInterrupt, since event loops swallow other exceptions."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 @contextlib.contextmanager
 def signals_raise() -> Iterator[None]:
-    """The first signal stops the run in order. Later ones are ignored, so that the folder gets sealed."""
+    """Raise Interrupted for the first signal in the block. Later ones are ignored, so clean-up can end."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
         numbers.append(signal.SIGHUP)

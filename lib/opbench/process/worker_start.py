@@ -5,48 +5,26 @@ been touched, so a machine with a GPU always starts fresh processes and pickles 
 that has used the virtual GPU.
 """
 
-import contextlib
 import ctypes
-import gc
 import os
-import subprocess
 import sys
-import tempfile
-import warnings
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from opbench.dispatch.devices import has_card, virtual_device
-from opbench.errors import UsageError
-from opbench.process import pickling, worker_child
+from opbench.process import child, worker_main
 from opbench.virtual import activation, startup
 
 _OMP_PAUSE_SOFT = 1
 
 
-def start(
-    job: Callable[..., Iterable[Any]],
-    args: tuple[Any, ...],
-    virtual: bool,
-    messages: int,
-    log: int,
-    mark: int,
-) -> int:
-    """The process id of a worker that leads its own process group. The last three are file descriptors."""
-    if _ready_to_fork():
-        return _fork(job, args, virtual, messages, log, mark)
-    return _spawn(job, args, virtual, messages, log, mark)
-
-
-def _ready_to_fork() -> bool:
+def prepare_to_fork() -> bool:
+    """End OpenMP's idle threads, which a fork would wait on for ever. False where a fork is not safe."""
     if sys.platform != "linux" or os.environ.get("OPBENCH_WORKERS") == "spawn":
         return False
     if has_card() or torch.cuda.is_initialized():
         return False
-    # After a fork, GNU OpenMP waits for ever on threads that are gone. Pausing it ends them first.
     maps = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     for library in {line.split(maxsplit=5)[-1] for line in maps if "/libgomp" in line}:
         try:
@@ -57,69 +35,23 @@ def _ready_to_fork() -> bool:
     return True
 
 
-def _fork(
-    job: Callable[..., Iterable[Any]],
-    args: tuple[Any, ...],
-    virtual: bool,
-    messages: int,
-    log: int,
-    mark: int,
-) -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which the child never touches
-        pid = os.fork()
-    with contextlib.suppress(OSError):  # both sides do it, so that neither can act before the group exists
-        os.setpgid(pid, 0)
-    if pid:
-        return pid
+def fork(task: worker_main.Task, descriptors: tuple[int, int], virtual: bool) -> child.Child:
+    """`descriptors` are those that `worker_main.serve` takes."""
 
-    def run() -> Iterable[Any]:
-        gc.freeze()  # finalisers of the parent's garbage must not run here
+    def run(parent: worker_main.Connection) -> None:
         if inductor := sys.modules.get("torch._inductor.async_compile"):
             inductor.AsyncCompile.pool.cache_clear()  # a compile would wait for its lost threads
         if virtual:
             activation.activate()
-        return job(*args)
+        task(parent)
 
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    worker_child.serve(run, messages, mark)
+    return child.fork(lambda: worker_main.serve(run, *descriptors))
 
 
-def _spawn(
-    job: Callable[..., Iterable[Any]],
-    args: tuple[Any, ...],
-    virtual: bool,
-    messages: int,
-    log: int,
-    mark: int,
-) -> int:
-    try:
-        payload = pickling.dumps((job, args))
-    except Exception as error:
-        raise UsageError(worker_child.cannot_send(error)) from error
+def spawn(descriptors: tuple[int, int], virtual: bool) -> child.Child:
+    """Like `fork`, but the worker waits to be sent its task."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     if virtual or virtual_device():  # from its start, since the job may hold CUDA tensors
         environment = startup.environment(environment, activation.library())
-    with tempfile.TemporaryFile() as file:
-        file.write(payload)
-        file.seek(0)
-        descriptors = (file.fileno(), messages, mark)
-        process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                f"import {worker_child.__name__} as w; w.main()",
-                *map(str, descriptors),
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=descriptors,
-            process_group=0,
-            env=environment,
-        )
-    process.returncode = 0  # the caller waits for it by id; Popen must not
-    return process.pid
+    command = [sys.executable, "-P", "-c", f"import {worker_main.__name__} as w; w.main()"]
+    return child.spawn([*command, *map(str, descriptors)], env=environment, pass_fds=descriptors)

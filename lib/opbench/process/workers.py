@@ -1,36 +1,34 @@
 """Run a generator in a worker process, so that a crash, a hang or a flood of output costs only that job."""
 
 import contextlib
+import functools
 import os
 import pickle
-import selectors
 import signal
-import subprocess
+import socket
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from opbench.errors import UsageError, shorten
 from opbench.machine import host
-from opbench.process import worker_start
-from opbench.process.worker_child import HEADER, MARK, set_phase
+from opbench.process import pickling, worker_main, worker_start
+from opbench.process.worker_main import HEADER, PHASE, Connection, set_phase
 from opbench.statuses import Cause, Status
 from opbench.virtual import activation
 
-__all__ = ["WorkerDied", "run_in_worker", "set_phase"]
+__all__ = ["Worker", "WorkerDied", "activate_virtual_gpu", "run_in_worker", "set_phase"]
 
 T = TypeVar("T")
 
 LOG_TAIL_BYTES = 1500
-POLL_SECONDS = 0.1
+CHECK_SECONDS = 0.1  # between checks of a worker's life, phase and memory
 _SIGNAL_CAUSES: dict[int, Cause] = {signal.SIGKILL: Cause.OUT_OF_MEMORY, signal.SIGTERM: Cause.TERMINATED}
-_READ_BYTES = 1 << 20
-_LOG_KEPT_BYTES = 1 << 16  # a fault dump of 100 frames follows the kernel's last words, and is cut later
 
 
 class WorkerDied(Exception):
-    """A worker ended early or was ended. `summary` is one line, and `reason` adds the end of its log."""
+    """A worker could not start, ended early or was ended. `summary` is one line; `reason` adds its log."""
 
     def __init__(self, cause: Cause, summary: str, log: str, phase: str) -> None:
         self.status = Status.TIMEOUT if cause == Cause.TIMEOUT else Status.CRASHED
@@ -51,137 +49,128 @@ def run_in_worker(
     """
     if not isolate:
         if virtual:
-            try:
-                activation.activate()
-            except RuntimeError as error:
-                raise UsageError(str(error)) from None
+            activate_virtual_gpu()
         yield from job(*args)
         return
-    with contextlib.ExitStack() as cleanup:
-        yield from _Worker(job, args, virtual, cleanup).messages(timeout)
+    with contextlib.closing(Worker(functools.partial(_send_all, job, args), timeout, virtual)) as worker:
+        while batch := worker.receive():
+            yield from batch
 
 
-class _Worker:
-    def __init__(
-        self,
-        job: Callable[..., Iterable[Any]],
-        args: tuple[Any, ...],
-        virtual: bool,
-        cleanup: contextlib.ExitStack,
-    ):
-        self.memory_limit = host.worker_memory_limit()
-        self.mark_file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.mark_file.truncate(MARK.size)
-        self.selector = cleanup.enter_context(selectors.DefaultSelector())
-        self.inbox, self.log = bytearray(), bytearray()
-        self.exit_code: int | None = None
-        with contextlib.ExitStack() as child_ends:
-            messages, log = (self._pipe(buffer, cleanup, child_ends) for buffer in (self.inbox, self.log))
-            self.pid = worker_start.start(job, args, virtual, messages, log, self.mark_file.fileno())
-        cleanup.callback(self._kill)
-        # Its input closes when this process ends, even by SIGKILL; it then ends the worker's group.
-        watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self.pid}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        cleanup.enter_context(watchdog)
-        cleanup.callback(watchdog.kill)
-        cleanup.callback(self._kill)
+def _send_all(job: Callable[..., Iterable[Any]], args: tuple[Any, ...], parent: Connection) -> None:
+    for value in job(*args):
+        parent.send([value])
+    parent.send([])
 
-    def _pipe(
-        self, buffer: bytearray, cleanup: contextlib.ExitStack, child_ends: contextlib.ExitStack
-    ) -> int:
-        read_end, write_end = os.pipe()
-        cleanup.callback(os.close, read_end)
-        child_ends.callback(os.close, write_end)
-        self.selector.register(read_end, selectors.EVENT_READ, buffer)
-        return write_end
 
-    def messages(self, timeout: float) -> Iterator[Any]:
-        last_mark, deadline = self._read_mark(), time.monotonic() + timeout
-        while True:
-            ended = self._has_ended()  # asked first, so that its last words are read below
-            self._read(0 if ended else POLL_SECONDS)
-            for kind, body in self._unpack():
-                if kind == "done":
-                    return
-                if kind == "usage":
-                    raise UsageError(body)
-                yield body
-                deadline = time.monotonic() + timeout
-            if (current := self._read_mark()) != last_mark:
-                last_mark, deadline = current, time.monotonic() + timeout
-            if ended:
-                raise self._death()
-            if time.monotonic() > deadline:
-                raise self._death(Cause.TIMEOUT, f"no answer within {timeout:g} s")
-            if host.resident_bytes(self.pid) > self.memory_limit:
-                limit = f"{self.memory_limit / 2**30:.1f} GiB"
-                raise self._death(
-                    Cause.OUT_OF_MEMORY, f"out of memory: killed by SIGKILL for using more than {limit}"
-                )
+def activate_virtual_gpu() -> None:
+    """Switch the virtual GPU on in this process, for work that is not isolated."""
+    try:
+        activation.activate()
+    except RuntimeError as error:
+        raise UsageError(str(error)) from None
 
-    def _read(self, wait: float) -> None:
-        if not self.selector.get_map():
-            time.sleep(min(wait, 0.005))  # both pipes are closed: the process is on its way out
-            return
-        for key, _ in self.selector.select(wait):
-            if data := os.read(key.fd, _READ_BYTES):
-                key.data.extend(data)
+
+class Worker:
+    """A child process that runs `task`. Its time and memory are limited while `receive` waits for it."""
+
+    def __init__(self, task: worker_main.Task, timeout: float, virtual: bool) -> None:
+        self._timeout, self._memory_limit = timeout, host.worker_memory_limit()
+        self._outbox, self._inbox = bytearray(), bytearray()
+        self._phase, self._next_check = bytes(PHASE.size), time.monotonic() + CHECK_SECONDS
+        self._death: WorkerDied | None = None
+        with contextlib.ExitStack() as cleanup:
+            try:
+                self._start(task, virtual, cleanup)
+            except OSError as error:
+                if error.errno not in worker_main.DISK_FULL_ERRORS:
+                    raise
+                raise WorkerDied(Cause.DISK_FULL, f"its worker could not start: {error}", "", "") from None
+            self.close = cleanup.pop_all().close
+
+    def _start(self, task: worker_main.Task, virtual: bool, cleanup: contextlib.ExitStack) -> None:
+        self._phase_file = cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self._phase_file.write(self._phase)  # on a full disk, a mapped sparse file would end in SIGBUS
+        self._socket, their_socket = socket.socketpair()
+        cleanup.enter_context(self._socket).settimeout(CHECK_SECONDS)
+        with their_socket:
+            their_socket.setblocking(True)  # whatever the process's default timeout is
+            descriptors = their_socket.fileno(), self._phase_file.fileno()
+            if worker_start.prepare_to_fork():
+                self.child = worker_start.fork(task, descriptors, virtual)
             else:
-                self.selector.unregister(key.fd)
-        del self.log[:-_LOG_KEPT_BYTES]
+                self.send(task)
+                self.child = worker_start.spawn(descriptors, virtual)
+            cleanup.callback(self.child.end)
 
-    def _unpack(self) -> Iterator[tuple[str, Any]]:
-        while len(self.inbox) >= HEADER.size:
-            end = HEADER.size + HEADER.unpack_from(self.inbox)[0]
-            if len(self.inbox) < end:
-                return
-            message = pickle.loads(self.inbox[HEADER.size : end])
-            del self.inbox[:end]
-            yield message
+    def send(self, message: Any) -> None:
+        """Queue a message for the task's `Connection.receive`. It goes out while `receive` waits."""
+        try:
+            data = pickling.dumps(message)
+        except Exception as error:
+            raise worker_main.cannot_send(error) from error
+        self._outbox += HEADER.pack(len(data)) + data
 
-    def _read_mark(self) -> tuple[int, bytes]:
-        return MARK.unpack(os.pread(self.mark_file.fileno(), MARK.size, 0))
+    def receive(self) -> Any:
+        """The worker's next value. All that it sent before it died comes before its WorkerDied."""
+        self._deadline = time.monotonic() + self._timeout
+        while not (end := self._message_end()):
+            has_moved = self._transfer()
+            if self._death and not has_moved:
+                raise self._death
+            if not self._death and (not has_moved or time.monotonic() >= self._next_check):
+                self._check()
+        value, error = pickle.loads(self._inbox[HEADER.size : end])
+        del self._inbox[:end]
+        if error:
+            raise self._end(Cause.DISK_FULL, str(error)) if isinstance(error, OSError) else error
+        return value
 
-    def _has_ended(self) -> bool:
-        # WNOWAIT leaves the id taken, so that killing the group later cannot hit a stranger.
-        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    def _message_end(self) -> int:
+        """Where the first message in the inbox ends, or 0 until all of it is there."""
+        end = HEADER.size + (HEADER.unpack_from(self._inbox)[0] if len(self._inbox) >= HEADER.size else 0)
+        return end if end <= len(self._inbox) else 0
 
-    def _kill(self) -> int:
-        if self.exit_code is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            os.kill(self.pid, signal.SIGKILL)
-            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        return self.exit_code
+    def _transfer(self) -> bool:
+        """Write some of the outbox, or else read some into the inbox. False if no byte moved."""
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            if self._outbox:
+                del self._outbox[: self._socket.send(self._outbox)]
+                return True
+            if data := self._socket.recv(1 << 16):
+                self._inbox += data
+                return True
+        time.sleep(0.002)  # an exiting process closes its socket before it can be waited for
+        return False
 
-    def _death(self, cause: Cause | None = None, summary: str = "") -> WorkerDied:
-        code = self._kill()
-        self._read(0)
-        label = self._read_mark()[1].rstrip(b"\0").decode(errors="replace")
-        cause = cause or _SIGNAL_CAUSES.get(-code, Cause.CRASH)
-        return WorkerDied(cause, summary or _describe_exit(code), _tail(self.log), label)
+    def _check(self) -> None:
+        """End the worker if it has died, or is past its timeout or its memory limit."""
+        now = time.monotonic()
+        self._next_check = now + CHECK_SECONDS
+        if (phase := self._read_phase()) != self._phase:
+            self._phase, self._deadline = phase, now + self._timeout
+        if self.child.has_ended():
+            self._end(_SIGNAL_CAUSES.get(-self.child.end(), Cause.CRASH), self.child.describe_exit())
+        elif now > self._deadline and not self._message_end():
+            self._end(Cause.TIMEOUT, f"no answer within {self._timeout:g} s")
+        elif host.resident_bytes(self.child.pid) > self._memory_limit:
+            limit = f"{self._memory_limit / 2**30:.1f} GiB"
+            self._end(Cause.OUT_OF_MEMORY, f"out of memory: killed by SIGKILL for using more than {limit}")
+
+    def _read_phase(self) -> bytes:
+        return os.pread(self._phase_file.fileno(), PHASE.size, 0)
+
+    def _end(self, cause: Cause, summary: str) -> WorkerDied:
+        self.child.end()
+        phase = PHASE.unpack(self._read_phase())[1].rstrip(b"\0").decode(errors="replace")
+        self._death = WorkerDied(cause, summary, _tail(self.child.log), phase)
+        return self._death
 
 
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"the process exited with code {code}"
-    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-    return f"killed by {name} ({'out of memory?' if name == 'SIGKILL' else signal.strsignal(-code)})"
-
-
-def _tail(log: bytearray) -> str:
-    """The end of the log, without the parts of a fault dump that say nothing about the kernel."""
-    text = log.decode(errors="replace").replace("\0", "")
-    before, stack, frames = text.rpartition("Stack (most recent call first):\n")
-    if stack:
-        text = (
-            before
-            + stack
-            + "\n".join([line for line in frames.splitlines() if line.startswith("  File")][:4])
-        )
+def _tail(text: str) -> str:
+    """The end of a log, without the parts of a fault dump that say nothing about the kernel."""
+    before, heading, dump = text.rpartition("Stack (most recent call first):\n")
+    if heading:
+        frames = [line for line in dump.splitlines() if line.startswith("  File")]
+        text = before + heading + "\n".join(frames[:4])
     return text[-LOG_TAIL_BYTES:].strip()

@@ -1,0 +1,98 @@
+"""The code that runs inside a worker process, and the messages that it sends to its parent."""
+
+import contextlib
+import errno
+import faulthandler
+import mmap
+import os
+import pickle
+import resource
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opbench.errors import UsageError, describe_error
+from opbench.process.child import run_and_exit
+
+HEADER = struct.Struct("<Q")  # before each message, in both directions: the length of its pickle
+PHASE = struct.Struct("<Q248s")  # in memory shared with the parent: a counter and a label
+DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
+
+_phase_page: mmap.mmap | None = None
+_phase_count = 0
+
+
+def set_phase(label: str) -> None:
+    """Say what this worker is about to do. Restarts its timeout, and becomes `WorkerDied.phase` if it dies.
+
+    Costs well under a microsecond, and does nothing outside a worker.
+    """
+    global _phase_count
+    if _phase_page is not None:
+        _phase_count += 1
+        PHASE.pack_into(_phase_page, 0, _phase_count, label.encode(errors="replace"))
+
+
+class Connection:
+    """The worker's end of the socket to its parent."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._reader, self._writer = os.fdopen(descriptor, "rb"), os.fdopen(os.dup(descriptor), "wb")
+
+    def send(self, value: Any, error: UsageError | OSError | None = None) -> None:
+        data = pickle.dumps((value, error))
+        self._writer.write(HEADER.pack(len(data)) + data)
+        self._writer.flush()
+
+    def receive(self) -> Any:
+        data = self._reader.read(*HEADER.unpack(self._reader.read(HEADER.size)))
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            raise cannot_send(error) from None
+
+    @contextlib.contextmanager
+    def forwarding_errors(self) -> Iterator[None]:
+        """Send the parent a UsageError or a full disk's OSError, which are no crash of the task."""
+        try:
+            yield
+        except UsageError as error:
+            self.send(None, UsageError(str(error)))
+        except OSError as error:
+            if error.errno not in DISK_FULL_ERRORS:
+                raise
+            self.send(None, OSError(str(error)))
+
+
+Task = Callable[[Connection], None]  # all that a worker does
+
+
+def serve(task: Task, socket_fd: int, phase_fd: int) -> None:
+    """Set this process up as a worker, and run `task`."""
+    global _phase_page
+    _phase_page = mmap.mmap(phase_fd, PHASE.size)
+    # Jupyter and pytest replace these with objects that talk to the parent's threads.
+    sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
+    sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    faulthandler.disable()
+    faulthandler.enable(2, all_threads=False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # when memory runs out, the kernel should take this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    parent = Connection(socket_fd)
+    with parent.forwarding_errors():
+        task(parent)
+
+
+def main() -> None:
+    """The entry point of a spawned worker, whose first message is its task."""
+    run_and_exit(lambda: serve(lambda parent: parent.receive()(parent), *map(int, sys.argv[1:])))
+
+
+def cannot_send(error: Exception) -> UsageError:
+    return UsageError(
+        f"this op cannot be sent to a worker process ({describe_error(error)}). "
+        "Put it in a .py file and pass the file's path, or pass isolate=False to run it in this process."
+    )
