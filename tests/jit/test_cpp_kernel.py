@@ -1,3 +1,5 @@
+import ast
+import gc
 import os
 import pickle
 import shutil
@@ -8,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from opbench.jit import BuildError, CppKernel
+from opbench.jit import BuildError, CppKernel, origin
 from opbench.jit.cache import cached
 
 SCALE = """
@@ -166,6 +168,29 @@ def test_racing_processes_and_threads_compile_once(tmp_path, monkeypatch):
         assert list(pool.map(value_of, [source] * 4)) == [6] * 4
     assert [output.result()[0] for output in outputs] == ["6.0\n"] * 2
     assert log.read_text() == "built\n"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="garbage is no longer collected inside ast.parse")
+def test_a_kernel_is_made_while_another_thread_parses():
+    """Making a kernel parses its caller's file. A collector's callback lets other threads run meanwhile."""
+    collections = []
+
+    def let_another_thread_parse(phase, info):
+        if phase == "start" and sys._getframe(1).f_code is ast.parse.__code__:
+            collections.append(info)
+            if len(collections) == 2:  # the first may come before the tree is begun
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(ast.parse, "pass").result()
+
+    origin._strings.cache_clear()
+    gc.callbacks.append(let_another_thread_parse)
+    try:
+        kernel = CppKernel("void f() { undeclared_while_parsing; }", "f", "")
+    finally:
+        gc.callbacks.remove(let_another_thread_parse)
+    assert len(collections) >= 2
+    with pytest.raises(BuildError, match=r"test_cpp_kernel\.py, line \d+"):
+        kernel.build()
 
 
 @pytest.mark.parametrize("flags", [["-I{}"], ["-I", "{}"]])
