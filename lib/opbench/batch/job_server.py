@@ -16,7 +16,7 @@ from opbench.errors import shorten
 from opbench.process import child
 
 # None of these may start CUDA or OpenMP's threads, which do not survive a fork.
-PRELOADED = (
+_PRELOADED = (
     "ipykernel.kernelapp",
     "matplotlib.backends.backend_agg",
     "opbench.ops",
@@ -25,7 +25,7 @@ PRELOADED = (
     "opbench.workbench.notebook",
     "pyarrow.parquet",
 )
-for module in PRELOADED:
+for module in _PRELOADED:
     importlib.import_module(module)
 
 

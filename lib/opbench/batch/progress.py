@@ -53,7 +53,7 @@ class Progress:
         rows = f"{min(journal.count(), planned)}/{planned} rows" if planned else ""
         problem = outcome["problem"].partition("\n")[0]
         self.say(f"  {name:<28} {rows:>16} {outcome['seconds']:>6.0f} s  {problem}".rstrip())
-        if os.strerror(errno.ENOSPC) in problem and _is_full(self.folder):
+        if os.strerror(errno.ENOSPC) in problem and os.statvfs(self.folder).f_bavail == 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def say(self, line: str) -> None:
@@ -67,7 +67,3 @@ class Progress:
 
     def close(self) -> None:
         self.bar.close()
-
-
-def _is_full(folder: Path) -> bool:
-    return os.statvfs(folder).f_bavail == 0

@@ -42,11 +42,8 @@ class SlurmEngine:
             raise UsageError("Slurm chooses each job's GPU: write `device: cuda`, with no index")
         self.submitit = submitit
         self.options = params["slurm"]
-        self.gpus = (
-            int(params["device"] not in ("cpu", "virtual"))
-            if self.options["gpus"] is None
-            else self.options["gpus"]
-        )
+        needs_gpu = params["device"] not in ("cpu", "virtual")
+        self.gpus = int(needs_gpu) if self.options["gpus"] is None else self.options["gpus"]
         try:
             # Beside the run folder, not in it: Slurm's logs name hosts.
             results.mkdir(parents=True, exist_ok=True)
@@ -90,9 +87,8 @@ class SlurmEngine:
         outcome = journal.outcome()
         if outcome is None or (outcome["problem"] and state != "COMPLETED"):
             self.keep_logs = True
-            lost = (
-                f"Slurm job {task.job_id} was lost ({state}); its log is in {self.logs.name}, beside the run"
-            )
+            where = f"its log is in {self.logs.name}, beside the run"
+            lost = f"Slurm job {task.job_id} was lost ({state}); {where}"
             journal.write_outcome(lost, outcome["seconds"] if outcome else 0.0)
 
     @contextlib.contextmanager

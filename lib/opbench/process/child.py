@@ -112,7 +112,7 @@ def spawn(command: Sequence[str], *, grace: int = 0, scratch: str = "", **option
     """Run `command`. `options` go to `subprocess.Popen`; by default it has no input, and output is logged."""
 
     def start(log: int) -> int:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         process = subprocess.Popen(command, start_new_session=True, **streams | options)
         process.returncode = 0  # Child waits for it by id; Popen must not
         return process.pid

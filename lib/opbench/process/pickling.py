@@ -61,9 +61,8 @@ def _on_the_path(module: str) -> bool:
 
 
 def _importable(value: Any, module: str, name: str) -> bool:
-    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not value:
-        return False
-    return _on_the_path(module)
+    is_there = module != "__main__" and getattr(sys.modules.get(module), name, None) is value
+    return is_there and _on_the_path(module)
 
 
 def _imported(module: str, name: str) -> Any:
@@ -100,12 +99,8 @@ def _reduce_triton_kernel(kernel: Any) -> Any:
     if _importable(kernel, function.__module__, function.__name__):
         return _imported, (function.__module__, function.__name__)
     filename = function.__code__.co_filename
-    return _rebuild_triton_kernel, (
-        function,
-        filename,
-        linecache.getlines(filename),
-        kernel.do_not_specialize,
-    )
+    lines = linecache.getlines(filename)
+    return _rebuild_triton_kernel, (function, filename, lines, kernel.do_not_specialize)
 
 
 def _rebuild_triton_kernel(function: Any, filename: str, lines: list[str], do_not_specialize: Any) -> Any:
