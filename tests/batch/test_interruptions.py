@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import opbench
 from opbench.batch import driver
 from opbench.errors import UsageError
+from opbench.jit import host_compiler
 
 # It stalls at the shape named in the file `stall`, so that a signal arrives at a known point.
 BACKENDS = """
@@ -35,6 +37,7 @@ def set_up(project):
     project.op(BACKENDS)
     project.write("helper.py", "def twice(x):\n    return x + x\n")
     return project.params(
+        backward=False,
         check_shapes={"double": {"rows": 41, "cols": 43}},
         shapes={"double": {"rows": [51, 52, 53], "cols": 47}},
     )
@@ -140,27 +143,46 @@ def refuses_changes(project, folder):
 
 
 @pytest.fixture
-def small_disk(project):
-    project.results.mkdir()
-    mounted = subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", project.results], check=False
+def simulated_disk(project):
+    """A function that fills the results folder, as the run's processes see it through the C library."""
+    library = project.folder / "full_disk.so"
+    source = Path(__file__).with_name("full_disk.cpp")
+    subprocess.run(
+        [*host_compiler.find_compiler(), "-shared", "-fPIC", source, "-ldl", "-o", library], check=True
     )
-    if mounted.returncode:
+    project.env |= {"LD_PRELOAD": str(library), "FULL_DISK": str(project.results.resolve())}
+    return (project.results / "ballast").touch
+
+
+@pytest.fixture
+def mounted_disk(project):
+    """A function that fills the results folder, which is a small file system."""
+    project.results.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", project.results]).returncode:
         pytest.skip("mounting a small disk needs root")
-    yield project.results
+
+    def fill():
+        with pytest.raises(OSError, match="No space"):
+            (project.results / "ballast").write_bytes(b"x" * 2**25)
+
+    yield fill
     project.end()
     subprocess.run(["umount", "--lazy", project.results], check=True)
 
 
 @pytest.mark.slow
-def test_a_run_survives_a_full_disk(project, small_disk):
+@pytest.mark.parametrize(
+    "disk",
+    ["simulated_disk", pytest.param("mounted_disk", marks=pytest.mark.special("root, to mount a disk"))],
+)
+def test_a_run_survives_a_full_disk(project, request, disk):
+    fill = request.getfixturevalue(disk)
     process = start_until_stalled(project, (52, 47), set_up(project))
     (folder,) = project.runs()
     project.wait_for(lambda: len(opbench.load_run(folder).timings) == 2)
     before = opbench.load_run(folder)
     rows_before = len(before.checks), list(before.timings["median_us"])
-    with pytest.raises(OSError, match="No space"):
-        (small_disk / "ballast").write_bytes(b"x" * 2**25)
+    fill()
     (project.folder / "stall").unlink()
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 1
@@ -170,9 +192,9 @@ def test_a_run_survives_a_full_disk(project, small_disk):
     project.wait_for(lambda: not project.survivors(), 10)
     assert opbench.load_run(folder).meta["state"] == "incomplete"
 
-    (small_disk / "ballast").unlink()
+    (project.results / "ballast").unlink()
     code, output = project.run("run", "--resume", folder)
-    run = opbench.load_run(small_disk / "latest")
+    run = opbench.load_run(project.results / "latest")
     assert (code, run.meta["state"]) == (0, "complete"), output
     assert (len(run.checks), list(run.timings["median_us"][:2])) == rows_before
     assert list(run.timings["status"]) == ["ok"] * 6

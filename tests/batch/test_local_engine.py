@@ -178,14 +178,15 @@ def test_two_runs_share_a_results_folder_and_run_the_users_notebook(project):
     project.op("double.register('mine')(lambda x: x + x)")
     source = "import opbench\nprint(label, len(opbench.load_run(run_folder).timings), 'timings')"
     name = project.notebook("Mine.ipynb", source, parameters="run_folder = label = None")
-    file = project.params(notebooks={"path": name, "parameters": {"label": 'a "{b}"'}})
+    file = project.params(backward=False, notebooks={"path": name, "parameters": {"label": 'a "{b}"'}})
     processes = [project.start("run", file) for _ in range(2)]
-    latest = project.results / "latest"
+    latest, seen = project.results / "latest", set()
 
     def ended_with_latest_always_whole():
-        if latest.is_symlink():
-            assert opbench.load_run(latest).meta["state"] == "complete"
-            assert "Passed" in (latest / "report.html").read_text()
+        if latest.is_symlink() and (folder := latest.resolve()) not in seen:
+            seen.add(folder)
+            assert opbench.load_run(folder).meta["state"] == "complete"
+            assert "Passed" in (folder / "report.html").read_text()
         return all(process.poll() is not None for process in processes)
 
     project.wait_for(ended_with_latest_always_whole)

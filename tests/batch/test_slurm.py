@@ -12,6 +12,7 @@ import opbench
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.special("a running Slurm"),
     pytest.mark.skipif(not os.environ.get("OPBENCH_TEST_SLURM"), reason="run by `make test-slurm`"),
 ]
 

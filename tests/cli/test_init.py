@@ -3,9 +3,7 @@
 import base64
 import json
 import subprocess
-import sys
 from argparse import Namespace
-from pathlib import Path
 from types import SimpleNamespace
 
 import nbformat
@@ -92,11 +90,8 @@ def test_the_workflows_install_what_is_installed_here(tmp_path, monkeypatch, url
 
 
 @pytest.mark.slow
-def test_from_an_empty_folder_to_a_comment_with_plots_in_under_20_lines(project, github, tmp_path_factory):
-    site = tmp_path_factory.mktemp("site")
-    install = ["pip", "install", "-q", "--no-deps", "--target", site, Path(__file__).parents[2]]
-    subprocess.run([sys.executable, "-m", *install], check=True)  # builds the wheel, and installs that
-    project.env |= github.environment | {"PYTHONPATH": str(site)}
+def test_from_an_empty_folder_to_a_comment_with_plots_in_under_20_lines(project, github, installed_site):
+    project.env |= github.environment | {"PYTHONPATH": str(installed_site)}
     project.folder /= "repository"
     project.folder.mkdir()
 

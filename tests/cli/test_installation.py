@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from projects import pip_install
 
 import opbench
 from opbench.report import write_report
@@ -63,23 +64,29 @@ def test_the_gpu_report_has_shapes_for_every_op():
     assert all(expand_shapes(getattr(opbench.ops, op).spec.dimensions, grid) for op, grid in shapes.items())
 
 
-def wheel(folder):
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
-    return next(folder.glob("*.whl"))
-
-
-def git_url(folder):
-    if not (ROOT / ".git").exists():
-        pytest.skip("this is not a git checkout")
-    return f"git+{ROOT.as_uri()}"
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {str(path.relative_to(folder)) for path in files}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_runs_the_bundled_suite(project, source):
+def test_an_install_from_git_has_every_committed_file_and_the_bundled_ones(project, installed_site):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
     site = project.folder / "site"
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
-    subprocess.run([*install, source(project.folder)], check=True)
+    pip_install(f"git+{ROOT.as_uri()}", site)
+    listing = ["git", "ls-tree", "-r", "--name-only", "HEAD:./lib/opbench", "--full-tree"]
+    committed = set(subprocess.check_output(listing, cwd=ROOT, text=True).splitlines())
+    bundled = {name for name in files_in(installed_site / "opbench") if name.startswith("bundled/")}
+    assert files_in(site / "opbench") == committed | bundled
+    command = [site / "bin/opbench", "run", "--dry-run"]
+    env = project.env | {"PYTHONPATH": os.fspath(site)}
+    assert "validation-rope" in subprocess.check_output(command, cwd=project.folder, env=env, text=True)
+
+
+@pytest.mark.slow
+def test_an_installed_copy_runs_the_bundled_suite(project, installed_site):
+    site = installed_site
     env = project.env | {"PYTHONPATH": os.fspath(site)}
     # The whole suite takes minutes, so it is stopped once it has shown that it works.
     with subprocess.Popen([site / "bin/opbench", "run"], cwd=project.folder, env=env) as process:
@@ -89,7 +96,7 @@ def test_an_installed_copy_runs_the_bundled_suite(project, source):
             return any("ok" in set(opbench.load_run(run).checks["status"]) for run in project.runs())
 
         try:
-            project.wait_for(has_passing_checks)
+            project.wait_for(has_passing_checks, pause=1)
         finally:
             process.terminate()
     meta = opbench.load_run(project.results / "latest").meta

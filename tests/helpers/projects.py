@@ -5,6 +5,7 @@ import sys
 import textwrap
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -94,15 +95,28 @@ class Project:
             return False
 
     @staticmethod
-    def wait_for(condition, seconds=300):
+    def wait_for(condition, seconds=300, pause=0.1):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.1)
+            time.sleep(pause)
 
     def end(self):
         for process in self.survivors():
             process.kill()
+
+
+def pip_install(source, site):
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source]
+    subprocess.run(command, check=True)
+
+
+@pytest.fixture(scope="session")
+def installed_site(tmp_path_factory):
+    """A folder into which pip has installed the wheel of this working tree."""
+    site = tmp_path_factory.mktemp("site")
+    pip_install(Path(__file__).parents[2], site)
+    return site
 
 
 @pytest.fixture
