@@ -94,6 +94,8 @@ def _strings(code: str) -> list[tuple[int, list[str]]]:
         nodes = list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError):
         return []
+    except SystemError:  # a bug of Python 3.11.7: another thread parsed during a garbage collection in ours
+        return _strings(code)
     parts = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
     rows, found = code.encode().split(b"\n"), []
     for node in nodes:
