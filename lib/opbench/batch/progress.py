@@ -41,19 +41,19 @@ class Progress:
             self.bar.n = sum(journal.count() for journal in self.journals.values())
             self.bar.set_description_str(", ".join(self.running))
 
-    def ended(self, name: str, last_words: str) -> None:
-        """`last_words` stand as the outcome of a job that left none. Raises when the disk is full."""
+    def ended(self, name: str, ending: str) -> None:
+        """Print the job's line. `ending` is recorded if it left no outcome. Raises when the disk is full."""
         if name in self.running:
             self.running.remove(name)
         journal = self.journals.get(name) or Journal(self.folder, name)
         if journal.outcome() is None:
-            journal.write_outcome(last_words, 0.0)
+            journal.write_outcome(ending, 0.0)
         outcome = journal.outcome() or {}
         planned = self.planned.get(name)
         rows = f"{min(journal.count(), planned)}/{planned} rows" if planned else ""
         problem = outcome["problem"].partition("\n")[0]
         self.say(f"  {name:<28} {rows:>16} {outcome['seconds']:>6.0f} s  {problem}".rstrip())
-        if os.strerror(errno.ENOSPC) in problem and _is_full(self.folder):
+        if os.strerror(errno.ENOSPC) in problem and os.statvfs(self.folder).f_bavail == 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def say(self, line: str) -> None:
@@ -67,7 +67,3 @@ class Progress:
 
     def close(self) -> None:
         self.bar.close()
-
-
-def _is_full(folder: Path) -> bool:
-    return os.statvfs(folder).f_bavail == 0

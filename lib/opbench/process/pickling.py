@@ -1,4 +1,4 @@
-"""Pickle a job for a fresh process, with the objects that cloudpickle alone gets wrong."""
+"""Pickle a job or a request for a worker, with the objects that cloudpickle alone gets wrong."""
 
 import importlib
 import io
@@ -53,15 +53,16 @@ def _remember_source(filename: str, lines: list[str]) -> None:
 
 
 def _on_the_path(module: str) -> bool:
-    """False for one that was loaded from its file's path, as pytest may do: a worker cannot import it."""
+    """Whether a worker can import `module`. It cannot if it was loaded by its path, as pytest may do."""
     package = module.partition(".")[0]
+    if package in ("opbench", "torch", "builtins"):  # most requests name these, and a search is slow
+        return True
     return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
 
 
 def _importable(value: Any, module: str, name: str) -> bool:
-    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not value:
-        return False
-    return _on_the_path(module)
+    is_there = module != "__main__" and getattr(sys.modules.get(module), name, None) is value
+    return is_there and _on_the_path(module)
 
 
 def _imported(module: str, name: str) -> Any:
@@ -98,12 +99,8 @@ def _reduce_triton_kernel(kernel: Any) -> Any:
     if _importable(kernel, function.__module__, function.__name__):
         return _imported, (function.__module__, function.__name__)
     filename = function.__code__.co_filename
-    return _rebuild_triton_kernel, (
-        function,
-        filename,
-        linecache.getlines(filename),
-        kernel.do_not_specialize,
-    )
+    lines = linecache.getlines(filename)
+    return _rebuild_triton_kernel, (function, filename, lines, kernel.do_not_specialize)
 
 
 def _rebuild_triton_kernel(function: Any, filename: str, lines: list[str], do_not_specialize: Any) -> Any:
