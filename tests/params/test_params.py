@@ -78,15 +78,35 @@ def test_spellings(load, clean, typed):
     "content",
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
-        *(CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
-        f"# café\n{CLEAN}".encode("cp1252"),
+        *(f"# café\n{CLEAN}".encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+        codecs.BOM_UTF32_BE + CLEAN.encode("utf-32-be"),
         json.dumps(yaml.safe_load(CLEAN), separators=(",", ":")),
         json.dumps(yaml.safe_load(CLEAN), indent="\t").encode("utf-16"),
     ],
-    ids=["bom", "utf-16", "le", "be", "utf-32", "cp1252", "json", "json-with-tabs"],
+    ids=["bom", "utf-16", "le", "be", "utf-32", "bom-16-be", "bom-32-be", "json", "json-with-tabs"],
 )
 def test_encodings_give_the_same_plan(load, content):
     assert plan.make_plan(load(content)) == plan.make_plan(load(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"{CLEAN}# café\n".encode("cp1252"), "line 10: not valid utf-8; save the file as UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "line 9: not valid utf-16"),
+        (CLEAN.replace("120", "\a"), r"line 4: the control character '\\x07' is not allowed"),
+    ],
+    ids=["cp1252", "cut-short", "control"],
+)
+def test_a_file_that_is_not_text_is_refused_with_the_cause(load, content, message):
+    with pytest.raises(UsageError, match=f"p.yaml, {message}"):
+        load(content)
+
+
+def test_values_keep_their_text_and_merges_their_order():
+    text = 'a: &a {x: 010, y: no}\nb: {y: "\\ud83d\\ude00", <<: [*a, {x: 2, z: ~}], null: !!int 3}'
+    assert loader.parse(text, "p.yaml").data["b"] == {"x": "010", "y": "\U0001f600", "z": None, "null": "3"}
 
 
 @pytest.mark.parametrize(
@@ -106,6 +126,9 @@ def test_encodings_give_the_same_plan(load, content):
         ("timeout: 120", "timeout: 120\nTimeout: 5", 5, "duplicate key"),
         ("cols: [64]", "cols: 64, COLS: 3", 7, "duplicate key"),
         ("  rope:", "\trope:", 9, "a tab"),
+        ("cols: [64]", "<<: 64", 7, "expected a mapping"),
+        ("cols: [64]", "[cols]: 64", 7, "a key must be a name"),
+        ("timeout: 120", "timeout: " + "[" * 30 + "]" * 30, 4, "nested more than 20"),
         ("4096", "-4", 7, "negative"),
         ("4096", "1.5", 7, "not a whole number"),
         ("4096", "4,096", 7, "leading zero"),
@@ -147,7 +170,7 @@ def test_a_grid_past_the_limit_is_refused_unexpanded(load):
     ids=["aliases", "merges", "cycle", "nesting"],
 )
 def test_bombs_are_refused(load, text):
-    with pytest.raises(UsageError, match=r"limit|nested"):
+    with pytest.raises(UsageError, match=r"line \d+: .*(limit|nested)"):
         load(text)
 
 
@@ -242,5 +265,5 @@ VALUES = st.recursive(
 @given(value=VALUES)
 def test_any_value_is_accepted_or_refused_with_its_place(key, value):
     text = yaml.safe_dump({"ops": "rope", key: value})
-    with contextlib.suppress(loader.Misplaced):
+    with contextlib.suppress(loader.LocatedError):
         assert resolving.resolve(loader.parse(text, "p.yaml"), bundled.PACKAGE).targets

@@ -7,7 +7,7 @@ OPTIONAL_NOTEBOOKS = ("dispatch", "history", "quantisation")  # a params file ma
 
 
 def folder(name: str) -> Path:
-    """ "notebooks" or "params": inside the package once installed, at the root of a checkout."""
+    """The folder "notebooks" or "params": inside the installed package, or at the root of a checkout."""
     installed = PACKAGE / "bundled" / name
     return installed if installed.is_dir() else PACKAGE.parents[1] / name
 

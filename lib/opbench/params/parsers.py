@@ -1,10 +1,10 @@
-"""Sizes, durations and lists as people type them, in params files and on the command line."""
+"""Parse sizes, durations, flags and lists, for params files and the command line."""
 
 import re
 from decimal import Decimal
 from typing import Any
 
-from opbench.errors import UsageError
+from opbench.errors import UsageError, find_name
 
 MAX_SIZE = 2**63 - 1
 _NUMBER = r"(?P<number>[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?P<unit>[a-z]*)"
@@ -58,29 +58,28 @@ def names(values: list[Any]) -> list[str]:
 
 
 def untupled(value: Any) -> Any:
-    """Papermill hands a tuple over as its text."""
+    """The items of a tuple that papermill passed as text, such as "(1, 2)". Any other value as it is."""
     if isinstance(value, str) and value.startswith("(") and value.endswith(")"):
-        return [name.strip("'") for name in names([value[1:-1]])]
+        return [name.strip("'\"") for name in names([value[1:-1]])]
     return value
 
 
 def variant_label(value: Any, labels: tuple[str, ...]) -> str:
     """The label that `value` spells, where "no" means False, 1e-6 means 1e-06 and bf16 means bfloat16."""
-    from opbench.errors import find_name
     from opbench.targets.cases import dtype_name, value_label
 
     text = value_label(value).strip()
     if text.lower() not in map(str.lower, labels):
-        for meaning in (float, flag, size, dtype_name):
-            wanted = _or_none(meaning, text)
-            same = [label for label in labels if _or_none(meaning, label) == wanted]
+        for parse in (float, flag, size, dtype_name):
+            wanted = _or_none(parse, text)
+            same = [label for label in labels if _or_none(parse, label) == wanted]
             if wanted is not None and len(same) == 1:
                 return same[0]
     return find_name("value", text, labels)
 
 
-def _or_none(meaning: Any, text: str) -> Any:
+def _or_none(parse: Any, text: str) -> Any:
     try:
-        return meaning(text)
+        return parse(text)
     except ValueError:
         return None

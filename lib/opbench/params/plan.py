@@ -1,4 +1,4 @@
-"""Resolved params -> jobs, and the rows that each job owes."""
+"""Plan the jobs of a run, and the rows that each must produce, from resolved params."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -43,6 +43,8 @@ def tables() -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Suite:
+    """Resolved params and the ops that they name."""
+
     params: dict[str, Any]  # plain data, as run.json holds it
     targets: list[Target]
     at: Callable[..., Any] = lambda *_: contextlib.nullcontext()  # gives an error its line in the params file
@@ -55,7 +57,7 @@ class Suite:
         return resolve_device(self.params["device"]).startswith("cuda")
 
     def params_here(self, target: Target | None = None) -> dict[str, Any]:
-        """With `on_cpu` applied. Only the machine that does the work can tell."""
+        """The params with `on_cpu` applied if this machine has no GPU. Call it where the work is done."""
         lighter = self.params.get("on_cpu")
         if not lighter or self.has_card:
             return self.params
@@ -95,7 +97,7 @@ class Suite:
         return {key: value for key, value in values.items() if value is not None}
 
     def planned(self, table: str, target: Target) -> list[Any]:
-        """An item for each row to come; `item.key()` names the row."""
+        """A plan item for each row of `table`. `item.key()` names the row."""
         if table == "checks":
             return validation.plan_checks(target, self.check_options(target))
         return timing.plan_timings(target, self.timing_options(target))
@@ -113,7 +115,7 @@ class Plan:
 
 
 def make_plan(suite: Suite) -> Plan:
-    """Call this on the machine that will do the work: the rows depend on its device."""
+    """Plan the jobs and their rows. Call this on the machine that will run them: they depend on it."""
     with suite.at("device"):
         device = resolve_device(suite.params["device"])
     if device != "cpu":  # a job sees only the GPU that it was given, as cuda:0

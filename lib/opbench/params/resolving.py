@@ -1,4 +1,4 @@
-"""A params file, resolved: every name checked against the ops and spelled one way."""
+"""Resolve params: load the ops, check every name against them, and normalise the spellings."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from opbench.errors import UsageError, find_name, unknown
 from opbench.params import bundled, calls, parsers, schema, user_notebooks
-from opbench.params.loader import Document, Where, read
+from opbench.params.loader import KeyPath, RawParams, read
 from opbench.params.plan import BY_OP_KEYS, Suite
 from opbench.params.selection import backends_of, known_backends
 from opbench.targets import kernelbench
@@ -17,7 +17,7 @@ from opbench.targets.target import Target, resolve_targets
 
 
 def locate(given: str | Path) -> Path:
-    """A file, or the name of a bundled one."""
+    """The path of a params file, from a path or the name of a bundled one."""
     path = Path(given).expanduser()
     shipped = {file.stem: file for file in sorted(bundled.folder("params").glob("*.yaml"))}
     if str(given).lower() in shipped and not path.is_file():
@@ -35,106 +35,106 @@ def load(given: str | Path) -> Suite:
     return resolve(read(path), path.resolve().parent)
 
 
-def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> Suite:
-    """Relative paths start at `base`. Shapes and variants of `spare_ops` may stand unused."""
-    params = schema.validate(document)
-    targets = _targets(document, params.ops, base)
+def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> Suite:
+    """Validate `raw` and load its ops. Paths start at `base`. Keys may mention `spare_ops` unused."""
+    params = schema.validate(raw)
+    targets = _targets(raw, params.ops, base)
     resolved = params.model_dump()
     resolved["ops"] = [target.source for target in targets]
-    resolved["backends"] = _backends(document, params.backends, targets)
+    resolved["backends"] = _backends(raw, params.backends, targets)
     if params.on_cpu and params.on_cpu.leave_out:
-        resolved["on_cpu"]["leave_out"] = _left_out(document, params.on_cpu.leave_out, targets)
+        resolved["on_cpu"]["leave_out"] = _left_out(raw, params.on_cpu.leave_out, targets)
     for key in ("dtypes", "directions", "clocks"):
         resolved[key] = resolved[key] and list(dict.fromkeys(resolved[key]))
     spare = [*spare_ops, *builtin_ops()]  # a built-in op may be commented out of `ops` alone
     for key in BY_OP_KEYS:
         parse: Any = {"variants": _variants, "calls": calls.resolve}.get(key, _grids)
-        resolved[key] = _by_op(document, key, getattr(params, key), targets, spare, parse)
+        resolved[key] = _by_op(raw, key, getattr(params, key), targets, spare, parse)
     for index, entry in enumerate(resolved["notebooks"]):
         if (name := entry["path"].lower()) in bundled.OPTIONAL_NOTEBOOKS:
             entry["path"] = str(bundled.notebook(name))
         entry["path"] = str((base / Path(entry["path"]).expanduser()).resolve())
-        user_notebooks.require_usable(document, ("notebooks", index), entry)
-    return Suite(resolved, targets, document.at)
+        user_notebooks.require_usable(raw, ("notebooks", index), entry)
+    return Suite(resolved, targets, raw.at)
 
 
-def _targets(document: Document, given: list[str], base: Path) -> list[Target]:
+def _targets(raw: RawParams, given: list[str], base: Path) -> list[Target]:
     targets: list[Target] = []
     for source in kernelbench.paired(given, base):
         index = given.index(source if source in given else source.rpartition(":problem=")[0])
-        with document.at("ops", index):
+        with raw.at("ops", index):
             targets = resolve_targets([*targets, source], base=base)
     return targets
 
 
-def _backends(document: Document, given: list[str] | None, targets: list[Target]) -> list[str] | None:
+def _backends(raw: RawParams, given: list[str] | None, targets: list[Target]) -> list[str] | None:
     known = known_backends(targets)
     if given is None or ([name.lower() for name in given] == ["all"] and "all" not in known):
         return None
     wanted = set()
     for index, name in enumerate(given):
-        with document.at("backends", index):
+        with raw.at("backends", index):
             wanted.add(find_name("backend", name, known))
     backends = [name for name in known if name in wanted]
-    with document.at("backends"):
+    with raw.at("backends"):
         for target in targets:
             backends_of(target, backends)
     return backends
 
 
-def _left_out(document: Document, given: list[str], targets: list[Target]) -> list[str]:
+def _left_out(raw: RawParams, given: list[str], targets: list[Target]) -> list[str]:
     # Those of a built-in op that is commented out of `ops` may stay.
     known = dict.fromkeys(
         [*known_backends(targets), *(name for op in builtin_ops().values() for name in op.backends)]
     )
-    return _each(document, ("on_cpu", "leave_out"), given, lambda name: find_name("backend", name, known))
+    return _each(raw, ("on_cpu", "leave_out"), given, lambda name: find_name("backend", name, known))
 
 
 def _by_op(
-    document: Document,
+    raw: RawParams,
     key: str,
     given: Mapping[str, Any],
     targets: list[Target],
     spare: list[str],
-    parse: Callable[[Document, Where, Any, Target], Any],
+    parse: Callable[[RawParams, KeyPath, Any, Target], Any],
 ) -> dict[str, Any]:
     by_name = {target.name: target for target in targets}
     known = [*by_name, *(name for name in spare if name.lower() not in map(str.lower, by_name))]
     parsed = {
-        name: parse(document, where, value, by_name[name])
-        for name, where, value in document.named((key,), given, "op", list(dict.fromkeys(known)))
+        name: parse(raw, where, value, by_name[name])
+        for name, where, value in raw.entries((key,), given, "op", list(dict.fromkeys(known)))
         if name in by_name and value is not None
     }
     return {name: parsed[name] for name in by_name if name in parsed}
 
 
-def _each(document: Document, where: Where, given: Any, meaning: Callable[[Any], Any]) -> list[Any]:
+def _each(raw: RawParams, where: KeyPath, given: Any, parse: Callable[[Any], Any]) -> list[Any]:
     values = []
     for index, value in enumerate(as_list(parsers.untupled(given))):
-        with document.at(*where, index):
-            values.append(meaning(value))
+        with raw.at(*where, index):
+            values.append(parse(value))
     if not values:
-        raise document.error(where, "the list is empty; give a value, or leave the key out")
+        raise raw.error(where, "the list is empty; give a value, or leave the key out")
     return list(dict.fromkeys(values))
 
 
-def _grids(document: Document, where: Where, given: Any, target: Target) -> list[dict[str, list[int]]]:
+def _grids(raw: RawParams, where: KeyPath, given: Any, target: Target) -> list[dict[str, list[int]]]:
     grids = []
     for index, grid in enumerate(as_list(given)):
         place = where if isinstance(given, Mapping) else (*where, index)
         axes = {
-            name: _each(document, at, sizes, parsers.size)
-            for name, at, sizes in document.named(place, grid, "dimension", target.dimensions)
+            name: _each(raw, at, sizes, parsers.size)
+            for name, at, sizes in raw.entries(place, grid, "dimension", target.dimensions)
         }
         grids.append({name: axes[name] for name in target.dimensions if name in axes})
-    with document.at(*where):
+    with raw.at(*where):
         expand_shapes(target.dimensions, grids)  # refuses a grid past the limit before expanding it
     return grids
 
 
-def _variants(document: Document, where: Where, given: Any, target: Target) -> dict[str, list[str]]:
+def _variants(raw: RawParams, where: KeyPath, given: Any, target: Target) -> dict[str, list[str]]:
     chosen = {}
-    for name, at, values in document.named(where, given, "variant", target.variants):
+    for name, at, values in raw.entries(where, given, "variant", target.variants):
         labels = target.variants[name]
-        chosen[name] = _each(document, at, values, functools.partial(parsers.variant_label, labels=labels))
+        chosen[name] = _each(raw, at, values, functools.partial(parsers.variant_label, labels=labels))
     return {name: chosen[name] for name in target.variants if name in chosen}

@@ -1,4 +1,4 @@
-"""The keys of a params file and the form of their values. `params` checks the names that ops bring."""
+"""The pydantic models of a params file. `resolving` checks the names that depend on the ops."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 
 from opbench.errors import UsageError, find_name
 from opbench.params import parsers
-from opbench.params.loader import Bare, Document
+from opbench.params.loader import RawParams, Unquoted
 from opbench.targets.cases import DEVICES, as_list, dtype_name
 from opbench.timing.options import DIRECTIONS
 from opbench.timing.rig import GPU_CLOCKS
@@ -34,7 +34,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _names(value: Any) -> list[Any]:
-    """As `_items`, and "a, b" is two names."""
+    """A list that is not empty, in which "a, b" is two names."""
     value = parsers.untupled(value)
     return _items(parsers.names([value]) if isinstance(value, str) else value)
 
@@ -51,27 +51,24 @@ def _device(value: Any) -> str:
     return f"cuda:{int(index)}" if colon else kind
 
 
-def typed(value: Any) -> Any:
-    """For values that only pass through: unquoted numbers and true or false, as JSON reads them."""
+def convert(value: Any) -> Any:
+    """Convert unquoted numbers, true and false as JSON would, in values that no schema describes."""
     if isinstance(value, Mapping):
-        return {key: typed(item) for key, item in value.items()}
+        return {key: convert(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [typed(item) for item in value]
-    if not isinstance(value, Bare):
+        return [convert(item) for item in value]
+    if not isinstance(value, Unquoted):
         return value
     if value.lower() in ("true", "false"):
         return value.lower() == "true"
     if re.fullmatch(r"[+-]?(0|[1-9](_?\d){0,30})", value):
         return int(value)
-    return (
-        float(value)
-        if re.fullmatch(r"[+-]?((\d+\.\d*|\.\d+)(e[+-]?\d+)?|\d+e[+-]?\d+)", value.lower())
-        else str(value)
-    )
+    is_float = re.fullmatch(r"[+-]?((\d+\.\d*|\.\d+)(e[+-]?\d+)?|\d+e[+-]?\d+)", value.lower())
+    return float(value) if is_float else str(value)
 
 
 def _wall_time(value: Any) -> float:
-    """Seconds. As in sbatch, a bare number is minutes, and H:MM:SS is understood."""
+    """A Slurm time limit in seconds. As in sbatch, a bare number is minutes, and H:MM:SS is understood."""
     text = _text(value)
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
@@ -88,7 +85,7 @@ Whole = Annotated[int, BeforeValidator(parsers.size)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(parsers.size)]
 Seconds = Annotated[float, BeforeValidator(parsers.seconds)]
 Flag = Annotated[bool, BeforeValidator(parsers.flag)]
-Passed = Annotated[dict[str, Any], BeforeValidator(typed)]
+Passed = Annotated[dict[str, Any], BeforeValidator(convert)]
 Dtype = Annotated[str, BeforeValidator(dtype_name)]
 Names = BeforeValidator(_names)
 Dtypes = Annotated[list[Dtype], Names]
@@ -134,7 +131,7 @@ class Slurm(_Section):
 
 
 class OnCpu(_Section):
-    """What takes the place of the keys of the same names when the run has no GPU."""
+    """Values that replace the top-level keys of the same names when the run has no GPU."""
 
     leave_out: Annotated[list[Text], Names] | None = None  # backends
     dtypes: Dtypes | None = None
@@ -145,7 +142,7 @@ class OnCpu(_Section):
 
 
 class Params(_Section):
-    """None stands for the default of `check` or `bench`."""
+    """A whole params file. None stands for the default of `check` or `bench`."""
 
     ops: Annotated[list[Text], Names]
     dtypes: Dtypes | None = None
@@ -179,16 +176,16 @@ class Params(_Section):
     slurm: Slurm = Field(default_factory=Slurm)
 
 
-def validate(document: Document) -> Params:
+def validate(raw: RawParams) -> Params:
     try:
-        return Params.model_validate({} if document.data is None else document.data)
+        return Params.model_validate({} if raw.data is None else raw.data)
     except ValidationError as failure:
         error = failure.errors()[0]
     where, cause = error["loc"], error.get("ctx", {}).get("error")
     if isinstance(cause, _BadKey):
-        raise document.error((*where, cause.key), str(cause))
+        raise raw.error((*where, cause.key), str(cause))
     if error["type"] == "missing":
-        raise document.error(where, "this key is required")
+        raise raw.error(where, "this key is required")
     if error["type"] == "dict_type":
-        raise document.error(where, f"expected names and their values, not {error['input']!r:.60}")
-    raise document.error(where, str(cause or error["msg"].replace("Input should", "it should")))
+        raise raw.error(where, f"expected names and their values, not {error['input']!r:.60}")
+    raise raw.error(where, str(cause or error["msg"].replace("Input should", "it should")))

@@ -1,4 +1,4 @@
-"""One list of backends, applied to several ops that need not all have each of them."""
+"""Apply one list of backends to several ops, which need not all have each of them."""
 
 from collections.abc import Iterable
 

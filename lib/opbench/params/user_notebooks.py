@@ -1,22 +1,20 @@
-"""A user's own notebook in a run, checked before anything starts: papermill would only warn."""
+"""Check a user's own notebook and its parameters before a run starts. Papermill would only warn."""
 
 import ast
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opbench.errors import UsageError, describe_error, find_name
-
-if TYPE_CHECKING:
-    from opbench.params.loader import Document, Where
+from opbench.params.loader import KeyPath, RawParams
 
 
-def require_usable(document: "Document", where: "Where", entry: dict[str, Any]) -> None:
-    """Also respells the entry's parameters as the notebook does."""
-    with document.at(*where):
+def require_usable(raw: RawParams, where: KeyPath, entry: dict[str, Any]) -> None:
+    """Raise unless the notebook declares every parameter of `entry`, and respell them as it does."""
+    with raw.at(*where):
         declared = declared_parameters(Path(entry["path"]))
     parameters = {}
     for spelled, value in entry["parameters"].items():
-        with document.at(*where, "parameters", spelled):
+        with raw.at(*where, "parameters", spelled):
             if not declared:
                 raise UsageError(f"{entry['path']} has no cell tagged `parameters` that sets {spelled!r}")
             parameters[find_name("parameter", spelled, declared)] = value
@@ -42,6 +40,5 @@ def assigned_names(source: str) -> list[str]:
         nodes = list(ast.walk(ast.parse(code)))
     except SyntaxError as error:
         raise UsageError(f"its parameters cell is not Python: {error.msg}") from None
-    return list(
-        dict.fromkeys(n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-    )
+    assigned = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return list(dict.fromkeys(assigned))
