@@ -202,7 +202,7 @@ def test_where_it_cannot_be_built_kernels_run_on_cpu_tensors(target, monkeypatch
         monkeypatch.setattr(activation, name, getattr(activation, name).__wrapped__)
     report = opbench.check(target("candidate = launch"), device=device, only="base")
     assert outcomes(report) == {EMULATED_ON_CPU: "ok"}
-    assert "the virtual GPU cannot be built: CXX names no-such-compiler" in report.summary()
+    assert "the virtual GPU is unavailable: CXX names no-such-compiler" in report.summary()
 
 
 def test_signs_are_followed_through_classes_and_decorators(target):

@@ -1,10 +1,11 @@
-"""The private names of torch and Triton that opbench uses, each with what is lost when it is gone.
+"""The private names of torch and Triton that opbench uses, each with the feature that is lost without it.
 
-Look a name up with `private`, in a module of this package. Nothing else in opbench spells one.
+The modules of this package look them up with `private`. Nothing else in opbench spells one.
 """
 
 import importlib
 import pkgutil
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 
@@ -13,7 +14,7 @@ class MissingFeature(RuntimeError):
 
 
 class Missing:
-    """Stands for a name that is gone. It is false, and using it raises MissingFeature."""
+    """Stands for a name that is gone. It is false, `str` says why, and using it raises MissingFeature."""
 
     def __init__(self, path: str, feature: str) -> None:
         self._path, self._feature = path, feature
@@ -21,10 +22,15 @@ class Missing:
     def __bool__(self) -> bool:
         return False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __str__(self) -> str:
         package = self._path.partition(".")[0]
         version = importlib.import_module(package).__version__
-        raise MissingFeature(f"{self._feature} needs {self._path}, which {package} {version} does not have")
+        return f"{self._feature} needs {self._path}, which {package} {version} does not have"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingFeature(str(self))
+
+    __instancecheck__ = __call__
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
@@ -38,3 +44,16 @@ def private(path: str, feature: str) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         return Missing(path, feature)
+
+
+def why_missing(paths: Iterable[str], feature: str) -> str:
+    """The message for the first of `paths` that is gone. Empty when all exist."""
+    return next((str(found) for path in paths if type(found := private(path, feature)) is Missing), "")
+
+
+def wrap(path: str, decorator: Callable[[Any], Any]) -> bool:
+    """Replace the function at `path` with `decorator(function)`. False if it is gone."""
+    if function := private(path, "patching"):
+        owner, _, name = path.rpartition(".")
+        setattr(pkgutil.resolve_name(owner), name, decorator(function))
+    return bool(function)

@@ -17,7 +17,7 @@ _EMULATED, _VIRTUAL = "emulated", "virtual"
 
 
 class CudaKernel(SourceKernel):
-    """One `__global__` function."""
+    """One `__global__` function, compiled on first use and launched by calling it."""
 
     _type_names: ClassVar = {**PLAIN_TYPES, torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
 
@@ -68,7 +68,7 @@ class CudaKernel(SourceKernel):
         return run
 
     def _build_for_virtual(self, capability: int) -> None:
-        """NVRTC goes first: the host's compiler accepts source that no card could run."""
+        """Compile with NVRTC and then for the emulator, whose compiler accepts more than a GPU's does."""
         if _VIRTUAL not in self._loaded:
             self._loaded[_VIRTUAL] = self._binary(capability)
         self._emulated()

@@ -29,7 +29,7 @@ def release() -> int | None:
 
 
 def version() -> str:
-    """Changes when the headers do. For cache keys."""
+    """A string that changes when the headers do, for cache keys."""
     marks = ("cuda_fp16.h", "crt/host_defines.h", "cuda/std/version")  # one file of each wheel
     paths = [folder / mark for folder in include_folders() for mark in marks]
     stats = [path.stat() for path in paths if path.is_file()]

@@ -1,4 +1,4 @@
-"""What can go wrong between a kernel's source and its result."""
+"""The errors of building and of emulating a kernel."""
 
 from opbench.errors import BrokenSource
 

@@ -1,4 +1,4 @@
-"""The shape of a CUDA launch, held to the limits of every GPU from sm_80 on."""
+"""A CUDA launch's grid, block and shared memory, checked against the limits of sm_80 and later."""
 
 import math
 import operator
@@ -30,7 +30,7 @@ class Geometry(NamedTuple):
 
 
 def checked_extent(what: str, extent: Extent, limits: tuple[int, int, int]) -> tuple[int, ...]:
-    """`extent` as three sizes."""
+    """`extent` as three sizes. Raises ValueError beyond `limits`."""
     sizes = tuple(map(operator.index, extent if isinstance(extent, Sequence) else (extent,)))
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"a {what} has one to three dimensions, not {extent}")

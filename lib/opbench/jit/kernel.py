@@ -1,4 +1,4 @@
-"""What C++ and CUDA kernels have in common: a source, a signature and template instances."""
+"""The base class of C++ and CUDA kernels: a source, a signature and template instances."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -86,7 +86,7 @@ class SourceKernel:
 
     @contextlib.contextmanager
     def _located(self) -> Iterator[None]:
-        """Messages name the line of the cell or file that holds the source, not the line of the string."""
+        """Rewrite line numbers in errors, from those of the source string to those of its cell or file."""
         try:
             yield
         except (BuildError, KernelFault) as error:

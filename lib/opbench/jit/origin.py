@@ -1,4 +1,4 @@
-"""Where a kernel's source text was written, so that messages can name that line of the cell or file."""
+"""Find the cell or file in which a kernel's source string was written, so that errors can name its lines."""
 
 import ast
 import difflib
@@ -18,13 +18,13 @@ _MENTION = re.compile(r"(?<![\w./])source(?::(\d+)(?::\d+)?|\((\d+)\)|(?=: (?:In
 
 
 def ipython_shell() -> Any:
-    """The running one, or None. IPython need not be installed."""
+    """The running IPython shell, or None. IPython need not be installed."""
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if ipython else None
 
 
 def cell_names() -> dict[str, str]:
-    """ "Cell In[3]" for the file name of each cell that IPython has run, the oldest first."""
+    """The label, such as "Cell In[3]", of each cell that IPython has run, by file name, oldest first."""
     shell = ipython_shell()
     numbers = getattr(getattr(shell, "compile", None), "_filename_map", {})
     return {file: f"Cell In[{number}]" for file, number in sorted(numbers.items(), key=lambda item: item[1])}
@@ -37,7 +37,7 @@ class Origin:
     lines: list[str]
 
     def translate(self, message: str) -> str:
-        """`message`, with each place in the text turned into its place here."""
+        """`message` with each line number of the source string replaced by that of its cell or file."""
         translated = []
         for line in message.split("\n"):
             mention = _MENTION.match(line)

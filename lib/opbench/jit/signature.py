@@ -33,14 +33,14 @@ _POINTER = "P"
 
 
 class Signature:
-    """Parsed from a C parameter list such as "const float* x, float* out, int64_t n". Names are optional."""
+    """A parsed C parameter list, such as "const float* x, float* out, int64_t n". Names are optional."""
 
     def __init__(self, kernel: str, text: str) -> None:
         self.kernel = kernel
         self.parameters = [part.strip() for part in text.split(",")] if text.strip() else []
         self.codes = [_code(parameter) for parameter in self.parameters]
         self.pointers = [
-            (index, _POINTEES.get(_bare(parameter.split("*")[0])))
+            (index, _POINTEES.get(_unqualified(parameter.split("*")[0])))
             for index, parameter in enumerate(self.parameters)
             if self.codes[index] == _POINTER
         ]
@@ -58,7 +58,7 @@ class Signature:
         )
 
     def pack(self, args: Sequence[Any], on_cpu: bool) -> bytes:
-        """Tensors become their addresses and None a null pointer."""
+        """The arguments as bytes, in which a tensor is its address and None a null pointer."""
         values = list(args)
         try:
             for index, dtype in self.pointers:
@@ -105,15 +105,15 @@ class Signature:
         return "the arguments do not match the signature"
 
 
-def _bare(declaration: str) -> str:
+def _unqualified(declaration: str) -> str:
     return " ".join(re.sub(r"\bconst\b|\b\w+::", " ", declaration).split())
 
 
 def _code(parameter: str) -> str:
     if "*" in parameter:
         return _POINTER
-    bare = _bare(parameter)
-    for ctype in (bare, bare.rpartition(" ")[0]):
+    plain = _unqualified(parameter)
+    for ctype in (plain, plain.rpartition(" ")[0]):
         if ctype in _SCALARS:
             return _SCALARS[ctype]
     raise ValueError(f"cannot pass {parameter!r} to a kernel; use a pointer or one of: {', '.join(_SCALARS)}")

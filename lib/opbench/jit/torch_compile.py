@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opbench._compat.graphs import dispatch_mode_count
 from opbench._compat.trees import pytree
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.dispatch.devices import virtual_device
@@ -35,7 +36,9 @@ def register_torch_compile(proxy: OpsProxy, result_dtypes: Sequence[torch.dtype]
 
 
 def _accepts(result_dtypes: Sequence[torch.dtype], /, *args: Any, **kwargs: Any) -> bool | str:
-    if torch._C._len_torch_dispatch_stack():  # so a tuned call goes to the next backend under a profiler
+    if not dispatch_mode_count:
+        return str(dispatch_mode_count)
+    if dispatch_mode_count():  # so a tuned call goes to the next backend under a profiler
         return "it would have run eagerly under this dispatch mode"
     leaves = pytree.tree_leaves((args, kwargs))
     on_gpu = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
@@ -72,21 +75,21 @@ class _CompiledPerShape:
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        key = (torch.is_grad_enabled(), *map(_kind, args), _kind(kwargs) if kwargs else None)
+        key = (torch.is_grad_enabled(), *map(_cache_key, args), _cache_key(kwargs) if kwargs else None)
         compiled = self._compiled.get(key)
         if compiled is None:
             compiled = self._compiled[key] = _compile(self._reference)
         return compiled(*args, **kwargs)
 
 
-def _kind(value: Any) -> Hashable:
+def _cache_key(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         strides = value.stride() if value.layout is torch.strided else value.layout
         return value.shape, strides, value.dtype, value.get_device(), value.requires_grad
     if isinstance(value, (list, tuple)):
-        return tuple(map(_kind, value))
+        return tuple(map(_cache_key, value))
     if isinstance(value, dict):
-        return tuple((name, _kind(item)) for name, item in value.items())
+        return tuple((name, _cache_key(item)) for name, item in value.items())
     return value if isinstance(value, Hashable) else type(value).__name__
 
 

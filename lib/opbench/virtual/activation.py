@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from opbench._compat import cuda as bindings
 from opbench.dispatch import routes, runners
 from opbench.dispatch.devices import has_card, virtual_device
 from opbench.jit import BuildError, host_compiler
@@ -18,9 +19,11 @@ _SOURCE = Path(__file__).parent / "runtime" / "library.cpp"
 
 @functools.cache
 def library() -> Path:
-    """Built once for each torch. Raises BuildError."""
+    """The path of the C++ library, which is built once for each torch. Raises BuildError."""
     if sys.platform != "linux" or torch.version.hip:
         raise BuildError("it needs Linux, and a CPU or CUDA build of torch")
+    if why := bindings.why_unavailable():
+        raise BuildError(why)
     home = Path(torch.__file__).parent
     flags = [
         *("-std=c++20", "-O1", "-w"),
@@ -39,7 +42,7 @@ def library() -> Path:
 
 @functools.cache
 def why_unavailable() -> str:
-    """Empty where the virtual GPU can be built."""
+    """Why this machine cannot have the virtual GPU. Empty if it can."""
     try:
         library()
     except BuildError as error:
@@ -49,13 +52,13 @@ def why_unavailable() -> str:
 
 
 def activate() -> None:
-    """Give this process the virtual GPU. There is no way back."""
+    """Switch the virtual GPU on in this process, permanently."""
     if virtual_device():
         return
     if has_card():
         raise RuntimeError("the virtual GPU cannot join a real one: set CUDA_VISIBLE_DEVICES to nothing")
     if why := why_unavailable():
-        raise RuntimeError(f"the virtual GPU cannot be built: {why}")
+        raise RuntimeError(f"the virtual GPU is unavailable: {why}")
     torch_cuda.install(str(library()))
     runners.forget_failures()  # backends that found no CUDA device
     routes.forget_all()

@@ -1,4 +1,4 @@
-"""The card that the virtual GPU says it is."""
+"""The properties that the virtual GPU reports, and its errors for what it does not support."""
 
 import re
 from dataclasses import dataclass
@@ -50,7 +50,10 @@ def unsupported(what: str) -> NotImplementedError:
 
 
 def unsupported_in(error: BaseException | None) -> str:
-    """The limit of the virtual GPU that this error is about, if any. The caller is not at fault."""
+    """The message of the virtual GPU's limit that `error` is about. Empty for any other error.
+
+    It reads the text: torch turns C++ exceptions into its own types, and Dynamo wraps them in others.
+    """
     text = str(error)
     if UNSUPPORTED in text:
         return text[text.index(UNSUPPORTED) :].partition("\n")[0]

@@ -1,4 +1,4 @@
-"""The functions of runtime/library.cpp."""
+"""ctypes bindings for the functions of runtime/library.cpp."""
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p

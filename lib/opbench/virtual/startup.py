@@ -28,7 +28,7 @@ def environment(base: Mapping[str, str], library: Path | None) -> dict[str, str]
 
 
 def prepare() -> None:
-    """Called as a process starts, by site/sitecustomize.py."""
+    """Install the import hooks that the environment asks for. site/sitecustomize.py calls this."""
     if (setting := os.environ.get(VARIABLE)) == ON_DEMAND:
         after_import("torch", _watch_torch)
         after_import("triton", _watch_triton)
@@ -54,16 +54,16 @@ def _install(libraries: Mapping[str, str]) -> None:
 def _watch_torch() -> None:
     import torch
 
-    start = _after_demand(torch.cuda._lazy_init)
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
-        vars(module)["_lazy_init"] = start
+    from opbench._compat import cuda as bindings
+
+    bindings.wrap_start(_activating)
     # These fail before they get that far.
-    torch.cuda.set_device = _after_demand(torch.cuda.set_device)
+    torch.cuda.set_device = _activating(torch.cuda.set_device)
     for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph):
-        _serve_class(kind)
+        _activate_on_new(kind)
 
 
-def _serve_class(kind: Any) -> None:
+def _activate_on_new(kind: Any) -> None:
     import torch
 
     make = kind.__new__
@@ -72,16 +72,18 @@ def _serve_class(kind: Any) -> None:
         current = getattr(torch.cuda, kind.__name__)
         return make(cls, *args, **kwargs) if current is kind else current(*args, **kwargs)
 
-    kind.__new__ = staticmethod(_after_demand(new))
+    kind.__new__ = staticmethod(_activating(new))
 
 
 def _watch_triton() -> None:
-    module = sys.modules["triton.runtime.driver"]
-    create = module._create_driver
-    vars(module)["_create_driver"] = _after_demand(lambda: module.driver._active or create())
+    from opbench._compat import triton_internals
+
+    triton_internals.wrap_driver_creation(_activating)
 
 
-def _after_demand(function: Callable[..., Any]) -> Callable[..., Any]:
+def _activating(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, preceded by switching the virtual GPU on if there is no GPU."""
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         import torch

@@ -1,4 +1,4 @@
-"""`torch.cuda`'s streams, events and graphs, and the place of an emulated kernel among them."""
+"""Streams, events and CUDA graphs of the virtual GPU, and launching an emulated kernel on a stream."""
 
 import ctypes
 import sys
@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from opbench._compat.cuda import address_of
 from opbench.virtual.library import runtime
-
-CUDA = 1  # c10::DeviceType::CUDA
 
 
 class Stream(torch.Stream):
@@ -60,7 +59,7 @@ class Event(torch.Event):
 
 
 class CUDAGraph:
-    """The runtime holds the operators. Emulated kernels are held here, each with its place among those."""
+    """A captured graph. The C++ runtime records operators; this records emulated kernels and their order."""
 
     capturing: ClassVar["CUDAGraph | None"] = None
 
@@ -114,7 +113,7 @@ def launch(kernel: Callable[[], None], tensors: Sequence[torch.Tensor]) -> None:
     """Run an emulated kernel as work of the current stream. It touches no memory but that of `tensors`."""
     if (graph := CUDAGraph.capturing) and runtime.is_capturing():
         graph._kernels.append((runtime.captured_nodes(), kernel, tensors))
-    storages = (ctypes.c_void_p * len(tensors))(*(tensor.untyped_storage()._cdata for tensor in tensors))
+    storages = (ctypes.c_void_p * len(tensors))(*(address_of(each.untyped_storage()) for each in tensors))
     runtime.begin_kernel(storages, len(storages))
     try:
         kernel()

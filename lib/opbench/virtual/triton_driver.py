@@ -13,45 +13,57 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 
-from opbench.import_hooks import after_import
+from opbench._compat import triton_internals as internals
+from opbench._compat.cuda import DEVICE_TYPE
 from opbench.virtual import streams
 from opbench.virtual.card import CARD, unsupported
+from opbench.virtual.triton_kernels import compile_lazily
 
 _FAILED = [math.inf] * 3  # the quantiles of a configuration that does not compile
 
 
 def install() -> None:
-    import triton
-
-    from opbench.virtual.triton_kernels import compile_lazily
-
-    triton.runtime.driver.set_active(_Driver())
-    triton.runtime.driver._default = triton.runtime.driver.active
-    triton.compiler.compile = compile_lazily
+    """Patch Triton for the virtual GPU. If it lacks a name that this needs, every launch is refused."""
+    internals.set_default_driver(triton.runtime.driver, _Driver())
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _run_untimed
     triton.testing.Mark.run = _skip_benchmark
-    _tune_without_times(triton.runtime.Autotuner)
-    after_import("triton.runtime.interpreter", _serve_interpreted_kernels)
+    if why := internals.WHY_UNAVAILABLE:
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise unsupported(why)
+
+        triton.KernelInterface.__getitem__ = triton.JITFunction.run = refuse
+        return
+    internals.compiler.compile = compile_lazily
+    internals.interpreter.InterpretedFunction.run = _run_interpreted
+    internals.wrap_config_trial(_until_one_compiles)
+    _tune_without_times(internals.Autotuner)
 
 
 def _tune_without_times(autotuner: Any) -> None:
-    """Take the first configuration that compiles. It makes one trial launch, as it makes many on a card."""
-    prune, try_out = autotuner.prune_configs, autotuner._bench
+    prune = autotuner.prune_configs
 
     def prune_configs(self: Any, kwargs: Any) -> Any:
         self._has_winner = False
         return prune(self, kwargs)
 
+    autotuner.prune_configs = prune_configs
+    # A real card may share the cache folder, and must not inherit a choice that was made here.
+    autotuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
+
+
+def _until_one_compiles(trial: Any) -> Any:
+    """Let the autotuner take the first configuration that compiles, after one trial launch."""
+
     def bench(self: Any, *args: Any, **kwargs: Any) -> list[float]:
-        if self._has_winner or try_out(self, *args, **kwargs) == _FAILED:
+        if self._has_winner or trial(self, *args, **kwargs) == _FAILED:
             return _FAILED
         self._has_winner = True
         return [0.0] * 3
 
-    autotuner.prune_configs, autotuner._bench = prune_configs, bench
-    # A real card may share the cache folder, and must not inherit a choice that was made here.
-    autotuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
+    return bench
 
 
 class _Driver:
@@ -64,9 +76,7 @@ class _Driver:
         return True
 
     def get_current_target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget("cuda", CARD.capability, CARD.warp_size)
+        return internals.GPUTarget("cuda", CARD.capability, CARD.warp_size)
 
     def get_current_stream(self, device: int | None = None) -> int:
         return torch.cuda.current_stream(device).cuda_stream
@@ -101,12 +111,11 @@ class _Utils:
 
     def load_binary(self, name: str, cubin: bytes, shared: int, device: int) -> tuple[int, ...]:
         """Handles of a module and a function, then the cubin's registers, spills and most threads."""
-        from triton import knobs
-
+        cuobjdump = internals.knobs.nvidia.cuobjdump.path
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(cubin)
             file.flush()
-            usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+            usage = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
         registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[-1]) for field in ("REG", "STACK"))
         return 1, 1, registers, stack // 4, CARD.max_threads_per_block
 
@@ -132,7 +141,7 @@ class Launcher:
                 arguments[name] = self.source.constants[index,]
             elif isinstance(value, int) and str(self.source.signature[name]).startswith("*"):
                 raise unsupported(f"an address in place of a tensor, as {name} of {kernel.__name__}")
-        with streams.Stream(stream_id=stream, device_index=0, device_type=streams.CUDA):
+        with streams.Stream(stream_id=stream, device_index=0, device_type=DEVICE_TYPE):
             _launch(kernel.fn, arguments, (x, y, z))
 
 
@@ -145,17 +154,12 @@ def _launch(function: Callable[..., Any], arguments: dict[str, Any], grid: Seque
     streams.launch(*triton_launch.prepare(function, arguments, grid))
 
 
-def _serve_interpreted_kernels() -> None:
-    """TRITON_INTERPRET would bring the stock interpreter, which checks no address and misreads bfloat16."""
-    from triton.runtime.interpreter import InterpretedFunction
+def _run_interpreted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    """Replaces the launch under TRITON_INTERPRET, which checks no address and misreads bfloat16."""
+    from opbench.jit.emulator import triton_launch
 
-    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        from opbench.jit.emulator import triton_launch
-
-        if not warmup:
-            streams.launch(*triton_launch.prepare_call(kernel, args, kwargs, grid))
-
-    InterpretedFunction.run = run
+    if not warmup:
+        streams.launch(*triton_launch.prepare_call(kernel, args, kwargs, grid))
 
 
 def _skip_benchmark(mark: Any, *args: Any, **kwargs: Any) -> None:

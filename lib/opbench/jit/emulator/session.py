@@ -1,12 +1,16 @@
-"""`emulate()`: the switch that sends GPU kernel launches to the CPU."""
+"""`emulate()`, which runs GPU kernel launches on the CPU, and the budget that limits their size."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from opbench.dispatch import Declined
 from opbench.import_hooks import after_import
+from opbench.jit.emulator.patching import patched
+from opbench.tensors import tensors_in
 
 CUDA_BLOCKS_PER_PROGRAM = 32  # a compiled CUDA block costs far less than an interpreted Triton program
 
@@ -76,7 +80,7 @@ def admit_cuda(kernel: str, blocks: int) -> None:
 
 
 def _admit(kernel: str, count: int, unit: str, per_program: int) -> None:
-    """Hold a launch to every open budget, and count it in each."""
+    """Count a launch in every open budget, or raise OverBudget."""
     with _lock:
         for emulation in _budgets:
             if emulation.max_programs is not None and count > emulation.max_programs * per_program:
@@ -90,6 +94,23 @@ def _admit(kernel: str, count: int, unit: str, per_program: int) -> None:
 
 
 def _patch_triton() -> None:
-    from opbench.jit.emulator import triton_launch
+    from triton import KernelInterface
 
-    _patches.enter_context(triton_launch.intercepted())
+    from opbench._compat.triton_internals import WHY_UNAVAILABLE
+
+    if WHY_UNAVAILABLE:
+        declining = _declining_on_cpu(KernelInterface.__getitem__, WHY_UNAVAILABLE)
+        _patches.enter_context(patched([(KernelInterface, "__getitem__", declining)]))
+    else:
+        from opbench.jit.emulator import triton_launch
+
+        _patches.enter_context(triton_launch.intercepted())
+
+
+def _declining_on_cpu(launcher: Any, why: str) -> Any:
+    def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(tensor.is_cuda for tensor in tensors_in((args, kwargs))):
+            raise Declined(why)
+        return launcher(kernel, grid)(*args, **kwargs)
+
+    return lambda kernel, grid: functools.partial(launch, kernel, grid)

@@ -17,7 +17,7 @@ def spans_of(tensors: Iterable[tuple[str, Tensor]]) -> list[Span]:
 
 
 def locate(address: int, size: int, spans: Sequence[Span]) -> str:
-    """Where a stray access lies, in words."""
+    """Describe an out-of-bounds address by its distance from the nearest tensor."""
     if address < 4096 or not spans:
         return f"at address {address:#x}, through a null pointer or an empty tensor"
     near = min(spans, key=lambda span: max(span.start - address, address - span.stop + 1))

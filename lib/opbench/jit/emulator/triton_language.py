@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction, KernelInterface
+from triton import JITFunction, KernelInterface
 
+from opbench._compat.triton_internals import REWRITE_GLOBALS, core, interpreter, patch_language
 from opbench.jit.emulator import triton_semantics
 from opbench.jit.emulator.patching import Patch, patched, recorded_patches
 
 KERNEL_MARK = "__opbench_kernel__"  # a global of every rewritten function
 
-_JITTED = (JITFunction, InterpretedFunction)
+_JITTED = (JITFunction, interpreter.InterpretedFunction)
 _SAME_IN_TORCH = (
     "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor "
     "fmod hypot isinf isnan lgamma log log10 log1p log2 pow rsqrt signbit sin sinh sqrt tan tanh trunc"
@@ -33,10 +32,6 @@ _LIBDEVICE = {
     "rint": torch.round,
     "nearbyint": torch.round,
     "round": lambda x: torch.where((x - x.trunc()).abs() == 0.5, x + 0.5 * x.sign(), x.round()),
-}
-# What the interpreter's rewrite refers to. Triton 3.9 needs the second for `a < b < c`.
-_REWRITE_GLOBALS = {
-    name: getattr(interpreter, name, None) for name in ("interpreter_semantic", "_InterpreterComparison")
 }
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -56,9 +51,9 @@ def interpreted() -> Iterator[Callable[[Any], Any]]:
 @functools.cache
 def _language_patches() -> list[Patch]:
     """What the interpreter patches in `triton.language`. Working that out takes longer than most launches."""
-    owners = {tl, tl.core, tl.math, *(item for item in vars(tl.core).values() if isinstance(item, type))}
-    sees_both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-    recorded = recorded_patches(owners, lambda: interpreter._patch_lang(sees_both))
+    owners = {tl, core, tl.math, *(item for item in vars(core).values() if isinstance(item, type))}
+    sees_both = types.SimpleNamespace(__globals__={"tl": tl, "core": core})
+    recorded = recorded_patches(owners, lambda: patch_language(sees_both))
     patches = {(owner, name): value for owner, name, value in recorded}
     for name, member in vars(tl.tensor).items():
         if isinstance(member, _JITTED):  # `x.sum()` and the like, which only the compiler binds
@@ -86,7 +81,7 @@ def _runnable(function: Any) -> Any:
         rewritten = interpreter.FunctionRewriter(copy).rewrite_ast()
         _rewritten[function] = rewritten.__code__, rewritten.__defaults__
     code, defaults = _rewritten[function]
-    namespace = {"range": _range, KERNEL_MARK: True, **_REWRITE_GLOBALS}
+    namespace = {"range": _range, KERNEL_MARK: True, **REWRITE_GLOBALS}
     namespace |= {name: _stand_in(visible[name]) for name in _names(code) if name in visible}
     return types.FunctionType(code, namespace, function.__name__, defaults)
 
@@ -106,7 +101,7 @@ def _stand_in(value: Any) -> Any:
         return value
     if value.__module__.endswith(".libdevice"):
         return getattr(_Libdevice(), value.__name__)
-    return getattr(tl, value.__name__, value) if tl.core.is_builtin(value) else value
+    return getattr(tl, value.__name__, value) if core.is_builtin(value) else value
 
 
 class _Libdevice:
@@ -133,5 +128,5 @@ def _launch_through_run(owner: Any) -> None:
     owner.__getitem__ = KernelInterface.__getitem__
 
 
-if not hasattr(InterpretedFunction, "run"):  # Triton 3.5 keeps `run` on each instance, and bypasses it
-    _launch_through_run(InterpretedFunction)
+if not hasattr(interpreter.InterpretedFunction, "run"):  # Triton 3.5 has it on instances, and bypasses it
+    _launch_through_run(interpreter.InterpretedFunction)

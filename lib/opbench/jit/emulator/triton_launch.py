@@ -1,7 +1,4 @@
-"""Run Triton launches in Triton's interpreter, without TRITON_INTERPRET.
-
-The `triton_*` modules here and in `opbench.virtual` use Triton's private names.
-"""
+"""Run Triton launches in Triton's interpreter, without TRITON_INTERPRET."""
 
 import dataclasses
 import functools
@@ -16,12 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.backends.nvidia.compiler import CUDAOptions
-from triton.runtime import interpreter
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
+from triton import JITFunction
 
+from opbench._compat.triton_internals import Autotuner, CUDAOptions, as_kernel_value, interpreter
 from opbench.jit.emulator import session, triton_language, triton_semantics
 from opbench.jit.emulator.patching import patched
 from opbench.jit.emulator.spans import spans_of
@@ -35,7 +29,11 @@ _LAUNCH_OPTIONS = {field.name for field in dataclasses.fields(CUDAOptions)}
 
 
 def intercepted() -> AbstractContextManager[None]:
-    replacements = ((JITFunction, _run), (InterpretedFunction, _run), (Autotuner, _run_first_config))
+    replacements = (
+        (JITFunction, _run),
+        (interpreter.InterpretedFunction, _run),
+        (Autotuner, _run_first_config),
+    )
     return patched((owner, "run", _on_cpu(run, owner.run)) for owner, run in replacements)
 
 
@@ -49,7 +47,7 @@ def _on_cpu(emulated: Callable[..., Any], native: Callable[..., Any]) -> Callabl
 
 
 def _run_first_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """There is nothing to time, so take the first configuration that pruning leaves."""
+    """Launch the first configuration that pruning leaves, since emulation gives no times."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     config = tuner.prune_configs(kwargs)[0] if len(tuner.configs) > 1 else tuner.configs[0]
     if config.pre_hook is not None:
@@ -72,7 +70,7 @@ def prepare_call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gri
 
 
 def prepare(function: Callable[..., Any], arguments: dict[str, Any], grid: Sequence[int]) -> Launch:
-    """Hold a launch to the budget. Returns a function that runs it, and its tensors."""
+    """Check a launch against the budget. Returns a function that runs it, and its tensors."""
     extent = checked_extent("grid", tuple(grid), MAX_GRID)
     session.admit_triton(function.__name__, math.prod(extent))
     tensors = tensors_of(arguments)
@@ -150,4 +148,4 @@ def _convert(function: Callable[..., Any], name: str, value: Any) -> Any:
         return triton_semantics.scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
     if isinstance(value, int) and 2**31 <= value < 2**63:  # the interpreter would make the low ones unsigned
         return triton_semantics.scalar(value, tl.int64)
-    return interpreter._implicit_cvt(value)
+    return as_kernel_value(value)

@@ -1,4 +1,4 @@
-"""Where Triton's interpreter computes something other than a GPU does, compute what the GPU does.
+"""Patch Triton's interpreter to compute what a GPU does, where the two differ.
 
 The interpreter holds bfloat16 and fp8 as raw integers, truncates when it narrows them, lets
 `maximum` propagate NaN, and checks no address.
@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton._C.libtriton import ir
-from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from opbench._compat.triton_internals import InterpreterBuilder, TensorHandle, interpreter, ir, numpy_dtype
 from opbench.jit.emulator.patching import Patch, patched
 from opbench.jit.emulator.spans import Span, locate
 from opbench.jit.errors import KernelFault
@@ -31,7 +29,7 @@ def like_a_gpu(spans: Sequence[Span]) -> AbstractContextManager[None]:
 def scalar(value: float, dtype: tl.dtype) -> tl.tensor:
     if dtype.name in _NARROW:
         return tl.tensor(_narrow(np.array([value]), dtype), dtype)
-    return tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+    return tl.tensor(TensorHandle(np.array([value], numpy_dtype(dtype)), dtype), dtype)
 
 
 def elementwise(function: Callable[..., torch.Tensor], *args: Any) -> tl.tensor:
@@ -40,11 +38,8 @@ def elementwise(function: Callable[..., torch.Tensor], *args: Any) -> tl.tensor:
     result = function(*(torch.from_numpy(np.array(_widen(value.handle).data)) for value in values)).numpy()
     dtype = tl.int1 if result.dtype == bool else values[0].dtype
     shaped = max(values, key=lambda value: (len(value.shape), value.handle.data.size))
-    handle = (
-        _narrow(result, dtype)
-        if dtype.name in _NARROW
-        else TensorHandle(result.astype(interpreter._get_np_dtype(dtype)), dtype)
-    )
+    is_narrow = dtype.name in _NARROW
+    handle = _narrow(result, dtype) if is_narrow else TensorHandle(result.astype(numpy_dtype(dtype)), dtype)
     return tl.tensor(handle, tl.block_type(dtype, list(result.shape)) if shaped.shape else dtype)
 
 
@@ -194,7 +189,8 @@ _BUILDER_METHODS = {
     "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
     "get_bf16": lambda builder, value: _narrow(np.array([value]), tl.bfloat16),
 }
+_FOLDS = (interpreter.ReduceOps, interpreter.ScanOps)
 _ARITHMETIC: list[Patch] = [
     *((InterpreterBuilder, name, method) for name, method in _BUILDER_METHODS.items()),
-    *((fold, "apply_impl", _folding_in_float32(fold.apply_impl)) for fold in (ReduceOps, ScanOps)),
+    *((fold, "apply_impl", _folding_in_float32(fold.apply_impl)) for fold in _FOLDS),
 ]
