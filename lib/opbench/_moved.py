@@ -1,4 +1,4 @@
-"""Old names of modules that users import in the notebooks that `opbench init` copied for them."""
+"""Keep the old module names importable that users' copies of the notebooks (`opbench init`) use."""
 
 import importlib
 import sys

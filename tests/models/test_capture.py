@@ -12,9 +12,9 @@ import opbench
 from opbench import ops
 from opbench.errors import UsageError
 from opbench.models import params_file
-from opbench.models.case_inference import Factory, NotReproducible
-from opbench.models.observed import observe
-from opbench.params import resolving
+from opbench.models.case_inference import CaseFinder, NotReproducible
+from opbench.models.signatures import describe_leaves
+from opbench.params import loader, resolving, schema
 from opbench.targets.calls import leaves_of
 from opbench.targets.cases import Case
 from opbench.targets.loading import builtin_ops
@@ -43,8 +43,8 @@ def seen_by_a_kernel(args):
     return [describe(value) for value in args]
 
 
-def recovered(op, *args, **kwargs):
-    return Factory(op).recover(observe(leaves_of(op, args, kwargs)))
+def inferred(op, *args, **kwargs):
+    return CaseFinder(op).infer(describe_leaves(leaves_of(op, args, kwargs)))
 
 
 def op_with(inputs, **options):
@@ -125,7 +125,7 @@ def test_a_built_in_factory_is_found_again(name):
     op = builtin_ops()[name]
     shape = {dimension: 2 * size for dimension, size in op.spec.dimensions.items()}
     variant = {choice: values[-1] for choice, values in op.spec.variants.items()}
-    call = recovered(op, *op.spec.inputs(op.spec.dtypes[-1], "cpu", **shape, **variant))
+    call = inferred(op, *op.spec.inputs(op.spec.dtypes[-1], "cpu", **shape, **variant))
     assert call["arguments"] == {}
 
 
@@ -176,20 +176,20 @@ def heads_of_groups(dtype, device, heads=4, groups=2, width=8):
     ids=["line", "square", "an int", "product", "blocks", "a list", "a constraint"],
 )
 def test_dimensions_of_a_users_factory(inputs, args, shape):
-    call = recovered(op_with(inputs), *args)
+    call = inferred(op_with(inputs), *args)
     assert (call["shape"], call["arguments"]) == (shape, {})
 
 
 def test_a_dtype_that_shows_in_no_tensor():
     op = op_with(lambda dtype, device: (torch.ones(2).to(torch.float8_e4m3fn), dtype))
-    assert recovered(op, torch.ones(2).to(torch.float8_e4m3fn), torch.bfloat16)["dtype"] == "bfloat16"
+    assert inferred(op, torch.ones(2).to(torch.float8_e4m3fn), torch.bfloat16)["dtype"] == "bfloat16"
 
 
 def test_a_variant_is_found_by_the_object_that_it_passes():
     op = op_with(lambda d, _, act=None: (torch.ones(2), act), variants={"act": [torch.relu, torch.tanh]})
-    assert recovered(op, torch.ones(2), torch.tanh)["variant"] == {"act": "tanh"}
+    assert inferred(op, torch.ones(2), torch.tanh)["variant"] == {"act": "tanh"}
     with pytest.raises(NotReproducible, match="other is sigmoid, which a params file cannot hold"):
-        recovered(op, torch.ones(2), torch.sigmoid)
+        inferred(op, torch.ones(2), torch.sigmoid)
 
 
 @pytest.mark.parametrize(
@@ -204,15 +204,15 @@ def test_a_variant_is_found_by_the_object_that_it_passes():
 )
 def test_what_a_factory_cannot_give_is_refused(args, reason):
     with pytest.raises(NotReproducible, match=reason):
-        recovered(op_with(lambda dtype, device, n=2: torch.ones(n, 3)), *args)
+        inferred(op_with(lambda dtype, device, n=2: torch.ones(n, 3)), *args)
 
 
 def test_what_only_looks_like_the_factorys_is_refused():
     with pytest.raises(NotReproducible, match="sparse"):
-        recovered(op_with(lambda dtype, device: torch.ones(2).to_sparse()), torch.ones(9).to_sparse())
+        inferred(op_with(lambda dtype, device: torch.ones(2).to_sparse()), torch.ones(9).to_sparse())
     ragged = op_with(lambda dtype, device: torch.ones(int(torch.randint(1000, ()))))
     with pytest.raises(NotReproducible, match="no dimensions"):
-        recovered(ragged, *Case("ragged", "float32", "cpu", {}, {}).make_inputs(ragged, 0))
+        inferred(ragged, *Case("ragged", "float32", "cpu", {}, {}).make_inputs(ragged, 0))
 
 
 def test_whatever_is_not_reproduced_is_said(tmp_path, monkeypatch):
@@ -290,9 +290,7 @@ def test_real_activations_find_what_random_ones_miss(tmp_path):
         for outlier in (1, 3000, 5000):
             x[7] = outlier
             double(x)
-    assert [t.stride() for tally in captured._tallies.values() for t in tensors_in(tally.examples)] == [
-        (2,)
-    ] * 2
+    assert [t.stride() for each in captured._counts.values() for t in tensors_in(each.examples)] == [(2,)] * 2
     report = captured.check(artifacts=tmp_path)
     assert len(report.frame) == 6
     assert report.failures[["backend", "shape"]].values.tolist() == [["clamped", "call=1"]]
@@ -309,3 +307,10 @@ def test_a_number_may_stand_for_a_pair(window, tmp_path):
     (remade,) = made["conv2d"]
     assert remade[3 : len(args)] == window and ops.conv2d(*remade).shape == expected.shape
     assert suite.params["calls"]["conv2d"][0]["shape"]["stride"] == (2 if window else 1)
+
+
+@pytest.mark.parametrize("text", ["1e-5", "12", "tRue", "nULL", "", "a: b", "// é", "gelu"])
+def test_a_string_argument_is_read_back_as_that_string(text):
+    written = params_file._as_yaml({"arguments": {"mode": text, "eps": 1e-5}, "not_reproduced": [text]})
+    read = schema.convert(loader.parse(written, "model.yaml").data)
+    assert read == {"arguments": {"mode": text, "eps": 1e-5}, "not_reproduced": [text]}

@@ -1,1 +1,1 @@
-"""The machine: its description, its cards, its memory and its allocator."""
+"""Describe this machine's hardware, GPUs and memory, and control its allocator."""

@@ -1,4 +1,4 @@
-"""The torch build, the driver and the cards that NVML sees, and whether torch can use them."""
+"""Describe the torch build, the driver and the GPUs that NVML sees, and why torch cannot use one."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ class Card:
 
 
 def describe() -> dict[str, str]:
-    """The torch build, the driver and the card, as `opbench status` starts."""
+    """One line each on the torch build, the driver and the GPU, for `opbench status`."""
     driver, cuda = _ask("nvmlSystemGetDriverVersion"), _driver_cuda()
     cards = _cards()
     names = ", ".join(map(str, cards) if cards else host.hardware()["gpus"])
@@ -42,7 +42,7 @@ def describe() -> dict[str, str]:
 
 
 def unusable_gpu() -> str:
-    """A headline with the cause and the remedy, when NVML sees a card that torch cannot use. Else empty."""
+    """Why torch cannot use a GPU that NVML sees, and the remedy. Empty if there is no such GPU."""
     cards = _cards()
     if not cards or _hidden_on_purpose():
         return ""
@@ -86,7 +86,7 @@ def _without_kernels(cards: list[Card]) -> list[Card]:
 
 
 def _runs(architecture: str, capability: Version) -> bool:
-    """A binary runs on later cards of its major version, and PTX on any later card; `sm_90a` on its own."""
+    """Whether code for `architecture` runs there: binaries within a major version, PTX on any later."""
     if not (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", architecture)):
         return True
     built = int(match[2]), int(match[3])
@@ -110,13 +110,13 @@ def _build() -> str:
 
 
 def _first_visible() -> str | None:
-    """CUDA reads CUDA_VISIBLE_DEVICES up to its first entry that names no card."""
+    """The first entry of CUDA_VISIBLE_DEVICES. CUDA sees no GPU if that one names none."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return None if listed is None else listed.partition(",")[0].strip()
 
 
 def _hidden_on_purpose() -> bool:
-    """By an entry that is neither an index nor a UUID: nothing, -1, or Slurm's NoDevFiles."""
+    """Whether CUDA_VISIBLE_DEVICES hides all GPUs, by being empty, -1 or Slurm's NoDevFiles."""
     first = _first_visible()
     return first is not None and not (first.isdecimal() or first.startswith(("GPU-", "MIG-")))
 
@@ -126,7 +126,7 @@ def _setting() -> str:
 
 
 def _cards() -> list[Card]:
-    """Without those that this process may not open, such as other jobs' on a cluster."""
+    """The GPUs that NVML lists, without those that this process may not open, such as other jobs'."""
     handles = (_ask("nvmlDeviceGetHandleByIndex", index) for index in range(_ask("nvmlDeviceGetCount") or 0))
     return [
         Card(_ask("nvmlDeviceGetName", handle) or "GPU", _ask("nvmlDeviceGetCudaComputeCapability", handle))

@@ -88,7 +88,7 @@ def free_memory(device: str) -> int:
 
 
 def worker_memory_limit() -> int:
-    """A worker is stopped at this many bytes, before the system has to choose a victim."""
+    """The bytes at which a worker is stopped, before the system's OOM killer has to act."""
     return _memory_setting() or int(0.9 * free_memory("cpu"))
 
 

@@ -1,1 +1,1 @@
-"""Whole models: fusing their graphs into ops, and finding the substitution that broke one."""
+"""Whole models: swap ops in, capture their calls, fuse graphs, and bisect a wrong output."""

@@ -1,4 +1,4 @@
-"""`opbench.bisect`: search on fuel for the first substitution that makes a model's output wrong."""
+"""`opbench.bisect`: binary search for the first substitution that makes a model's output wrong."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -110,18 +110,18 @@ def bisect(
 
 
 def _run(model: Callable[..., Any], args: tuple[Any, ...], fuel: int | None) -> _Run:
-    """On copies of the arguments, and from the same random state every time."""
+    """Run the model with at most `fuel` substitutions, on copied arguments and a fixed random state."""
     given = pytree.tree_map_only(Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), args)
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with substitutions.limited(fuel) as tank, torch.random.fork_rng(list(gpus)):
+    with substitutions.limited(fuel) as budget, torch.random.fork_rng(list(gpus)):
         try:
             # A copy, since the next run may write to the same buffer or gradient.
             output = pytree.tree_map_only(Tensor, lambda t: t.detach().clone(), model(*given))
         except CheckpointError as error:  # its second forward would find the fuel spent
             raise RuntimeError("switch activation checkpointing off while you bisect") from error
         except Exception as error:
-            return _Run(tank.made, error=error)
-    return _Run(tank.made, output, values_of(output))
+            return _Run(budget.made, error=error)
+    return _Run(budget.made, output, values_of(output))
 
 
 def _default_tolerance(values: Values, made: Sequence[Substitution]) -> float:

@@ -15,7 +15,7 @@ import torch
 
 from opbench.dispatch import OpsProxy
 from opbench.errors import describe_error
-from opbench.models.observed import Layout, Leaf, Other, Value, observe
+from opbench.models.signatures import Layout, Leaf, Opaque, Scalar, describe_leaves
 from opbench.targets.calls import DoesNotFit, fits, folded, leaves_of, rearranged
 from opbench.targets.cases import Case, expand_variants, value_label
 
@@ -28,19 +28,19 @@ Sizes = dict[tuple[str, int], int]  # by argument and axis
 
 
 class NotReproducible(Exception):
-    """Why the factory cannot give a call's arguments."""
+    """The input factory cannot give a call's arguments. The message says why."""
 
 
-class Factory:
-    """An op's input factory, asked about one call after another."""
+class CaseFinder:
+    """Infers cases for one op's calls, and caches what its input factory gave."""
 
     def __init__(self, proxy: OpsProxy) -> None:
         self.proxy, self.defaults = proxy, proxy.spec.dimensions
         self.unseen: set[str] = set()  # dimensions that show in no size, and so stay at their defaults
         self._made: dict[str, Leaves | str] = {}
 
-    def recover(self, wanted: Leaves) -> dict[str, Any]:
-        """An entry of `calls`, but for its count and direction: the one that changes the fewest arguments."""
+    def infer(self, wanted: Leaves) -> dict[str, Any]:
+        """The entry of `calls` that changes the fewest arguments, without its count and direction."""
         found, reasons = [], []
         for start in self._starts(wanted):
             for case in itertools.islice(self._guesses(start, wanted, {}), _MOST_GUESSES):
@@ -49,7 +49,7 @@ class Factory:
                     break
                 except NotReproducible as reason:
                     reasons.append(str(reason))
-        for case, changes in sorted(found, key=lambda each: _weight(each[1])):
+        for case, changes in sorted(found, key=lambda each: _cost(each[1])):
             try:
                 # A run draws its inputs from several seeds, on which a factory's sizes may depend.
                 if all(self._leaves(case, changes, seed) == wanted for seed in range(_SEEDS)):
@@ -81,18 +81,18 @@ class Factory:
         grown = {name: growth for name in free if (growth := self._grow(case, name, before))}
         guesses: dict[str, set[int]] = {}
         for axis in targets.keys() & before.keys():
-            movers = [name for name, (_, after) in grown.items() if after[axis] != before[axis]]
-            if len(movers) == 1:
-                size, after = grown[name := movers[0]]
+            causes = [name for name, (_, after) in grown.items() if after[axis] != before[axis]]
+            if len(causes) == 1:
+                size, after = grown[name := causes[0]]
                 found = _invert((case.shape[name], before[axis]), (size, after[axis]), targets[axis])
                 guesses.setdefault(name, set()).update(found)
         if guesses:
             for sizes in itertools.product(*(sorted(each, reverse=True) for each in guesses.values())):
                 yield from self._guesses(start, wanted, fixed | dict(zip(guesses, sizes, strict=True)))
-        elif tangled := [name for name, (_, after) in grown.items() if after != before]:
+        elif coupled := [name for name, (_, after) in grown.items() if after != before]:
             # As in batch * seq: only the product shows, so any factors of it will do.
-            for size in dict.fromkeys((self.defaults[tangled[0]], 1)):
-                yield from self._guesses(start, wanted, fixed | {tangled[0]: size})
+            for size in dict.fromkeys((self.defaults[coupled[0]], 1)):
+                yield from self._guesses(start, wanted, fixed | {coupled[0]: size})
         else:
             self.unseen.update(grown)
             yield case
@@ -124,7 +124,7 @@ class Factory:
             for device in ("cpu",) if is_small else ("meta", "cpu"):  # a factory may need real values
                 try:
                     args = replace(case, device=device).make_inputs(self.proxy, seed)
-                    self._made[key] = observe(
+                    self._made[key] = describe_leaves(
                         leaves_of(self.proxy, rearranged(self.proxy, args, changes or {}), {})
                     )
                     break
@@ -140,19 +140,19 @@ class Factory:
 def _sizes_of(leaves: Leaves, like: Leaves) -> Sizes:
     """Every whole number that a dimension may show in, with each tensor in the rank that it has in `like`."""
     sizes: Sizes = {}
-    for name, leaf in _spread(leaves, like).items():
+    for name, leaf in _expanded(leaves, like).items():
         if isinstance(leaf, Layout) and isinstance(other := like.get(name), Layout):
             sizes |= {(name, axis): size for axis, size in enumerate(folded(leaf.size, len(other.size)))}
-        elif isinstance(leaf, Value) and type(leaf.value) is int:
+        elif isinstance(leaf, Scalar) and type(leaf.value) is int:
             sizes[name, -1] = leaf.value
     return sizes
 
 
-def _spread(leaves: Leaves, like: Leaves) -> Leaves:
-    """With a plain value repeated where `like` has a list, as a stride of 2 stands for (2, 2)."""
+def _expanded(leaves: Leaves, like: Leaves) -> Leaves:
+    """`leaves` with a scalar repeated where `like` has a list, as a stride of 2 stands for (2, 2)."""
     spread: dict[str, Leaf] = {}
     for name, leaf in leaves.items():
-        items = [item for item in like if item.startswith(f"{name}[")] if isinstance(leaf, Value) else []
+        items = [item for item in like if item.startswith(f"{name}[")] if isinstance(leaf, Scalar) else []
         spread |= dict.fromkeys(items or [name], leaf)
     return spread
 
@@ -167,8 +167,8 @@ def _invert(first: tuple[int, int], second: tuple[int, int], target: int) -> set
 
 
 def _changes(made: Leaves, wanted: Leaves) -> dict[str, Any]:
-    """What a params file must say to turn the factory's arguments into the call's."""
-    if made.keys() != _spread(wanted, made).keys():
+    """The `arguments` of a params file that turn the factory's arguments into the call's."""
+    if made.keys() != _expanded(wanted, made).keys():
         raise NotReproducible(f"its input factory gives the arguments {', '.join(made)}")
     changes: dict[str, Any] = {}
     # Tensors that share memory, on either side, are laid out together.
@@ -177,12 +177,12 @@ def _changes(made: Leaves, wanted: Leaves) -> dict[str, Any]:
     ]
     tied = {name for pair in pairs if pair[1] and made != wanted for name in pair}
     for name, leaf in wanted.items():
-        is_opaque = isinstance(leaf, Other) and leaf.key is None
+        is_opaque = isinstance(leaf, Opaque) and leaf.key is None
         if (own := made.get(name)) == leaf and name not in tied and not is_opaque:
             continue
-        if isinstance(leaf, Value):
+        if isinstance(leaf, Scalar):
             changes[name] = leaf.value
-        elif isinstance(leaf, Other):
+        elif isinstance(leaf, Opaque):
             raise NotReproducible(f"{name} is {leaf}, which a params file cannot hold")
         elif isinstance(own, Layout) and fits(leaf.size, own.size) and _kind(own) == _kind(leaf):
             changes[name] = _layout_change(own, leaf)
@@ -207,7 +207,7 @@ def _layout_change(own: Layout, wanted: Layout) -> dict[str, Any]:
     return {key: value for key, value in change.items() if value is not None}
 
 
-def _weight(changes: Mapping[str, Any]) -> tuple[int, int]:
-    """A variant that gives the call's flags and dtypes comes before one that gives its layout."""
+def _cost(changes: Mapping[str, Any]) -> tuple[int, int]:
+    """A sort key for changes: those of values and dtypes cost more than those of layout."""
     values = sum(not isinstance(change, Mapping) or "dtype" in change for change in changes.values())
     return values, len(changes)

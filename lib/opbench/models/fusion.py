@@ -1,4 +1,4 @@
-"""The fusion executor: it rewrites a captured graph so that ops serve what they can of it."""
+"""The fusion executor, which replaces parts of a captured graph by calls of ops."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from opbench import ops as builtin
+from opbench._compat import graphs
 from opbench.dispatch import OpsProxy, substitutions
 from opbench.dispatch.executor import Executor, require_op
 from opbench.dispatch.replacing import function_name, takeovers
-from opbench.models import capturing, patterns
+from opbench.models import patterns, tracing
 from opbench.models.matching import Matcher, Pattern, alike, fits
-from opbench.models.nodes import as_target, call_site, example, has_hooks, is_stand_in, name_of, op_of
+from opbench.models.nodes import as_target, call_site, example, is_stand_in, name_of, op_of
 from opbench.models.regions import Region
 from opbench.tensors import tensors_in
 
@@ -31,7 +32,7 @@ class Rewrite:
 
 
 class FusionExecutor(Executor):
-    """Use it as `torch.compile(model, backend=FusionExecutor())`, or call `rewrite` on an FX graph.
+    """Replaces parts of a graph by ops: `torch.compile(model, backend=FusionExecutor())`, or `rewrite`.
 
     Args:
         ops: those that it may put into a graph. Default: the built-in ones.
@@ -51,7 +52,7 @@ class FusionExecutor(Executor):
         self._ops = [getattr(builtin, each) for each in builtin.__all__] if ops is None else list(ops)
         for op in self._ops:
             require_op(op)
-        self._then = None if then is None else torch._dynamo.lookup_backend(then)
+        self._then = None if then is None else graphs.compile_backend(then)
         self._patterns = [Pattern(*entry) for entry in patterns.BUILT_IN]
         self._decompositions: dict[Any, Callable[..., Any]] = {}
         self.rewrites: list[Rewrite] = []
@@ -67,10 +68,10 @@ class FusionExecutor(Executor):
         """
         require_op(op)
 
-        def add(spelling: F) -> F:
-            self._patterns.append(Pattern(op, spelling, when))
+        def add(function: F) -> F:
+            self._patterns.append(Pattern(op, function, when))
             self._ops.append(op)
-            return spelling
+            return function
 
         return add
 
@@ -80,15 +81,15 @@ class FusionExecutor(Executor):
             raise TypeError(f"a decomposition is of a function or an operator, not {target!r}")
 
         def add(function: F) -> F:
-            self._decompositions[_whole(target)] = function
+            self._decompositions[_key_of(target)] = function
             return function
 
         return add
 
     def __call__(self, module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
         self._rewrite_all(module, example_inputs)
-        if options and self._then is torch._dynamo.lookup_backend("inductor"):  # it takes these as its config
-            inductor = torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), None)
+        if options and self._then is graphs.compile_backend("inductor"):  # it takes these as its config
+            inductor = graphs.InductorBackend(options.get("mode"), options.get("options"), None)
             return inductor(module, list(example_inputs))
         return self._then(module, list(example_inputs), **options) if self._then else module.forward
 
@@ -96,18 +97,17 @@ class FusionExecutor(Executor):
         """A rewritten copy that shares the parameters. A graph of `symbolic_trace` needs `example_inputs`."""
         if not isinstance(module, fx.GraphModule):
             raise TypeError(f"expected a torch.fx.GraphModule, not {type(module).__name__}")
-        if example_inputs is None and not capturing.has_examples(module):
+        if example_inputs is None and not tracing.has_examples(module):
             raise ValueError("this graph records no shapes or dtypes, so it needs example_inputs")
         rewritten = _copied(module)
-        self._rewrite_all(
-            rewritten, [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs
-        )
+        inputs = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs
+        self._rewrite_all(rewritten, inputs)
         return rewritten
 
     def _rewrite_all(self, module: fx.GraphModule, example_inputs: Sequence[Any] | None) -> None:
-        if example_inputs is not None and not capturing.has_examples(module):
-            capturing.open_wrappers(module)
-            capturing.add_examples(module, example_inputs)
+        if example_inputs is not None and not tracing.has_examples(module):
+            tracing.inline_wrappers(module)
+            tracing.add_examples(module, example_inputs)
         self.rewrites += self._rewrite(module, self._spend)
         for inner in module.children():  # the bodies of checkpoints and the like
             if isinstance(inner, fx.GraphModule):
@@ -118,9 +118,7 @@ class FusionExecutor(Executor):
         matcher = Matcher(self._patterns, takeovers(dict.fromkeys([*allowed, builtin.rmsnorm])))
 
         def largest(node: fx.Node) -> Region | None:
-            regions = (
-                Region(match) for match in matcher.matches(node) if match.op in allowed and fits(match)
-            )
+            regions = (Region(each) for each in matcher.matches(node) if each.op in allowed and fits(each))
             return max(filter(Region.is_safe, regions), key=lambda region: len(region.nodes), default=None)
 
         # Chosen from the end, so that the largest wins. Made from the start, so that fuel n is the first n.
@@ -135,9 +133,8 @@ class FusionExecutor(Executor):
             if node not in roots:
                 made += self._claim_decomposed(module, node, spend, site)
             elif (region := largest(node)) and spend():
-                made.append(
-                    Rewrite((region.match.op.name,), region.match.in_place_of, site or call_site(node))
-                )
+                match = region.match
+                made.append(Rewrite((match.op.name,), match.in_place_of, site or call_site(node)))
                 region.replace(made[-1].call_site)
         module.graph.lint()
         module.recompile()
@@ -146,20 +143,20 @@ class FusionExecutor(Executor):
     def _claim_decomposed(
         self, module: fx.GraphModule, node: fx.Node, spend: Callable[[], bool], site: str
     ) -> list[Rewrite]:
-        """All of its decomposition or none: half of one would only trade a tuned kernel for eager steps."""
+        """Replace a node by its decomposition if ops cover all of it. Partly eager, it would be slower."""
         original: Any = module.get_submodule(str(node.target)) if node.op == "call_module" else node.target
         if node.op == "call_module":
-            is_open = not has_hooks(original) and not type(original).__module__.startswith("torch.")
+            is_open = not graphs.has_hooks(original) and not type(original).__module__.startswith("torch.")
             decomposition, name = original if is_open else None, type(original).__name__
         else:
-            decomposition = self._decompositions.get(_whole(original)) if node.op == "call_function" else None
-            name = function_name(original)
+            known = self._decompositions if node.op == "call_function" else {}
+            decomposition, name = known.get(_key_of(original)), function_name(original)
         if decomposition is None or self.fuel == 0:
             return []
         try:
-            parts = capturing.trace_call(decomposition, node)
-            capturing.open_wrappers(parts)
-            capturing.add_examples(parts, example(node.all_input_nodes))
+            parts = tracing.trace_call(decomposition, node)
+            tracing.inline_wrappers(parts)
+            tracing.add_examples(parts, example(node.all_input_nodes))
         except Exception as error:
             if node.op == "call_module":  # nobody promised that its forward can be traced
                 return []
@@ -172,7 +169,7 @@ class FusionExecutor(Executor):
         if not (names and self._runs_whole(parts, node) and spend()):
             return []
         with node.graph.inserting_before(node):
-            target = as_target(_either(parts, original, node), "_".join(names))
+            target = as_target(_unless_spent(parts, original, node), "_".join(names))
             call = node.graph.call_function(target, tuple(node.all_input_nodes))
         call.meta = node.meta
         node.replace_all_uses_with(call)
@@ -189,14 +186,14 @@ class FusionExecutor(Executor):
         return whole and len(ours) == len(theirs) and all(map(alike, ours, theirs))
 
 
-def _whole(target: Any) -> Any:
+def _key_of(target: Any) -> Any:
     """One key for an operator's overloads and the `custom_op` that made it."""
-    target = getattr(target, "_opoverload", target)
+    target = graphs.operator_of(target) if isinstance(target, torch.library.CustomOpDef) else target
     return getattr(target, "overloadpacket", target)
 
 
-def _either(parts: fx.GraphModule, original: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
-    """Runs the parts, unless a bisection has no fuel left for them."""
+def _unless_spent(parts: fx.GraphModule, original: Callable[..., Any], node: fx.Node) -> Callable[..., Any]:
+    """A function that runs `parts`, or `original` when a bisection has no fuel left."""
     sources, arguments = node.all_input_nodes, (node.args, node.kwargs)
 
     def call(*values: Any) -> Any:
@@ -209,7 +206,7 @@ def _either(parts: fx.GraphModule, original: Callable[..., Any], node: fx.Node) 
 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:
-    """Of the graph and its subgraphs alone."""
+    """A copy of the graph and its subgraphs, which shares parameters, buffers and other modules."""
     shared: list[object] = [*module.parameters(), *module.buffers()]
     shared += [each for each in module.modules() if not isinstance(each, fx.GraphModule)]
     return copy.deepcopy(module, {id(each): each for each in shared})

@@ -22,7 +22,7 @@ ROTATE = "apply_rotary_pos_emb"
 
 
 class Unsupported(Exception):
-    """Why a module is left alone."""
+    """A module cannot be swapped. The message says why."""
 
 
 def norm_forward(original: Forward) -> Forward:
@@ -47,7 +47,7 @@ def mlp_forward(original: Forward) -> Forward:
 
 
 def attention_forward(original: Forward) -> Forward:
-    """The library's own code, with its caches and masks, in which one global name means our function."""
+    """A copy of the library's `forward` in which the global `apply_rotary_pos_emb` calls our op."""
     inner = inspect.unwrap(original)
     if ROTATE not in inner.__code__.co_names or ROTATE not in inner.__globals__:
         raise Unsupported(f"it does not call {ROTATE}")
@@ -67,7 +67,7 @@ def attention_forward(original: Forward) -> Forward:
 
 
 def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
-    """The heads are at `unsqueeze_dim`, and `cos` and `sin` hold each angle twice."""
+    """`apply_rotary_pos_emb` through `ops.rope`. Its `cos` and `sin` hold each angle twice."""
     dtype, pairs = cos.dtype, cos.shape[-1] // 2
     cos, sin = _promoted(cos[..., :pairs], torch.float32), _promoted(sin[..., :pairs], torch.float32)
     q, k = ops.rope(q.transpose(unsqueeze_dim, 2), k.transpose(unsqueeze_dim, 2), cos, sin)
@@ -75,7 +75,7 @@ def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int =
 
 
 def _promoted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """An op keeps its input's dtype, where the model's own code promotes it, as under autocast."""
+    """Promote as the model's own code does, such as under autocast. An op keeps its input's dtype."""
     return tensor if tensor.dtype is dtype else tensor.to(torch.promote_types(tensor.dtype, dtype))
 
 
@@ -98,7 +98,7 @@ def _rebuilt(function: Any, names: dict[str, Any]) -> Forward:
 
 
 def _sample(*size: int) -> Tensor:
-    """Wide enough to meet a clamp. It leaves the random state alone."""
+    """Random values that are large enough to reveal a clamp. It leaves the random state alone."""
     generator = torch.Generator().manual_seed(sum(size))
     return 20 * torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.replacing import Takeover
 from opbench.dispatch.signatures import bind, signature_of
-from opbench.models.nodes import cast_source, example, meaning_of, op_of
+from opbench.models.nodes import canonical_operation, cast_source, example, op_of
 
 _COMMUTATIVE = ("add", "mul")
 
@@ -19,13 +19,13 @@ _COMMUTATIVE = ("add", "mul")
 class Pattern:
     """An op's computation as models write it, traced from a function of the op's arguments."""
 
-    def __init__(self, op: OpsProxy, spelling: Callable[..., Any], when: Callable[..., bool] | None) -> None:
-        self.op, self.when, self.name = op, when, getattr(spelling, "__name__", op.name)
-        names = list(inspect.signature(spelling).parameters)
+    def __init__(self, op: OpsProxy, function: Callable[..., Any], when: Callable[..., bool] | None) -> None:
+        self.op, self.when, self.name = op, when, getattr(function, "__name__", op.name)
+        names = list(inspect.signature(function).parameters)
         graph = fx.Graph()
         tracer = fx.proxy.GraphAppendingTracer(graph)
         self.arguments = [graph.placeholder(name) for name in names]
-        result = spelling(*(fx.Proxy(node, tracer) for node in self.arguments))
+        result = function(*(fx.Proxy(node, tracer) for node in self.arguments))
         self.is_tuple = isinstance(result, tuple)
         results = result if self.is_tuple else (result,)
         if not all(isinstance(each, fx.Proxy) and each.node.op != "placeholder" for each in results):
@@ -35,7 +35,7 @@ class Pattern:
         for node in graph.nodes:
             if node is not self.root and not node.users:
                 raise TypeError(f"in a pattern of {op.name}, the last result must depend on {node.name}")
-            if node.op != "placeholder" and not (op_of(node) or meaning_of(node)):
+            if node.op != "placeholder" and not (op_of(node) or canonical_operation(node)):
                 raise TypeError(
                     f"a pattern of {op.name} cannot match {node.target}: use positional arguments"
                 )
@@ -63,7 +63,7 @@ class Matcher:
         self.patterns, self.takeovers = patterns, takeovers
 
     def matches(self, node: fx.Node, op: OpsProxy | None = None) -> Iterator[Match]:
-        """Those that end in `node`, patterns first. Nothing is known yet of their safety."""
+        """The matches that end in `node`, patterns first. `Region.is_safe` has yet to approve them."""
         if node.op not in ("call_function", "call_method") or not isinstance(example(node), Tensor):
             return
         for pattern in self.patterns:
@@ -117,20 +117,20 @@ class _Search:
                 found, state = source, replace(state, nodes=state.nodes | {found})
             if state.bound.get(wanted, found) is found:
                 state = _State({**state.bound, wanted: found}, state.nodes | {found})
-                for theirs, ours, nodes in self._readings(wanted, found):
+                for theirs, ours, nodes in self._pairings(wanted, found):
                     yield from self._match_all(theirs, ours, replace(state, nodes=state.nodes | nodes))
 
-    def _readings(self, wanted: fx.Node, found: fx.Node) -> Iterator[tuple[Any, Any, frozenset[fx.Node]]]:
+    def _pairings(self, wanted: fx.Node, found: fx.Node) -> Iterator[tuple[Any, Any, frozenset[fx.Node]]]:
         """Each way in which `found` is the same call: the two lists of arguments, and the nodes it takes."""
         if op := op_of(wanted):
-            theirs = _in_full(op, wanted.args, wanted.kwargs)
+            theirs = _all_arguments(op, wanted.args, wanted.kwargs)
             if op_of(found) is op:
-                yield theirs, _in_full(op, found.args, found.kwargs), frozenset()
+                yield theirs, _all_arguments(op, found.args, found.kwargs), frozenset()
             for inner in self.matcher.matches(found, op):
                 if fits(inner):
-                    yield theirs, _in_full(op, inner.args, {}), inner.nodes
+                    yield theirs, _all_arguments(op, inner.args, {}), inner.nodes
             return
-        pattern, graph = meaning_of(wanted), meaning_of(found)
+        pattern, graph = canonical_operation(wanted), canonical_operation(found)
         if pattern and graph and pattern.name == graph.name:
             yield pattern.args, graph.args, frozenset()
             if pattern.name in _COMMUTATIVE:
@@ -152,7 +152,7 @@ def _holds(node: fx.Node, dtype: torch.dtype) -> bool:
     return own == dtype or (own.itemsize > dtype.itemsize and own.itemsize >= 4)
 
 
-def _in_full(op: OpsProxy, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+def _all_arguments(op: OpsProxy, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
     signature = signature_of(op._pytorch_fallback)
     try:
         args, kwargs = bind(signature, args, kwargs) if signature else (args, kwargs)

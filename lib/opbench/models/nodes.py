@@ -1,27 +1,27 @@
-"""What an FX node does, however the graph was captured and however the model spelled it."""
+"""Classify FX nodes in a way that does not depend on how the graph was captured."""
 
 import operator
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from opbench._compat.graphs import NN_BUILTINS, OPERATOR_TYPES, has_hooks
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.call_sites import in_words, is_users
 from opbench.dispatch.transforms import proxy_of
 
 _CASTS = ("to", "_to_copy", "float", "double", "half", "bfloat16", "type", "type_as")
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul"}
-_IDLE_KEYWORDS = {"alpha": 1, "inplace": False, "rounding_mode": None, "dtype": None}
-_PURE_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins")
+_DEFAULT_KEYWORDS = {"alpha": 1, "inplace": False, "rounding_mode": None, "dtype": None}
+_PURE_MODULES = ("torch", "torch.functional", "torch.nn.functional", NN_BUILTINS, "_operator", "builtins")
 _WRITING_OPERATORS = {name for name in vars(operator) if name[0] == "i" and name[1:] in vars(operator)}
 _WRITING_OPERATORS |= {"iand", "ior", "setitem", "delitem", "setattr", "backward"}
 
 
-class Meaning(NamedTuple):
+class Operation(NamedTuple):
     name: str
     args: tuple[Any, ...]
 
@@ -38,13 +38,13 @@ def op_of(node: fx.Node) -> OpsProxy | None:
 
 
 def name_of(node: fx.Node) -> str:
-    """Of a method, or of one of Python's or PyTorch's own functions. Empty for any other node."""
+    """The name of the method, or Python or PyTorch function, that a node calls. Empty for other nodes."""
     target: Any = node.target
     if node.op == "call_method":
         return target
     if node.op != "call_function":
         return ""
-    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if isinstance(target, OPERATOR_TYPES):
         namespace, name = str(target).split(".")[:2]
         return name if namespace == "aten" else ""
     name = getattr(target, "__name__", "")
@@ -52,27 +52,27 @@ def name_of(node: fx.Node) -> str:
     return name if getattr(target, "__module__", None) in _PURE_MODULES and not is_switch else ""
 
 
-def meaning_of(node: fx.Node) -> Meaning | None:
-    """Equal for spellings such as `x ** 2`, `x.square()` and `aten.mul(x, x)`."""
+def canonical_operation(node: fx.Node) -> Operation | None:
+    """What a node computes, in one form for equivalents such as `x ** 2` and `aten.mul(x, x)`."""
     name = name_of(node)
     name, args = _SYNONYMS.get(name, name), node.args
-    kwargs = {key: value for key, value in node.kwargs.items() if _IDLE_KEYWORDS.get(key, ...) != value}
+    kwargs = {key: value for key, value in node.kwargs.items() if _DEFAULT_KEYWORDS.get(key, ...) != value}
     if name == "mean":
         return _mean(dict(zip(("input", "dim", "keepdim", "dtype"), args, strict=False)) | kwargs)
     if not name or not args or kwargs:
         return None
     if (name == "pow" and args[1:] == (2,)) or (name == "mul" and len(args) == 2 and args[0] is args[1]):
-        return Meaning("square", args[:1])
-    return Meaning(name, args[:1] if name == "silu" and args[1:] == (False,) else args)
+        return Operation("square", args[:1])
+    return Operation(name, args[:1] if name == "silu" and args[1:] == (False,) else args)
 
 
-def _mean(given: dict[str, Any]) -> Meaning | None:
+def _mean(given: dict[str, Any]) -> Operation | None:
     if given.keys() - {"keepdims"} - {"keepdim"} != {"input", "dim"}:
         return None
     dims = tuple(given["dim"]) if isinstance(given["dim"], (list, tuple)) else (given["dim"],)
     if isinstance(value := example(given["input"]), Tensor) and all(type(dim) is int for dim in dims):
         dims = tuple(dim - value.ndim if dim >= 0 else dim for dim in dims)
-    return Meaning("mean", (given["input"], dims, given.get("keepdim", given.get("keepdims", False))))
+    return Operation("mean", (given["input"], dims, given.get("keepdim", given.get("keepdims", False))))
 
 
 def cast_source(node: Any) -> fx.Node | None:
@@ -87,7 +87,7 @@ def cast_source(node: Any) -> fx.Node | None:
     return source if is_cast else None
 
 
-def is_idle(node: fx.Node) -> bool:
+def is_no_op(node: fx.Node) -> bool:
     """Whether it only asserts a dtype, or reads one that nothing uses."""
     return name_of(node) == "_assert_tensor_metadata" or (name_of(node) == "getattr" and not node.users)
 
@@ -121,13 +121,8 @@ def _is_plain(module: nn.Module) -> bool:
     return is_torchs and not (has_hooks(module) or getattr(module, "inplace", False))
 
 
-def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
 def as_target(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Name a function that stands in for nodes, as the graph's code will show it."""
+    """Mark `function` as a replacement of nodes, and give it the name that the graph's code will show."""
     function.__name__ = function.__qualname__ = name if name.isidentifier() else "ops"
     vars(function)["is_stand_in"] = True
     return function

@@ -1,4 +1,4 @@
-"""How far a model's output is from the one expected."""
+"""Compare a model's output with the expected one, by relative error."""
 
 import math
 import statistics
@@ -17,7 +17,7 @@ _SMALLEST_MASK = 9e3  # models mask with -1e4, -1e9 or the dtype's minimum
 
 
 def values_of(output: Any) -> Values:
-    """Copies of its tensors and numbers, by name. Other leaves, such as a cache object, are passed over."""
+    """Copies of an output's tensors and numbers, by name. Other leaves, such as a cache, are left out."""
     return {
         name + pytree.keystr(path): torch.as_tensor(leaf).detach().clone().to_dense()
         for name, part in named_leaves(output).items()
@@ -27,7 +27,7 @@ def values_of(output: Any) -> Values:
 
 
 def compare(found: Values, wanted: Values, limit: float) -> tuple[bool, str]:
-    """Whether any value is wrong, and the worst in words."""
+    """Whether any value is beyond `limit`, and a description of the worst one."""
     if found.keys() != wanted.keys():
         return True, f"the model returns {len(found)} values, and not the {len(wanted)} expected"
     peaks = [_peak(value[value.abs() < _SMALLEST_MASK]) for value in wanted.values() if _is_inexact(value)]

@@ -1,4 +1,4 @@
-"""How models write the built-in ops. Casts, the order of operands and synonyms need no entry."""
+"""Fusion patterns of the built-in ops. Casts, the order of operands and synonyms need no entry."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,7 @@ def add_then_norm(residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> tu
 
 
 def _alike(a: Any, b: Any) -> bool:
-    """PyTorch would broadcast and promote, and the ops' kernels do neither."""
+    """Whether both are tensors of one dtype and shape: the kernels neither broadcast nor promote."""
     return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype and a.shape == b.shape
 
 

@@ -15,7 +15,7 @@ from opbench.models.workload import Capture, capture
 
 
 def of_script(path: Path, arguments: list[str]) -> Capture:
-    """Runs it in this process as `python` would. What it raises is passed on."""
+    """Capture the calls of a script, run in this process as `python` would. Its exceptions propagate."""
     sys.argv = [str(path), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
     with capture() as captured:
@@ -30,7 +30,7 @@ def of_script(path: Path, arguments: list[str]) -> Capture:
 def of_generation(
     name: str, dtype: str | None, device: str, batch: int, tokens: int, new_tokens: int
 ) -> Capture:
-    """Greedy generation after a prompt of `tokens` random tokens."""
+    """Capture the calls of greedy generation after a prompt of `tokens` random tokens."""
     model = load_model(name, dtype, device)
     prompt = torch.randint(
         model.get_input_embeddings().num_embeddings,
@@ -67,9 +67,8 @@ def tokenize(name: str, prompt: str, device: str) -> tuple[Any, torch.Tensor]:
     if is_chat := bool(tokenizer.chat_template):
         turns = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    return tokenizer, tokenizer(prompt, add_special_tokens=not is_chat, return_tensors="pt").input_ids.to(
-        device
-    )
+    encoded = tokenizer(prompt, add_special_tokens=not is_chat, return_tensors="pt")
+    return tokenizer, encoded.input_ids.to(device)
 
 
 def twin(model: torch.nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""Put one call in the place of a match's nodes, where that cannot change what the graph computes."""
+"""Replace a match's nodes by one call of the op, where that cannot change the graph's results."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from opbench.dispatch.substitutions import substitute
 from opbench.models.matching import Match
-from opbench.models.nodes import as_target, cast_source, example, is_barrier, is_idle, name_of, writes
+from opbench.models.nodes import as_target, cast_source, example, is_barrier, is_no_op, name_of, writes
 
 
 class Region:
@@ -44,7 +44,7 @@ class Region:
     def _outside_users(self, node: fx.Node) -> list[fx.Node]:
         def is_inside(user: fx.Node) -> bool:
             reads_dtype = name_of(user) == "getattr" and user.args[1] in ("dtype", "device")
-            return user in self.nodes or is_idle(user) or (reads_dtype and set(user.users) <= self.nodes)
+            return user in self.nodes or is_no_op(user) or (reads_dtype and set(user.users) <= self.nodes)
 
         return [user for user in node.users if not is_inside(user)]
 
@@ -77,18 +77,18 @@ class Region:
                 new = [graph.call_function(operator.getitem, (call, i)) for i in range(len(results))]
                 key = "example_value" if "example_value" in results[-1].meta else "val"
                 call.meta = results[-1].meta | {key: tuple(example(results))}
-        doomed = self.nodes | {u for n in self.nodes for u in set(n.users) - set(self._outside_users(n))}
+        erased = self.nodes | {u for n in self.nodes for u in set(n.users) - set(self._outside_users(n))}
         for old, node in zip(results, new, strict=True):
             node.meta = dict(old.meta)
-            old.replace_all_uses_with(node, lambda user: user not in doomed)
-        sources = {source for node in doomed for source in node.all_input_nodes} - doomed
-        for node in sorted(doomed, reverse=True):
+            old.replace_all_uses_with(node, lambda user: user not in erased)
+        sources = {source for node in erased for source in node.all_input_nodes} - erased
+        for node in sorted(erased, reverse=True):
             graph.erase_node(node)
-        for node in filter(is_idle, sources):
+        for node in filter(is_no_op, sources):
             graph.erase_node(node)
 
     def _stand_in(self, site: str) -> Callable[..., Any]:
-        """Calls the op. The old nodes stay at hand, for a bisection and for inputs that no longer fit."""
+        """A function that calls the op, or the old nodes in a bisection and on inputs that no longer fit."""
         original, dtypes = self._extracted(), _dtypes(example(self.inputs))
         op, when, in_place_of = self.match.op, self.match.when, self.match.in_place_of
         slots: dict[fx.Node, Any] = {node: _Slot(self.inputs.index(node)) for node in self.inputs}
@@ -133,4 +133,4 @@ def _after(first: fx.Node, last: fx.Node | None = None) -> Iterator[fx.Node]:
 
 
 def _storages(nodes: Sequence[Any]) -> set[int]:
-    return {value.untyped_storage()._cdata for value in example(nodes) if isinstance(value, Tensor)}
+    return {id(value.untyped_storage()) for value in example(nodes) if isinstance(value, Tensor)}

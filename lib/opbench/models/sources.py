@@ -1,4 +1,4 @@
-"""How a params file can name an op that lives in this process."""
+"""Find the entry of `ops` by which a params file can load an op of this process."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from opbench.targets.loading import builtin_ops
 
 
 @dataclass(frozen=True)
-class Source:
+class OpSource:
     name: str
     file: Path | None = None
     left_out: tuple[str, ...] = ()  # backends that loading it may not bring
@@ -20,8 +20,8 @@ class Source:
         return self.name if self.file is None else f"{os.path.relpath(self.file, folder)}:{self.name}"
 
 
-def source_of(proxy: OpsProxy) -> Source | None:
-    """None for an op that no file holds, such as one written in a notebook."""
+def source_of(proxy: OpsProxy) -> OpSource | None:
+    """Where to load `proxy` from. None for an op that no file holds, such as one in a notebook."""
     if builtin_ops().get(proxy.name) is proxy:
         return _built_in(proxy)
     home = sys.modules.get(proxy.__module__)
@@ -31,13 +31,13 @@ def source_of(proxy: OpsProxy) -> Source | None:
             continue
         if attribute := next((name for name, value in vars(module).copy().items() if value is proxy), None):
             if module.__package__ and module.__spec__:  # its relative imports need the package
-                return Source(f"{module.__spec__.name}:{attribute}")
-            return Source(proxy.name, file)
+                return OpSource(f"{module.__spec__.name}:{attribute}")
+            return OpSource(proxy.name, file)
     return None
 
 
-def _built_in(proxy: OpsProxy) -> Source:
-    """By its name, or by the file that has added backends to it."""
+def _built_in(proxy: OpsProxy) -> OpSource:
+    """The source of a built-in op: its name, or the file that has added backends to it."""
     files: dict[str, Path | None] = {}
     for name, backend in proxy.backends.items():
         code = backend.origins[0] if backend.origins else None
@@ -46,7 +46,9 @@ def _built_in(proxy: OpsProxy) -> Source:
             module = sys.modules.get(home)
             files[name] = None if module is None or module.__package__ else _file_of(module)
     file = next(filter(None, files.values()), None)
-    return Source(proxy.name, file, tuple(name for name, own in files.items() if own is None or own != file))
+    return OpSource(
+        proxy.name, file, tuple(name for name, own in files.items() if own is None or own != file)
+    )
 
 
 def _file_of(module: ModuleType) -> Path | None:

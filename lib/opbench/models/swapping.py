@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from opbench._compat.graphs import has_hooks
 from opbench.dispatch import OpsProxy
 from opbench.errors import UsageError, find_name
 from opbench.models import llama
@@ -30,7 +31,7 @@ _ORIGINAL = "_opbench_original"
 
 
 class Swap:
-    """`swapped` is module name -> op, and `left_alone` is module name -> why. A `with` block undoes it."""
+    """The result of `swap`: `swapped` is module name -> op, and `left_alone` is module name -> why."""
 
     def __init__(self) -> None:
         self.swapped: dict[str, str] = {}
@@ -116,18 +117,17 @@ def _require_plain_silu(activation: Any) -> None:
     name = type(activation).__name__
     if not isinstance(activation, nn.Module) or name not in ("SiLU", "SiLUActivation"):
         raise Unsupported(f"its activation is {name}, not SiLU")
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if any(getattr(activation, each) for each in hooks):
+    if has_hooks(activation):
         raise Unsupported("its activation has hooks, which the op would pass by")
 
 
 @functools.cache
 def _subclass(kind: type[nn.Module], op: str, forward: Forward, rotation: Any) -> type[nn.Module]:
-    """Made again if `forward` or the `rotation` that it calls has been patched since."""
+    """The subclass that calls `op`. It is made again if `forward` or its `rotation` has been patched."""
     members = {"forward": _PARTS[op][1](forward), _ORIGINAL: kind, "__reduce_ex__": _as_original}
     return type(kind.__name__, (kind,), members | {"__module__": __name__})
 
 
 def _as_original(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """A copy or a pickle is of the plain module: no `undo` would reach it, and it loads without opbench."""
+    """Copy and pickle as the plain class: no `undo` would reach a copy, and it loads without opbench."""
     return object.__new__, (getattr(module, _ORIGINAL),), module.__getstate__()

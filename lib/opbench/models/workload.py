@@ -1,4 +1,4 @@
-"""`opbench.capture`: the calls that a model makes of each op."""
+"""`opbench.capture`: record the calls that a model makes of each op."""
 
 import contextlib
 import os
@@ -15,9 +15,9 @@ from opbench.dispatch import OpsProxy, recording
 from opbench.dispatch.backend import needs_gradient
 from opbench.dispatch.calls import autocast_dtype
 from opbench.errors import UsageError
-from opbench.models import activations, params_file
-from opbench.models.observed import Kind, Tally, in_words, observe
-from opbench.models.sources import Source, source_of
+from opbench.models import params_file, replay
+from opbench.models.signatures import CallCounts, CallSignature, describe_leaves, in_words
+from opbench.models.sources import OpSource, source_of
 from opbench.targets.calls import leaves_of
 from opbench.tensors import tensors_in
 from opbench.validation import CheckReport
@@ -30,19 +30,19 @@ NOTHING = (
 
 @dataclass(repr=False)
 class Capture:
-    """Filled while the block of `opbench.capture` runs."""
+    """The calls recorded by `opbench.capture`, filled while its block runs."""
 
     _keep: int
-    _tallies: dict[Kind, Tally] = field(default_factory=dict)
-    _sources: dict[OpsProxy, Source | None] = field(default_factory=dict)
+    _counts: dict[CallSignature, CallCounts] = field(default_factory=dict)
+    _sources: dict[OpsProxy, OpSource | None] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def frame(self) -> pd.DataFrame:
         """A row for each kind of call, in the order first made."""
         rows = [
-            (kind.proxy.name, tally.count, kind.device, kind.direction, in_words(dict(kind.leaves)))
-            for kind, tally in self._tallies.items()
+            (key.proxy.name, counted.count, key.device, key.direction, in_words(dict(key.leaves)))
+            for key, counted in self._counts.items()
         ]
         return pd.DataFrame(rows, columns=["op", "count", "device", "direction", "arguments"])
 
@@ -57,14 +57,14 @@ class Capture:
         """Check each backend on the arguments that were kept. Takes the options of `opbench.check`."""
         if not self._keep:
             raise UsageError("no arguments were kept; capture with keep=N, for N calls of each kind")
-        return activations.check(self._recorded(), options)
+        return replay.check(self._recorded(), options)
 
-    def _recorded(self) -> dict[Kind, Tally]:
-        if not self._tallies:
+    def _recorded(self) -> dict[CallSignature, CallCounts]:
+        if not self._counts:
             raise UsageError(NOTHING)
-        return dict(self._tallies)
+        return dict(self._counts)
 
-    def _hear(self, proxy: OpsProxy, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
+    def _record(self, proxy: OpsProxy, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
         try:
             leaves = leaves_of(proxy, args, kwargs)
         except TypeError:  # the op will say what is wrong with the call
@@ -72,25 +72,27 @@ class Capture:
         tensors = tensors_in(leaves)
         device = next((tensor.device.type for tensor in tensors if tensor.device.type != "cpu"), "cpu")
         wanted = tuple(name for name, leaf in leaves.items() if needs_gradient(tensors_in(leaf)))
-        kind = Kind(proxy, device, tuple(observe(leaves).items()), wanted, autocast_dtype(device))
+        key = CallSignature(
+            proxy, device, tuple(describe_leaves(leaves).items()), wanted, autocast_dtype(device)
+        )
         # Before the call, which may write to its arguments.
-        is_kept = len(self._tallies.get(kind, Tally()).examples) < self._keep
-        example = activations.copy_of(proxy, args, kwargs) if is_kept else None
+        is_kept = len(self._counts.get(key, CallCounts()).examples) < self._keep
+        example = replay.copy_of(proxy, args, kwargs) if is_kept else None
         result = proxy._dispatch(*args, **kwargs)
         with self._lock:
-            tally = self._tallies.setdefault(kind, Tally())
-            tally.count += 1
-            tally.traced |= traced
-            tally.examples += [] if example is None else [example]
+            counted = self._counts.setdefault(key, CallCounts())
+            counted.count += 1
+            counted.traced |= traced
+            counted.examples += [] if example is None else [example]
             if proxy not in self._sources:  # now, while a script is still the main module
                 self._sources[proxy] = source_of(proxy)
         if wanted and (node := next((t.grad_fn for t in tensors_in(result) if t.grad_fn), None)):
-            node.register_prehook(tally.count_backward)
+            node.register_prehook(counted.count_backward)
         return result
 
     def __repr__(self) -> str:
         lines = [
-            f"{t.count:>7,} x {k.proxy.name}({in_words(dict(k.leaves))})" for k, t in self._tallies.items()
+            f"{t.count:>7,} x {k.proxy.name}({in_words(dict(k.leaves))})" for k, t in self._counts.items()
         ]
         rest = [f"and {len(lines) - 40:,} more; see .frame"] if len(lines) > 40 else []
         return "\n".join(lines[:40] + rest) or f"Nothing was captured: {NOTHING}."
@@ -109,5 +111,5 @@ def capture(*, keep: int = 0) -> contextlib.AbstractContextManager[Capture]:
 
 @contextlib.contextmanager
 def _capturing(captured: Capture) -> Iterator[Capture]:
-    with recording.listening(captured._hear):
+    with recording.listening(captured._record):
         yield captured

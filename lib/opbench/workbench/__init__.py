@@ -1,1 +1,1 @@
-"""What the notebooks' cells call."""
+"""The code that the bundled notebooks call."""

@@ -8,16 +8,16 @@ import ipywidgets as widgets
 from opbench.errors import UsageError
 from opbench.params import parsers
 from opbench.targets.target import Target
-from opbench.workbench.choice import Choice, usual_backends, usual_shape
+from opbench.workbench.selection import Selection, default_backends, default_shape
 
 _LABEL = {"description_width": "initial"}
 _FIELD = {"width": "auto", "margin": "2px 16px 2px 0"}
 
 
 class Controls:
-    """`run(timed)` is called when a button is pressed."""
+    """Menus and buttons for a `Selection`. A button calls `run(timed)`."""
 
-    def __init__(self, targets: Mapping[str, Target], first: Choice, run: Callable[[bool], None]) -> None:
+    def __init__(self, targets: Mapping[str, Target], first: Selection, run: Callable[[bool], None]) -> None:
         self.targets, self._run = targets, run
         self.op = widgets.Dropdown(
             options=list(targets), value=first.target.name, description="op", style=_LABEL, layout=_FIELD
@@ -31,18 +31,18 @@ class Controls:
         for button in (self.check, self.time):
             button.on_click(self._pressed)
 
-    def choice(self) -> Choice:
+    def selection(self) -> Selection:
         backends = [name for name, box in self.backends.items() if box.value]
         if not backends:
             raise UsageError("Tick at least one backend.")
         shape = {name: _sizes(name, field.value) for name, field in self.shape.items()}
         variant = {name: menu.value for name, menu in self.variant.items()}
-        return Choice(self.targets[self.op.value], self.dtype.value, shape, variant, backends)
+        return Selection(self.targets[self.op.value], self.dtype.value, shape, variant, backends)
 
-    def _show(self, choice: Choice) -> None:
-        target = choice.target
-        self.dtype.options = list(dict.fromkeys([*target.dtypes, choice.dtype]))
-        self.dtype.value = choice.dtype
+    def _show(self, selection: Selection) -> None:
+        target = selection.target
+        self.dtype.options = list(dict.fromkeys([*target.dtypes, selection.dtype]))
+        self.dtype.value = selection.dtype
         self.variant = {
             name: widgets.Dropdown(options=labels, description=name, style=_LABEL, layout=_FIELD)
             for name, labels in target.variants.items()
@@ -51,10 +51,10 @@ class Controls:
             name: widgets.Text(
                 ", ".join(map(str, sizes)), description=name, style=_LABEL, layout=_FIELD | {"width": "13em"}
             )
-            for name, sizes in choice.shape.items()
+            for name, sizes in selection.shape.items()
         }
         self.backends = {
-            name: widgets.Checkbox(name in choice.backends, description=name, indent=False, layout=_FIELD)
+            name: widgets.Checkbox(name in selection.backends, description=name, indent=False, layout=_FIELD)
             for name in target.backends
         }
         self.box.children = [
@@ -67,7 +67,7 @@ class Controls:
     def _op_changed(self, change: Any) -> None:
         target = self.targets[self.op.value]
         dtype = self.dtype.value if self.dtype.value in target.dtypes else target.dtypes[0]
-        self._show(Choice(target, dtype, usual_shape(target), {}, usual_backends(target)))
+        self._show(Selection(target, dtype, default_shape(target), {}, default_backends(target)))
 
     def _pressed(self, button: Any) -> None:
         self.check.disabled = self.time.disabled = True

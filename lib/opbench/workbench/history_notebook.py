@@ -1,4 +1,4 @@
-"""What the history notebook calls: check its parameters, and find its runs."""
+"""Read the history notebook's parameters, and load its runs."""
 
 import tempfile
 from collections.abc import Mapping
@@ -6,41 +6,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from opbench.changes.unpaired import read_threshold
 from opbench.errors import UsageError, find_name
+from opbench.params import parsers
 from opbench.report.history import Past
 from opbench.store import load_run
 from opbench.store.history import History, load_history
+from opbench.targets.cases import as_list
 from opbench.workbench import notebook, simulation
 
 _PARAMETERS = ("results", "run_folder", "ops", "last", "threshold", "most_cases")
 
 
 @dataclass(frozen=True)
-class View:
+class HistoryView:
     past: Past
     ops: list[str]
     most_cases: int | None
 
 
-def open_history(namespace: Mapping[str, Any]) -> View:
+def open_history(namespace: Mapping[str, Any]) -> HistoryView:
     given = notebook.parameters(namespace, _PARAMETERS)
-    pd.set_option("display.max_colwidth", 200, "display.max_rows", 120, "display.html.use_mathjax", False)
+    notebook.show_whole_tables()
     last, most_cases = (_count(name, given[name]) for name in ("last", "most_cases"))
     threshold = read_threshold("threshold", given["threshold"])
     history = _history(given["results"], given["run_folder"], last)
     known = list(dict.fromkeys([*history.times.keys["op"], *history.errors.keys["op"]]))
-    wanted = given["ops"] or known
-    if not isinstance(wanted, (list, tuple)):
-        wanted = (
-            [wanted]
-            if wanted in known
-            else [name.strip(" '\"") for name in str(wanted).strip("[]()").split(",")]
-        )
-    ops = [find_name("op", name, known) for name in wanted if name]
-    return View(Past(history.of_ops(ops), threshold), ops, most_cases)
+    wanted = as_list(notebook.parsed({"ops": given["ops"]})["ops"] or known)
+    names = [name for each in wanted for name in ([each] if each in known else parsers.names([each]))]
+    ops = [find_name("op", name, known) for name in names]
+    return HistoryView(Past(history.of_ops(ops), threshold), ops, most_cases)
 
 
 def _count(name: str, value: Any) -> int | None:

@@ -1,8 +1,8 @@
-"""What the model notebook calls: check its parameters, and show its gains."""
+"""Read the model notebook's parameters, and tabulate the time that the swap saves."""
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from opbench import ops
 from opbench.dispatch import REFERENCE
 from opbench.errors import UsageError, find_name
 from opbench.params import parsers
-from opbench.params.loader import Document
 from opbench.plots.units import format_us
 from opbench.targets.cases import VIRTUAL, as_list, dtype_name, resolve_device
 from opbench.timing import Comparison
@@ -33,8 +32,7 @@ class Settings:
 
     @classmethod
     def of(cls, namespace: Mapping[str, Any]) -> "Settings":
-        given = notebook.parameters(namespace, tuple(field.name for field in fields(cls)))
-        meanings: dict[str, Any] = {
+        readers: dict[str, Any] = {
             "model_name": _text,
             "prompt": _text,
             "new_tokens": _count,
@@ -45,9 +43,9 @@ class Settings:
             "seconds": parsers.seconds,
             "folder": lambda path: Path(str(path or tempfile.mkdtemp(prefix="opbench-"))).expanduser(),
         }
-        for name, meaning in meanings.items():
-            with Document("parameters").at(name):
-                given[name] = meaning(given[name])
+        given: dict[str, Any] = notebook.parameters(namespace, tuple(readers))
+        for name, read in readers.items():
+            given[name] = notebook.read(given, name, read)
         notebook.show_whole_tables()
         return cls(**given)
 
@@ -80,7 +78,7 @@ def _backends(names: Any, device: str) -> list[str]:
 
 
 def gains(results: Mapping[str, Comparison]) -> pd.DataFrame:
-    """Of comparisons between the plain model and the swapped one."""
+    """A table of the time saved, from comparisons of the plain model with the swapped one."""
     rows = {
         name: {
             "plain": format_us(result.median_us[0]),

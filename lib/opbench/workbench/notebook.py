@@ -1,10 +1,10 @@
-"""What the notebooks call: check their parameters, do the work, show it.
+"""Read the parameters of the bundled notebooks, and produce and show their rows.
 
 In a run, rows go to the run folder as they are made. On its own, a notebook keeps them in memory.
 """
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,14 @@ from IPython.display import Image, display
 
 from opbench.batch import measuring
 from opbench.errors import UsageError, find_name
-from opbench.params import loader, plan, resolving
+from opbench.params import loader, parsers, plan, resolving
 from opbench.params.plan import Suite
 from opbench.params.user_notebooks import assigned_names
 from opbench.progress import with_progress
 from opbench.report import figures
 from opbench.store import Run, load_run, tables
 
-_PLACE = ("params", "run_folder", "job")
+_JOB_PARAMETERS = ("params", "run_folder", "job")
 _KEYS = {
     "availability": ("ops",),
     "checks": ("ops", *plan.SHARED_KEYS, *plan.CHECK_KEYS),
@@ -29,20 +29,20 @@ _KEYS = {
 
 
 class Study:
-    """One notebook's work on `table`, from the parameters in its `namespace`."""
+    """Plans, produces and plots the rows of one `table`, from the parameters in a notebook's `namespace`."""
 
     def __init__(self, table: str, namespace: Mapping[str, Any]) -> None:
-        given = parameters(namespace, (*_KEYS[table], *_PLACE))
-        file, folder, self.job = (given.pop(name) for name in _PLACE)
+        given = parameters(namespace, (*_KEYS[table], *_JOB_PARAMETERS))
+        file, folder, self.job = (given.pop(name) for name in _JOB_PARAMETERS)
         if bool(folder) != bool(self.job):
             raise UsageError("run_folder and job are set together, by `opbench run`; leave both out")
         self.folder = Path(folder) if folder else None
         self.table = table
-        self.suite = _suite(file, {name: value for name, value in given.items() if value is not None})
+        self.suite = _suite(file, parsed({name: value for name, value in given.items() if value is not None}))
         show_whole_tables()
 
     def plan(self) -> pd.DataFrame:
-        """The rows to come, counted by backend and dtype."""
+        """The number of planned rows, by op, backend and dtype."""
         keys = pd.DataFrame(key for t in self.suite.targets for key in self.suite.keys(self.table, t))
         return keys.groupby(["op", "backend", "dtype"], sort=False).size().unstack(fill_value=0, sort=False)
 
@@ -58,20 +58,13 @@ class Study:
             run = load_run(self.folder)
             return run.checks[run.checks["op"].isin(timings["op"])], run.missing
         timed = timings[timings["status"] == "ok"]
-        chosen = {
-            "backends": list(set(timed["backend"])),
-            "probes": "quick",
-            "shapes": {},
-            "check_shapes": {},
-            "calls": {},
-        }
+        chosen: dict[str, Any] = {"backends": list(set(timed["backend"])), "probes": "quick", "on_cpu": None}
+        chosen |= {name: {} for name in ("shapes", "check_shapes", "calls")}
         targets = [target for target in self.suite.targets if target.name in set(timed["op"])]
-        return self._measure(
-            Suite(self.suite.params_here() | chosen | {"on_cpu": None}, targets), "checks"
-        ), None
+        return self._measure(Suite(self.suite.params_here() | chosen, targets), "checks"), None
 
     def with_whole_paths(self, checks: pd.DataFrame) -> pd.DataFrame:
-        """A run's rows name saved tensors relative to its folder, so that the folder can be moved."""
+        """`checks` with full paths in `artifact`. A run stores them relative to its folder."""
         return checks.assign(
             artifact=[name and str((self.folder or Path()) / name) for name in checks["artifact"]]
         )
@@ -79,11 +72,7 @@ class Study:
     def plot(self, draw: figures.Draw, rows: pd.DataFrame) -> None:
         """Show `draw` for each op in `rows`."""
         for _, own in rows.groupby("op", sort=False):
-            display(
-                draw(own)
-                if self.folder is None
-                else Image(figures.saved(self.folder, draw, own).read_bytes())
-            )
+            display(Image(figures.saved(self.folder, draw, own).read_bytes()) if self.folder else draw(own))
 
     def _measure(self, suite: Suite, table: str) -> pd.DataFrame:
         total = sum(len(suite.keys(table, target)) for target in suite.targets)
@@ -99,7 +88,7 @@ def _frame(rows: list[dict[str, Any]], table: str) -> pd.DataFrame:
 
 
 def parameters(namespace: Mapping[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
-    """The values of `known`. Papermill only warns of a misspelt name, and runs the default; this raises."""
+    """The values of the `known` parameters. Raises on a misspelt one, of which papermill only warns."""
     values = {name: namespace.get(name) for name in known}
     injected = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
     for spelled in assigned_names(injected[-1]) if injected else []:
@@ -107,13 +96,26 @@ def parameters(namespace: Mapping[str, Any], known: tuple[str, ...]) -> dict[str
     return values
 
 
+def read(given: Mapping[str, Any], name: str, parse: Callable[[Any], Any]) -> Any:
+    """`parse(given[name])`. An error names the parameter."""
+    with loader.RawParams("parameters").at(name):
+        return parse(given[name])
+
+
+def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` with the lists, tuples and mappings parsed that `papermill -p` passes as text."""
+    return {
+        name: loader.parse(value, f"parameter {name}").data
+        if isinstance(value, str) and value.lstrip().startswith(("{", "["))
+        else parsers.untupled(value)
+        for name, value in given.items()
+    }
+
+
 def _suite(file: str | None, given: dict[str, Any]) -> Suite:
-    """The params `file`, if any, with `given` laid over it."""
-    for name, value in given.items():
-        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):  # from `papermill -p`
-            given[name] = loader.parse(value, f"parameter {name}").data
+    """Resolve the params `file`, if any, with the values of `given` overriding it."""
     if file is None:
-        return resolving.resolve(loader.Document("parameters", given), Path.cwd())
+        return resolving.resolve(loader.RawParams("parameters", given), Path.cwd())
     base = resolving.load(file)
     kept = {
         name: value for name, value in base.params.items() if name in (*_KEYS["checks"], *_KEYS["timings"])
@@ -125,7 +127,7 @@ def _suite(file: str | None, given: dict[str, Any]) -> Suite:
     if "shapes" in given:
         del kept["check_shapes"], kept["gpu_shapes"], kept["calls"]
     spare = [target.name for target in base.targets]
-    return resolving.resolve(loader.Document("parameters", kept | given), Path.cwd(), spare)
+    return resolving.resolve(loader.RawParams("parameters", kept | given), Path.cwd(), spare)
 
 
 def open_run(namespace: Mapping[str, Any]) -> Run:

@@ -57,7 +57,7 @@ def relative_error(actual: Tensor, exact: Tensor) -> float:
 
 
 class Layer:
-    """`x @ weight`, both on the CPU, under one scheme."""
+    """The quantised arguments of `x @ weight` under one scheme, with the error of the format itself."""
 
     def __init__(self, name: str, x: Tensor, weight: Tensor) -> None:
         self.scheme = SCHEMES[name]

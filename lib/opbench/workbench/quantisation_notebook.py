@@ -1,6 +1,7 @@
-"""What the quantisation notebook calls: check its parameters, then measure errors and speed."""
+"""Read the quantisation notebook's parameters, and measure each scheme's error and speed."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,16 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Study:
+    """One linear layer, and the schemes and backends to measure on it."""
+
     x: Tensor
     weight: Tensor
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._given = notebook.parameters(namespace, _PARAMETERS)
-        pd.set_option("display.max_colwidth", 200, "display.max_rows", 120, "display.html.use_mathjax", False)
+        self._given |= notebook.parsed({name: self._given[name] for name in ("schemes", "backends")})
+        self._read = functools.partial(notebook.read, self._given)
+        notebook.show_whole_tables()
         self.schemes = self._read("schemes", lambda given: _chosen("scheme", given, SCHEMES))
         known = dict.fromkeys(name for scheme in self.schemes for name in SCHEMES[scheme].op.backends)
         self.backends = self._read("backends", lambda given: _chosen("backend", given, known))
@@ -106,12 +111,6 @@ class Study:
         )
         return timings.frame.set_index(["backend", "variant"])[["status", "reason", *_TIMES]].to_dict("index")
 
-    def _read(self, name: str, parse: Callable[[Any], Any]) -> Any:
-        try:
-            return parse(self._given[name])
-        except UsageError as error:
-            raise UsageError(f"{name}: {error}") from None
-
     def _draw(self) -> tuple[Tensor, Tensor]:
         sizes = [self._read(name, parsers.size) for name in "mnk"]
         if not all(sizes):
@@ -135,7 +134,7 @@ class Study:
 
 
 def table(frame: pd.DataFrame) -> pd.DataFrame:
-    """The rows that ran, as people read them."""
+    """The rows that ran, formatted for display."""
     ran = frame[frame["status"] != "skipped"].set_index(["scheme", "backend"])
     formats = {"weight_bits": "{:.2f}"} | dict.fromkeys(_TIMES, "{:,.1f}")
     formats |= {name: "{:.3%}" for name in ran if name.endswith("_error")}
@@ -151,7 +150,7 @@ def skips(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def require_right(frame: pd.DataFrame) -> None:
-    """So that a run which includes the notebook fails when a kernel does."""
+    """Raise if any row failed, so that a run which includes the notebook fails too."""
     for row in frame[~frame["status"].isin(["ok", "skipped"])].itertuples():
         raise AssertionError(f"{row.scheme}/{row.backend} is {row.status}: {row.reason}")
 
@@ -159,8 +158,7 @@ def require_right(frame: pd.DataFrame) -> None:
 def _chosen(kind: str, given: Any, known: Iterable[str]) -> list[str]:
     if given is None:
         return list(known)
-    words = [word.strip("[]() '\"") for word in parsers.names(as_list(given))]  # `papermill -p` gives text
-    if not (wanted := {find_name(kind, word, known) for word in words if word}):
+    if not (wanted := {find_name(kind, word, known) for word in parsers.names(as_list(given))}):
         raise UsageError(f"choose at least one of {', '.join(known)}")
     return [name for name in known if name in wanted]
 

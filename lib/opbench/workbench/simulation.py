@@ -1,4 +1,4 @@
-"""Made-up nightly runs, for trying the history tools before there is a history. Nothing here is measured."""
+"""Write simulated nightly runs, for trying the history tools. Nothing in them is measured."""
 
 import hashlib
 import itertools
@@ -45,7 +45,7 @@ def with_medians(timings: pd.DataFrame, medians: Any) -> pd.DataFrame:
 
 
 def write_night(results: Path, night: int, checks: pd.DataFrame, timings: pd.DataFrame, **more: Any) -> Path:
-    """A complete run of these rows. `more` is laid over its run.json."""
+    """Write a complete run of these rows. `more` overrides entries of its run.json."""
     started = _FIRST_NIGHT + timedelta(days=night)
     folder = results / f"{started:%Y%m%d-%H%M%S}-0000000"
     pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, timings)]).drop_duplicates()
@@ -89,7 +89,7 @@ def small_frames(ops: tuple[str, ...] = ("rmsnorm",)) -> tuple[pd.DataFrame, pd.
 
 
 def write_story(results: Path) -> None:
-    """Sixty nights with 2% noise, outliers, three slow nights, two steps, and an error that creeps."""
+    """Write sixty nights with 2% noise, outliers, three slow nights, two steps and a growing error."""
     random = np.random.default_rng(0)
     checks, timings = small_frames()
     slowed = (timings["backend"] == "cpp") & (timings["dtype"] == "bfloat16")

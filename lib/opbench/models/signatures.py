@@ -1,4 +1,4 @@
-"""What is kept of a call's arguments: all that a kernel can tell apart, but for the tensors' values."""
+"""Describe a call's arguments by their layouts and scalar values, leaving out the tensors' contents."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -34,7 +34,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Value:
+class Scalar:
     """None, a flag, a number or a string. 1, 1.0 and True are three values."""
 
     text: str
@@ -45,8 +45,8 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Other:
-    """What a params file cannot hold. It is reproduced only where the factory gives the same."""
+class Opaque:
+    """An argument that a params file cannot hold. It is reproduced only if the factory gives the same."""
 
     text: str
     key: Hashable = None  # None: it cannot be compared, so it is never taken for the factory's
@@ -55,16 +55,17 @@ class Other:
         return self.text
 
 
-Leaf = Layout | Value | Other
+Leaf = Layout | Scalar | Opaque
 
 
-def observe(leaves: Mapping[str, Any]) -> dict[str, Leaf]:
-    found = {name: _observe(leaf) for name, leaf in leaves.items()}
+def describe_leaves(leaves: Mapping[str, Any]) -> dict[str, Leaf]:
+    """A description of each argument, by name. Overlapping tensors name the one whose memory they share."""
+    found = {name: _describe(leaf) for name, leaf in leaves.items()}
     layouts = {name: leaf for name, leaf in found.items() if isinstance(leaf, Layout) and 0 not in leaf.size}
-    # Meta tensors have no addresses, so the memory is told by its identity.
+    # Meta tensors have no addresses, so storages are told apart by identity.
     memories: dict[tuple[int, str], list[str]] = {}
     for name, layout in layouts.items():
-        memories.setdefault((leaves[name].untyped_storage()._cdata, layout.dtype), []).append(name)
+        memories.setdefault((id(leaves[name].untyped_storage()), layout.dtype), []).append(name)
     for names in memories.values():
         first, start, end = "", 0, 0
         for name in sorted(names, key=lambda name: leaves[name].storage_offset()):
@@ -77,26 +78,26 @@ def observe(leaves: Mapping[str, Any]) -> dict[str, Leaf]:
     return found
 
 
-def _observe(leaf: Any) -> Leaf:
+def _describe(leaf: Any) -> Leaf:
     if isinstance(leaf, Tensor):
         return _tensor(leaf)
     if leaf is None or type(leaf) in (bool, int, str) or (type(leaf) is float and math.isfinite(leaf)):
-        return Value(repr(leaf), leaf)
+        return Scalar(repr(leaf), leaf)
     if isinstance(leaf, (float, complex, torch.dtype, torch.device)):
-        return Other(str(leaf), str(leaf))
+        return Opaque(str(leaf), str(leaf))
     text = getattr(leaf, "__name__", f"a {type(leaf).__name__}")
     try:
         hash(leaf)
     except TypeError:
-        return Other(text)
-    return Other(text, (leaf,))
+        return Opaque(text)
+    return Opaque(text, (leaf,))
 
 
 def _tensor(tensor: Tensor) -> Leaf:
     if type(tensor) not in (Tensor, torch.nn.Parameter):
-        return Other(f"a {type(tensor).__name__}")
+        return Opaque(f"a {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        return Other("a sparse, nested or quantized tensor")
+        return Opaque("a sparse, nested or quantized tensor")
     size, dense = tuple(tensor.shape), dense_strides(tensor.shape)
     if not tensor.numel():
         return Layout(value_label(tensor.dtype), size, dense)
@@ -113,8 +114,8 @@ def in_words(leaves: Mapping[str, Leaf]) -> str:
 
 
 @dataclass(frozen=True)
-class Kind:
-    """Calls that differ in nothing but their tensors' values."""
+class CallSignature:
+    """An op, its arguments' descriptions and its modes. Calls that share one differ only in tensor values."""
 
     proxy: OpsProxy
     device: str
@@ -128,7 +129,7 @@ class Kind:
 
 
 @dataclass
-class Tally:
+class CallCounts:
     count: int = 0
     backward: int = 0  # calls that a backward pass then went through
     traced: bool = False  # some came through a compiled graph or a transform, which hides autograd
@@ -136,3 +137,6 @@ class Tally:
 
     def count_backward(self, gradients: Any) -> None:
         self.backward += 1
+
+
+Recorded = Mapping[CallSignature, CallCounts]

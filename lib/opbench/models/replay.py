@@ -10,7 +10,7 @@ from opbench import validation
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.signatures import bind, signature_of
 from opbench.errors import UsageError, find_name
-from opbench.models.observed import Kind, Tally
+from opbench.models.signatures import Recorded
 from opbench.targets.arguments import Arguments
 from opbench.targets.cases import as_list, value_label
 from opbench.tensors import map_tensors, tensors_in
@@ -19,7 +19,7 @@ _SET_BY_THE_CALLS = ("inputs", "dtypes", "device", "shapes", "variants", "only")
 
 
 def copy_of(proxy: OpsProxy, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """The call by position, with its strides. None if it needs a keyword, which no factory can give."""
+    """A copy of a call's arguments, by position and with their strides. None if one is keyword-only."""
     if signature := signature_of(proxy._pytorch_fallback):
         args, keywords = bind(signature, args, kwargs)
         kwargs = {
@@ -31,7 +31,7 @@ def copy_of(proxy: OpsProxy, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
         return None if kwargs else Arguments.of(proxy, args).copy().args
 
 
-def _replay(examples: Sequence[tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+def _factory_of(examples: Sequence[tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
     """An input factory whose one dimension numbers the calls."""
     on_cpu = [_moved(example, "cpu") for example in examples]  # from where a worker can be given them
 
@@ -52,18 +52,16 @@ def _moved(args: tuple[Any, ...], device: str) -> tuple[Any, ...]:
     return Arguments(map_tensors(move, args), ()).copy().args
 
 
-def check(tallies: Mapping[Kind, Tally], options: Mapping[str, Any]) -> validation.CheckReport:
+def check(counts: Recorded, options: Mapping[str, Any]) -> validation.CheckReport:
     if fixed := [name for name in _SET_BY_THE_CALLS if name in options]:
         raise UsageError(f"{fixed[0]}= does not apply: each call is checked as the model made it")
     groups: dict[tuple[OpsProxy, str, str], list[tuple[Any, ...]]] = {}
-    for kind, tally in tallies.items():
-        if not tally.examples:
-            raise UsageError(
-                f"{kind.proxy.name} was given a keyword-only argument, which a check cannot pass"
-            )
-        dtypes = [tensor.dtype for tensor in tensors_in(tally.examples[0])]
-        main = next((each for each in dtypes if each in kind.proxy.spec.dtypes), (*dtypes, torch.float32)[0])
-        groups.setdefault((kind.proxy, value_label(main), kind.device), []).extend(tally.examples)
+    for key, counted in counts.items():
+        if not counted.examples:
+            raise UsageError(f"{key.proxy.name} was given a keyword-only argument, which a check cannot pass")
+        dtypes = [tensor.dtype for tensor in tensors_in(counted.examples[0])]
+        main = next((each for each in dtypes if each in key.proxy.spec.dtypes), (*dtypes, torch.float32)[0])
+        groups.setdefault((key.proxy, value_label(main), key.device), []).extend(counted.examples)
     known = list(dict.fromkeys(name for proxy, _, _ in groups for name in proxy.backends))
     given = options.get("backends")
     wanted = known if given is None else [find_name("backend", name, known) for name in as_list(given)]
@@ -71,7 +69,7 @@ def check(tallies: Mapping[Kind, Tally], options: Mapping[str, Any]) -> validati
     for (proxy, dtype, device), examples in groups.items():
         if backends := [name for name in proxy.backends if name in wanted]:
             own = {"dtypes": dtype, "device": device, "shapes": {"call": range(len(examples))}}
-            inputs = _replay(examples)
+            inputs = _factory_of(examples)
             chosen = {**options, **own, "backends": backends, "inputs": inputs, "only": "base"}
             frames.append(validation.check(proxy, **chosen).frame)
     if not frames:

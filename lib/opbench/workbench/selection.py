@@ -1,4 +1,4 @@
-"""What the explorer is asked to run, and what it offers first."""
+"""The op, case and backends that are selected in the explorer, and their defaults."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _LARGEST_OFFERED = 1 << 22  # the product of the sizes
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     target: Target
     dtype: str
     shape: dict[str, list[int]]
@@ -18,7 +18,7 @@ class Choice:
     backends: list[str]
 
 
-def usual_shape(target: Target) -> dict[str, list[int]]:
+def default_shape(target: Target) -> dict[str, list[int]]:
     """The op's own sizes, which are small, with the first one swept upwards."""
     shape = {name: [size] for name, size in target.probed_shape.items()}
     volume = math.prod(max(size, 1) for size in target.probed_shape.values())
@@ -27,8 +27,8 @@ def usual_shape(target: Target) -> dict[str, list[int]]:
     return shape
 
 
-def usual_backends(target: Target) -> list[str]:
-    """PyTorch's own function, and those that serve unasked; none that spends seconds on compiling a shape."""
+def default_backends(target: Target) -> list[str]:
+    """PyTorch's own function and the automatic backends, without those that compile for each shape."""
     return [
         name
         for name, info in target.backends.items()
