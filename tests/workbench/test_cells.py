@@ -20,7 +20,7 @@ def double(x):
     return x * 2
 """
 CPP = """# a comment, so that the cell's lines are not the string's
-SOURCE = '''
+SOURCE = '''#include <unistd.h>
 void twice(const float* x, float* out, long n) {
   for (long i = 0; i < n; ++i)
     BODY
@@ -129,7 +129,7 @@ def test_a_crash_or_a_hang_leaves_the_kernel_alive(kernel, workers):
     text = check(kernel, "cpp", "only='base', shapes={'n': 1}").text
     assert "SIGSEGV" in text
     assert f"{cell.name}, line 13" in text
-    kernel.run(CPP.replace("BODY", "for (volatile int stuck = 1; stuck;) {}") + "twice.build()")
+    kernel.run(CPP.replace("BODY", "pause();") + "twice.build()")
     timeout = 2 if workers == "fork" else 30
     assert "timeout on base" in check(kernel, "cpp", f"only='base', timeout={timeout}").text
     assert kernel.run("os.getpid()").text == before
@@ -139,7 +139,7 @@ def test_a_crash_or_a_hang_leaves_the_kernel_alive(kernel, workers):
 @pytest.mark.parametrize("workers", ["fork"])
 def test_interrupting_a_hang_ends_its_worker(kernel):
     process = psutil.Process(int(kernel.run("os.getpid()").text))
-    kernel.run(CPP.replace("BODY", "for (volatile int stuck = 1; stuck;) {}") + "twice.build()")
+    kernel.run(CPP.replace("BODY", "pause();") + "twice.build()")
     interrupts = []
 
     def interrupt_once(shown):

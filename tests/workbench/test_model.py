@@ -69,7 +69,7 @@ def test_calls_are_timed_in_place_of_the_default_shape_and_checked():
 def test_the_manuals_params_resolve_and_survive_run_json():
     (text,) = re.findall(r"```yaml\n(.*?)```", MANUAL, re.S)
     calls = resolving.resolve(loader.parse(text, "manual"), Path.cwd()).params["calls"]
-    again = loader.Document("run.json", json.loads(json.dumps({"ops": list(calls), "calls": calls})))
+    again = loader.RawParams("run.json", json.loads(json.dumps({"ops": list(calls), "calls": calls})))
     assert resolving.resolve(again, Path.cwd()).params["calls"] == calls
     assert calls["rmsnorm"][0]["arguments"]["eps"] == 1e-5
 
@@ -167,8 +167,8 @@ def test_a_model_from_a_folder(project):
 
 
 @pytest.mark.slow
+@pytest.mark.special("it downloads a model of 270 MB")
 def test_smollm2_gives_the_same_tokens_after_the_swap(project):
-    """Downloads the model, 270 MB."""
     pytest.importorskip("transformers")
     options = ["-p", "backends", "cpp", "-p", "device", "cpu", "-p", "seconds", "1", "-p", "budget", "50ms"]
     code, output = project.run(bundled.notebook("model"), "out.ipynb", *options, module="papermill")

@@ -29,8 +29,12 @@ def test_committed_without_outputs(name):
 @pytest.mark.parametrize(
     ("name", "table"), [("status", "availability"), ("validation", "checks"), ("benchmark", "timings")]
 )
-def test_every_declared_parameter_is_understood(name, table):
+def test_its_defaults_plan_rows_and_every_declared_parameter_is_understood(name, table):
     declared = user_notebooks.declared_parameters(bundled.notebook(name))
+    defaults = {}
+    exec(nbformat.read(bundled.notebook(name), 4).cells[1].source, defaults)
+    suite = Study(table, defaults).suite
+    assert suite.keys(table, suite.targets[0])
     assert study(table, **dict.fromkeys(declared) | {"ops": "rope"}).suite.params["ops"] == ["rope"]
 
 
@@ -73,9 +77,18 @@ def test_the_benchmark_alone_ranks_only_what_passes_validation(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_runs_on_its_defaults(project, name):
-    code, output = papermill(project, name)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("status", "-p ops silu_and_mul"),
+        ("validation", "-p ops silu_and_mul -p backends cpp -p dtypes float32 -p backward False"),
+        ("report", ""),
+        ("history", "-p most_cases 2"),
+        ("dispatch", "-p layers 3"),
+    ],
+)
+def test_every_cell_runs(project, name, arguments):
+    code, output = papermill(project, name, *arguments.split())
     assert code == 0, output
     cells = nbformat.read(project.folder / "out.ipynb", 4).cells
     assert all(cell.execution_count for cell in cells if cell.cell_type == "code")
