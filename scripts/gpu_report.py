@@ -53,7 +53,7 @@ def main() -> int:
     if not (has_card() or options.rehearse):
         parser.exit(2, f"No CUDA device is visible to torch {torch.__version__}. REHEARSE=1 needs none.\n")
     if options.rehearse and (why := activation.why_unavailable()):
-        parser.exit(2, f"The virtual GPU cannot be built: {why}\n")
+        parser.exit(2, f"The virtual GPU is unavailable: {why}\n")
     params = {"ops": options.op or list(SHAPES), "backends": options.backend, "tests": options.tests}
     params["device"] = "virtual" if options.rehearse else "cuda"
     try:

@@ -40,7 +40,7 @@ def test_a_command_and_its_children_get_the_gpu_and_keep_their_arguments_and_exi
     [
         ([], {}, "name a command"),
         (["--on-demand", "no-such-program"], {}, "cannot run no-such-program"),
-        (["true"], {"CXX": "no-such-compiler"}, "cannot be built: CXX names no-such-compiler"),
+        (["true"], {"CXX": "no-such-compiler"}, "is unavailable: CXX names no-such-compiler"),
     ],
 )
 def test_the_command_names_what_is_wrong(project, words, env, message):

@@ -9,7 +9,7 @@ from typing import Any
 from opbench.batch import provenance
 from opbench.errors import UsageError
 from opbench.params import resolving
-from opbench.params.loader import Document
+from opbench.params.loader import RawParams
 from opbench.params.plan import Plan, Suite
 from opbench.store import Run, writing
 from opbench.store.journal import Journal
@@ -47,7 +47,7 @@ def unchanged_suite(run: Run, given: str | None) -> Suite:
 def _stored(run: Run) -> Suite:
     stored = run.meta["params"]
     slurm = stored["slurm"] | {"time": f"{stored['slurm']['time']}s"}
-    return resolving.resolve(Document(str(run.path / "run.json"), stored | {"slurm": slurm}), run.path)
+    return resolving.resolve(RawParams(str(run.path / "run.json"), stored | {"slurm": slurm}), run.path)
 
 
 def require_same_machine(run: Run, plan: Plan) -> None:

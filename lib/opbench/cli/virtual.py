@@ -43,7 +43,7 @@ def _library() -> Path:
     from opbench.virtual.card import CARD
 
     if why := activation.why_unavailable():
-        raise UsageError(f"the virtual GPU cannot be built: {why}")
+        raise UsageError(f"the virtual GPU is unavailable: {why}")
     print(f"cuda:0 is the {CARD.name}: kernels are emulated, and times mean nothing.", file=sys.stderr)
     return activation.library()
 

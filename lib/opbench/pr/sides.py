@@ -8,7 +8,7 @@ from typing import Any
 
 from opbench.errors import UsageError
 from opbench.params import resolving, schema
-from opbench.params.loader import Document, read
+from opbench.params.loader import RawParams, read
 from opbench.params.plan import BY_OP_KEYS, Suite
 from opbench.params.selection import known_backends
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
@@ -73,7 +73,7 @@ def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
         yield CheckoutTarget.of(describe(proxy, own), checkout)
 
 
-def _resolve(head: Checkout, document: Document, folder: Path, spare_ops: Collection[str]) -> Suite:
+def _resolve(head: Checkout, document: RawParams, folder: Path, spare_ops: Collection[str]) -> Suite:
     """In a worker, so that this process never imports ops that the base has another version of."""
     sources = schema.validate(document).ops
     try:
@@ -84,7 +84,7 @@ def _resolve(head: Checkout, document: Document, folder: Path, spare_ops: Collec
     return replace(suite, at=document.at)
 
 
-def _resolved(head: Checkout, document: Document, folder: Path, spare_ops: list[str]) -> Iterator[Suite]:
+def _resolved(head: Checkout, document: RawParams, folder: Path, spare_ops: list[str]) -> Iterator[Suite]:
     head.enter()
     set_phase("loading")
     suite = resolving.resolve(document, folder, spare_ops)
@@ -92,7 +92,7 @@ def _resolved(head: Checkout, document: Document, folder: Path, spare_ops: list[
 
 
 def _what_is_left(
-    document: Document,
+    document: RawParams,
     folder: Path,
     head: Checkout,
     loaded: dict[str, list[Target]],

@@ -59,7 +59,7 @@ def placements(target: Target, names: list[str], device: Any, timeout: float) ->
 
 def _on_virtual() -> Placement:
     if why := activation.why_unavailable():
-        return Placement(("cpu",), f"the virtual GPU cannot be built: {why}")
+        return Placement(("cpu",), f"the virtual GPU is unavailable: {why}")
     return Placement((VIRTUAL,))
 
 

@@ -149,7 +149,7 @@ def describe_in_worker(job: Callable[..., Iterable[Target]], source: str, *args:
             with_gpu, later_problem, _ = _loaded(job, source, args, virtual=True)
             targets, problem = _merged(targets, with_gpu), problem and later_problem
         elif problem:
-            problem += f"\nIt was not tried on the virtual GPU, which cannot be built: {why}"
+            problem += f"\nIt was not tried on the virtual GPU, which is unavailable: {why}"
     if problem:
         raise UsageError(problem)
     return targets
