@@ -1,5 +1,7 @@
 """How a row ended (`Status`) and why (`Cause`). Rows store their values. Standard library only."""
 
+import errno
+import os
 from enum import StrEnum, auto
 
 
@@ -36,6 +38,7 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = auto()
     DISK_FULL = auto()
     TERMINATED = auto()  # by SIGTERM, from outside
+    MISSING_FEATURE = auto()  # this torch or Triton lacks a private name that opbench needs
 
     # Nothing is at fault.
     DECLINED = auto()  # by the backend's checker
@@ -47,3 +50,15 @@ class Cause(StrEnum):
     NOT_CAPTURABLE = auto()  # in a CUDA graph
     INPUTS_DIFFER = auto()  # between base and head
     FAILED_VALIDATION = auto()  # so it is not timed
+    AFTER_FAILURE = auto()  # not run, since an earlier row crashed, hung or did not compile
+    KNOWN_DEVIATION = auto()  # it failed a probe for which it declares a deviation
+    NOT_APPLICABLE = auto()  # the probe finds nothing to vary in this op
+    UNSUPPORTED = auto()  # by the virtual GPU
+
+    UNKNOWN = auto()  # only in a stored run that has no `cause` column
+
+
+def disk_full_or(cause: Cause, output: str) -> Cause:
+    """DISK_FULL if `output` has the system's message for it, else `cause`. Compilers give no error number."""
+    is_full = any(os.strerror(code) in output for code in (errno.ENOSPC, errno.EDQUOT))
+    return Cause.DISK_FULL if is_full else cause

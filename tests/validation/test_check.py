@@ -373,7 +373,7 @@ def test_the_pytest_helper_makes_a_test_for_each_backend(tmp_path):
 
 
 def test_the_huge_probe_grows_past_its_threshold(monkeypatch):
-    from opbench.validation.probe_runner import Examiner
+    from opbench.validation.probe_runner import ProbeRunner
 
     def wraps_around(x):
         return square(x.flatten()[torch.arange(x.numel()) % 2**16].view(x.shape))
@@ -382,7 +382,7 @@ def test_the_huge_probe_grows_past_its_threshold(monkeypatch):
     options = CheckOptions(device="cpu", dtypes="bfloat16")
     for candidate, faulty in ((square, False), (wraps_around, True)):
         (target,) = resolve_targets(square, candidate, inputs=inputs)
-        outcome = Examiner(target, "candidate", "cpu", options).run(
+        outcome = ProbeRunner(target, "candidate", "cpu", options).run(
             "gpu.huge", plan_checks(target, options)[0].case
         )
         assert (outcome.fault is not None, outcome.trial.margin is None) == (faulty, faulty)

@@ -17,7 +17,7 @@ from opbench.validation import Expected, with_gradients
 from opbench.validation.layouts import LAYOUTS
 from opbench.validation.measures import size_of
 from opbench.validation.shrinking import shrink
-from opbench.validation.time_estimate import Pace
+from opbench.validation.time_estimate import TimeEstimator
 from opbench.validation.values import VALUES, masked_row
 
 shapes = st.lists(st.integers(1, 5), max_size=4)
@@ -72,11 +72,11 @@ def test_a_slow_first_call_is_timed_again_before_it_rules_out_a_shape(warm_secon
     def case(cols):
         return Case("op", "float32", "cpu", {"rows": 8, "cols": cols}, {})
 
-    pace = Pace(lambda case: warm_seconds)
-    pace.record(case(10), 0.0001)
-    pace.record(case(1000), 1.0)
-    assert not pace.exceeds(case(2000), budget=4)
-    assert pace.exceeds(case(8000), budget=4) == too_slow
+    estimator = TimeEstimator(lambda case: warm_seconds)
+    estimator.record(case(10), 0.0001)
+    estimator.record(case(1000), 1.0)
+    assert not estimator.exceeds(case(2000), budget=4)
+    assert estimator.exceeds(case(8000), budget=4) == too_slow
 
 
 def test_expected_judges_results_that_its_caller_computed():

@@ -12,12 +12,12 @@ import torch
 
 from opbench import timing, validation
 from opbench.params.plan import Suite, tables
+from opbench.statuses import Cause
 from opbench.store.journal import Journal, Key, Row, key_of
 from opbench.targets import availability
 from opbench.targets.target import Target
 from opbench.virtual.card import CARD
 
-_DISK_FULL = tuple(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT))
 _SHUTDOWN_SECONDS = 0.5
 
 
@@ -45,11 +45,10 @@ def record_missing(suite: Suite, table: str, run: Path, job: str) -> list[Row]:
     lost = 0
     with journal.recorder() as record:
         for row in produce(suite, table, dict(rows), run / "artifacts"):
-            reason = row.get("reason") or ""
-            if any(words in reason for words in _DISK_FULL):
+            if row["cause"] == Cause.DISK_FULL:
                 lost += 1  # no verdict on the backend: a resume must try this row again
                 continue
-            if "SIGTERM" in reason:
+            if row["cause"] == Cause.TERMINATED:
                 # A scheduler signals every process at once. If this one is next, the backend is not to blame.
                 time.sleep(_SHUTDOWN_SECONDS)
             if row.get("artifact"):
@@ -57,7 +56,7 @@ def record_missing(suite: Suite, table: str, run: Path, job: str) -> list[Row]:
             record(row)
             rows[key_of(row, key)] = row
     if lost:
-        raise OSError(errno.ENOSPC, f"{lost} rows could not be made: {_DISK_FULL[0]}")
+        raise OSError(errno.ENOSPC, f"{lost} rows could not be made: {os.strerror(errno.ENOSPC)}")
     return [rows[found] for planned in journal.planned() if (found := key_of(planned, key)) in rows]
 
 
@@ -68,7 +67,7 @@ def _availability(target: Target, done: dict[Key, Row]) -> Iterator[Row]:
 
 
 def device_id(row: Row) -> str:
-    """Tells two devices of one model apart, without naming a host."""
+    """An identifier that tells two devices of one model apart, and names no host."""
     if row["device"] != "cpu" and row["device_name"] != CARD.name:
         return f"GPU-{torch.cuda.get_device_properties(row['device']).uuid}"
     return f"CPU-{hashlib.sha256(platform.node().encode()).hexdigest()[:8]}"

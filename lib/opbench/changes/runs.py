@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from opbench.changes import statuses as changes
-from opbench.changes import unpaired
+from opbench.changes import statuses, unpaired
 from opbench.store import environment, ranking
 from opbench.store.history import APART, History, read_history
 from opbench.store.runs import Run
@@ -21,8 +20,8 @@ class Diff:
     base: Run
     head: Run
     differences: list[environment.Difference]
-    changes: list[changes.Change]
-    timings: unpaired.Judgement
+    changes: list[statuses.StatusChange]
+    timings: unpaired.TimingComparison
     errors: pd.DataFrame  # checks that pass in both, with `before` and `after` margins far apart
     shared_checks: int  # that ran in both
     not_compared: dict[str, int]  # why -> timings
@@ -44,7 +43,7 @@ class Diff:
 
     @property
     def ok(self) -> bool:
-        found = any(change.kind in changes.FINDINGS for change in self.changes) or len(self.regressions)
+        found = any(change.kind in statuses.FINDINGS for change in self.changes) or len(self.regressions)
         return self.head.complete and not found and not self.nothing_compared
 
 
@@ -66,7 +65,7 @@ def diff_runs(base: Run, head: Run, threshold: float = unpaired.THRESHOLD) -> Di
     same_reference = same_hardware and not environment.moves_the_reference(differences)
     timings = unpaired.judge(rows, times.values_for(rows), threshold, same_reference=same_reference)
     errors, shared_checks = _errors(base, head)
-    found = changes.changes([base], head)
+    found = statuses.between_runs([base], head)
     return Diff(base, head, differences, found, timings, errors, shared_checks, not_compared, history)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from opbench.changes import steps
-from opbench.changes.unpaired import THRESHOLD, stints
+from opbench.changes.unpaired import THRESHOLD, job_groups
 from opbench.store import robust
 from opbench.store.history import History
 from opbench.store.ranking import REFERENCE
@@ -41,7 +41,7 @@ def timeline_of(times: Series, threshold: float = THRESHOLD) -> Timeline:
     logs, smallest = np.log(times.values), math.log1p(threshold)
     is_reference = (times.keys["backend"] == REFERENCE).to_numpy()
     own, keys, levels, shared = logs.copy(), [times.keys], [logs], []
-    for columns in stints(times.keys):
+    for columns in job_groups(times.keys):
         own[:, columns], level, found = _without_the_machine(
             logs[:, columns], is_reference[columns], smallest
         )

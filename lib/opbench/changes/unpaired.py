@@ -30,7 +30,7 @@ _MOST_FREEDOM = 15  # timings have heavier tails than a normal distribution, how
 
 
 @dataclass(frozen=True)
-class Judgement:
+class TimingComparison:
     rows: pd.DataFrame  # those given, with ratio, low, high and verdict
     noise: float  # of the typical row, as a share, from one run to the next
     is_measured: bool  # whether earlier runs gave it
@@ -50,12 +50,14 @@ def read_threshold(name: str, given: object) -> float:
     return share
 
 
-def stints(keys: pd.DataFrame) -> list[np.ndarray]:
+def job_groups(keys: pd.DataFrame) -> list[np.ndarray]:
     """The places of rows that one job timed on one clock, and so met the same machine."""
     return list(keys.groupby(["op", "device", "clock"], sort=False).indices.values())
 
 
-def judge(rows: pd.DataFrame, past: Matrix, threshold: float, *, same_reference: bool = True) -> Judgement:
+def judge(
+    rows: pd.DataFrame, past: Matrix, threshold: float, *, same_reference: bool = True
+) -> TimingComparison:
     """Compare `before_us` with `after_us`.
 
     Args:
@@ -65,10 +67,12 @@ def judge(rows: pd.DataFrame, past: Matrix, threshold: float, *, same_reference:
     """
     move = np.log(rows["after_us"].to_numpy(float) / rows["before_us"].to_numpy(float))
     if not len(rows):
-        return Judgement(rows.assign(ratio=move, low=move, high=move, verdict=""), math.nan, False, {}, False)
+        return TimingComparison(
+            rows.assign(ratio=move, low=move, high=move, verdict=""), math.nan, False, {}, False
+        )
     moves = np.vstack([_moves(np.log(past[-PAST_RUNS:])), move])
     is_reference = (rows["backend"] == REFERENCE).to_numpy()
-    machine = _shared(moves, is_reference, stints(rows))
+    machine = _shared(moves, is_reference, job_groups(rows))
     plausible = np.fmax.reduce(np.abs(machine[:-1]).ravel(), initial=math.log(_SLOWEST_MACHINE))
     machine = np.clip(machine, -plausible, plausible)
     readings = [move]
@@ -96,7 +100,7 @@ def judge(rows: pd.DataFrame, past: Matrix, threshold: float, *, same_reference:
     )
     shifts = np.exp(pd.Series(machine[-1], rows["op"].to_numpy()).groupby(level=0, sort=False).median())
     judged = rows.assign(ratio=ratio, low=low, high=high, verdict=verdict)
-    return Judgement(judged, float(np.median(noise)), is_measured, shifts.to_dict(), same_reference)
+    return TimingComparison(judged, float(np.median(noise)), is_measured, shifts.to_dict(), same_reference)
 
 
 def _moves(logs: Matrix) -> Matrix:

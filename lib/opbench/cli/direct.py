@@ -9,6 +9,7 @@ from opbench.cli import arguments
 from opbench.errors import UsageError
 from opbench.params import parsers
 from opbench.progress import with_progress
+from opbench.statuses import FAILURES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,7 +33,7 @@ def status(given: Namespace) -> int:
     from opbench.machine import cards
     from opbench.targets import availability
 
-    frame = availability.status(*given.targets)
+    frame = availability.status(*given.targets).drop(columns="cause")
     lines = [f"{name:<6}  {value}" for name, value in cards.describe().items()]
     print(*filter(None, [*lines, cards.unusable_gpu()]), sep="\n", end="\n\n")
     print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
@@ -90,7 +91,6 @@ def bench_options(parser: ArgumentParser) -> None:
 
 def bench(given: Namespace) -> int:
     """Time the backends side by side."""
-    from opbench.targets.cases import FAILURES
     from opbench.timing import TIMING_COLUMNS, TimingOptions, Timings, plan_timings, run_timings
 
     own = {name: getattr(given, name) for name in ("compile_shapes", "threads", "cache")}

@@ -10,6 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from opbench.plots import style
+from opbench.statuses import Cause
 
 # Worst first. The symbol repeats what the colour says.
 _LOOKS = {
@@ -41,8 +42,7 @@ def matrix(frame: pd.DataFrame) -> Figure:
     """Each cell shows the worst status of a backend on a probe, over dtypes, shapes and variants."""
     if frame.empty:
         return style.message_figure("Checks", "Nothing was checked.")
-    deviates = frame.status.eq("skipped") & frame.reason.fillna("").str.startswith("known deviation")
-    rank = frame.status.mask(deviates, "known deviation").map(list(_LOOKS).index)
+    rank = frame.status.mask(frame.cause == Cause.KNOWN_DEVIATION, "known deviation").map(list(_LOOKS).index)
     labels = _backend_labels(frame)
     worst = rank.groupby([labels, frame.probe], sort=False).min()
     families = ["base", "shape", "layout", "values", "gradient", "upstream", "contract", "vmap"]

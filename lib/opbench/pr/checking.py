@@ -6,19 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from opbench import validation
+from opbench.changes.statuses import Pair
 from opbench.errors import UsageError
 from opbench.pr.sides import case_at_base
+from opbench.statuses import FAILURES
 from opbench.store.journal import Row, key_of
-from opbench.targets.cases import FAILURES
 from opbench.targets.target import Target
 from opbench.validation import CHECK_KEY, CheckOptions, PlannedCheck
 
-Checked = tuple[Row, Row | None]  # the working tree's row, and the base's where it was asked
+Checked = Pair  # the base has a row only where it was asked
 
 
 def check_both(
     head: Target, base: Target | None, options: CheckOptions, scratch: Path, record: Callable[[Row], None]
 ) -> list[Checked]:
+    """Each check of `head`, with the base's row where that check failed or was skipped."""
     planned = validation.plan_checks(head, options)
     rows = {}
     for row in validation.run_checks(head, planned, options):

@@ -13,6 +13,7 @@ from opbench.plots.baselines import PYTORCHS_OWN, baselines_in_words
 from opbench.report.markdown import plural, printable
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
+from opbench.statuses import FAILURES
 from opbench.store import Run, ranking
 from opbench.validation.gpu_coverage import never_launched
 
@@ -47,7 +48,7 @@ def failures(run: Run) -> list[Failure]:
             examples = [row | {"case": case_in_words(row)} for row in distinct.to_dict("records")]
             first = examples[0]
             found.append(Failure(first["op"], first["backend"], first["status"], stage, len(group), examples))
-    return sorted(found, key=lambda failure: ranking.FAILURES.index(failure.status))
+    return sorted(found, key=lambda failure: FAILURES.index(failure.status))
 
 
 def case_in_words(row: dict[str, Any]) -> str:
@@ -91,9 +92,7 @@ def counts(run: Run) -> dict[str, dict[str, int]]:
     tables = {}
     for table, rows in (("checks", run.checks), ("timings", run.timings)):
         planned = sum(job["planned"] for job in run.meta["jobs"] if job["table"] == table)
-        found = {
-            status: int((rows["status"] == status).sum()) for status in ("ok", *ranking.FAILURES, "skipped")
-        }
+        found = {status: int((rows["status"] == status).sum()) for status in ("ok", *FAILURES, "skipped")}
         tables[table] = {"planned": planned, **found, "missing": planned - len(rows)}
     return tables
 
@@ -146,9 +145,7 @@ def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
 
 def _tally(checks: pd.DataFrame) -> str:
     found = checks["status"].value_counts()
-    parts = [
-        f"{found[status]} {status}" for status in (*ranking.FAILURES, "ok", "skipped") if status in found
-    ]
+    parts = [f"{found[status]} {status}" for status in (*FAILURES, "ok", "skipped") if status in found]
     return ", ".join(parts)
 
 

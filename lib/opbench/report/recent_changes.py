@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass, field
 
-from opbench.changes import statuses as changes
+from opbench.changes.statuses import Kind, StatusChange, between_runs
 from opbench.errors import UsageError, describe_error
 from opbench.report import dispatch, findings
 from opbench.report.history import Past
@@ -15,7 +15,11 @@ from opbench.store.series import tuples
 
 RUNS = 90  # a report costs the same however old the folder is
 
-_CHANGE_WORDS = {"broke": "newly {status}", "still failing": "still {status}", "fixed": "passes again"}
+_CHANGE_WORDS = {
+    Kind.BROKE: "newly {status}",
+    Kind.STILL_FAILING: "still {status}",
+    Kind.FIXED: "passes again",
+}
 
 
 @dataclass
@@ -24,7 +28,7 @@ class News:
     choices: dispatch.Choices
     past: Past | None = None  # None without an earlier run of this hardware
     previous: Run | None = None  # what `environment` compares with
-    changes: "list[changes.Change]" = field(default_factory=list)
+    changes: list[StatusChange] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
     environment: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -32,7 +36,7 @@ class News:
     @property
     def _concerns(self) -> list[str]:
         groups = {
-            "Vanished": [(each.op, each.backend) for each in self.changes if each.kind == "vanished"],
+            "Vanished": [(each.op, each.backend) for each in self.changes if each.kind == Kind.VANISHED],
             "Slower": [(each.op, each.backend) for each in self.slowdowns if each.is_confirmed],
         }
         if not groups["Slower"]:
@@ -78,7 +82,7 @@ class News:
         """Title -> lines, of the sections that have any."""
         sections = {
             "Newly broken, vanished or mended": [
-                change_in_words(change) for change in self.changes if change.kind != "still failing"
+                change_in_words(change) for change in self.changes if change.kind != Kind.STILL_FAILING
             ],
             "Regressions": [
                 f"{each.title}{'' if each.is_confirmed else ' (unconfirmed)'}, {each.detail}. {each.when}"
@@ -119,7 +123,7 @@ def _look_back(news: News) -> None:
     news.warnings = findings.some([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
     if earlier:
         news.past, news.previous = Past(history), earlier[-1]
-        news.changes = changes.changes(earlier, run)
+        news.changes = between_runs(earlier, run)
         news.slowdowns = slowdowns(news.past)
     elif history.elsewhere:
         news.previous = history.elsewhere[-1]
@@ -159,13 +163,13 @@ def _availability_changes(previous: Run, run: Run) -> list[str]:
     ]
 
 
-def change_in_parts(change: changes.Change) -> dict[str, str]:
+def change_in_parts(change: StatusChange) -> dict[str, str]:
     status = "failing" if change.status in ("error", "timeout", "crashed") else change.status
     rows = findings.plural(change.count, "row")
     case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
     reason = findings.first_line(change.reason)
-    detail = f"{rows}: {reason}" if change.kind == "vanished" else rows
-    if change.kind in ("broke", "still failing"):
+    detail = f"{rows}: {reason}" if change.kind == Kind.VANISHED else rows
+    if change.kind in (Kind.BROKE, Kind.STILL_FAILING):
         detail = f"{rows}, such as {case}: " + (
             reason if status == change.status else f"{change.status}: {reason}"
         )
@@ -173,5 +177,5 @@ def change_in_parts(change: changes.Change) -> dict[str, str]:
     return {"kind": change.kind, "op": change.op, "backend": change.backend, "what": what, "detail": detail}
 
 
-def change_in_words(change: changes.Change) -> str:
+def change_in_words(change: StatusChange) -> str:
     return "{op} / {backend}: {what} in {detail}".format_map(change_in_parts(change))

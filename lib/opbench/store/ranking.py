@@ -3,9 +3,8 @@
 import pandas as pd
 
 from opbench.plots.baselines import REFERENCE, TIMED_CASE
+from opbench.statuses import FAILURES
 from opbench.validation.gpu_coverage import ops_checked_only_on_a_cpu_path
-
-FAILURES = ("wrong", "crashed", "timeout", "error")  # most serious first
 
 
 def failures(rows: pd.DataFrame) -> pd.DataFrame:

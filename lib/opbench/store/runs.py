@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbench.errors import UsageError, describe_error
-from opbench.store import layout, tables
+from opbench.store import layout, tables, upgrade
 from opbench.store.journal import Journal, Row, key_of
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class JobRecord:
 
 
 class Run:
-    """`checks` and `timings` are frames; `meta` is run.json."""
+    """A run folder. `checks`, `timings` and `availability` are frames; `meta` is run.json."""
 
     def __init__(self, path: Path, meta: dict[str, Any]) -> None:
         self.path = path
@@ -50,7 +50,7 @@ class Run:
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
 
     def require_described(self) -> None:
-        """Reports and comparisons need more of run.json than reading rows does."""
+        """Raise UsageError unless run.json has all that reports and comparisons need."""
         if fault := layout.fault_in_description(self.meta):
             raise UsageError(f"{self.path / 'run.json'} is damaged: {fault}")
 
@@ -96,13 +96,13 @@ class Run:
         return {name: record.problem for name, record in self._records.items() if record.problem}
 
     def columns(self, table: str, schema: "pa.Schema") -> "pa.Table":
-        """Some columns of a table, far faster than its frame."""
+        """The columns of a table that `schema` names. Far faster to read than its frame."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         with _reading(self.path / f"{table}.parquet") as file:
-            if self._is_in_journals(table):
-                return pa.Table.from_pandas(getattr(self, table)[schema.names]).cast(schema)
+            if self._is_in_journals(table) or set(schema.names) - set(self.meta["tables"][table]["columns"]):
+                return pa.Table.from_pandas(self._table(table)[schema.names]).cast(schema)
             with pq.ParquetFile(file, page_checksum_verification=True) as parquet:
                 rows = parquet.read(schema.names, use_threads=False).select(schema.names).cast(schema)
             rows.validate(full=True)
@@ -127,14 +127,14 @@ class Run:
         with _reading(self.path / f"{name}.parquet") as file:
             columns = self.meta["tables"][name]["columns"]
             if not self._is_in_journals(name):
-                frame = pd.read_parquet(file, page_checksum_verification=True)
+                frame = upgrade.with_new_columns(name, pd.read_parquet(file, page_checksum_verification=True))
                 if absent := [column for column in columns if column not in frame]:
                     raise ValueError(f"it lacks {', '.join(absent)}")
                 return frame
             jobs = [job["name"] for job in self.meta["jobs"] if job["table"] == name]
             if self.complete and any(self._records[job].problem for job in jobs):
                 raise ValueError("the journals in jobs/ do not hold all its rows")
-            return tables.as_frame(self._rows(name), columns)
+            return upgrade.with_new_columns(name, tables.as_frame(self._rows(name), columns))
 
     def __repr__(self) -> str:
         return f"<run {self.path.name}: {self.meta['state']}>"
@@ -157,7 +157,7 @@ def _reading(path: Path) -> Iterator[Path]:
 
 
 def read_job(run: Path, meta: dict[str, Any], job: dict[str, Any]) -> JobRecord:
-    """Planned rows against recorded ones: what a notebook says of itself is not enough."""
+    """A job's recorded rows, matched with its plan. It is done only if it ended well and lacks no row."""
     journal = Journal(run, job["name"])
     key = meta["tables"][job["table"]]["key"] if job["table"] else []
     recorded = journal.recorded(key)

@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from opbench.errors import shorten
 from opbench.process.workers import WorkerDied, run_in_worker
+from opbench.statuses import Cause
 from opbench.targets.loading import builtin_ops
 from opbench.targets.target import LOAD_TIMEOUT, NEEDS_GPU_TO_LOAD, Target, resolve_targets
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = ["op", "backend", "available", "reason"]
+COLUMNS = ["op", "backend", "available", "reason", "cause"]
 
 
 def status(*targets: Any) -> "pd.DataFrame":
-    """A row for each op and backend: `available`, and if not the `reason`. Default: the built-in ops.
+    """A row for each op and backend: `available`, and if not the `reason` and `cause`.
 
-    Finding out imports and builds each backend.
+    Default: the built-in ops. Finding out imports and builds each backend.
     """
     import pandas as pd
 
@@ -27,22 +28,25 @@ def status(*targets: Any) -> "pd.DataFrame":
 
 def rows_of(target: Target) -> list[dict[str, Any]]:
     absent = [name for name, backend in target.backends.items() if backend.needs_gpu_to_load]
-    rows = [(target.name, name, False, NEEDS_GPU_TO_LOAD) for name in absent]
+    rows = [(target.name, name, False, NEEDS_GPU_TO_LOAD, Cause.OTHER_DEVICE.value) for name in absent]
     remaining = [name for name in target.backends if name not in absent]
     isolate = target.proxy is None  # an op that this process already holds answers for this process
     while remaining:
         try:
-            for reason in run_in_worker(
+            for reason, cause in run_in_worker(
                 _failures, target, remaining[:], timeout=LOAD_TIMEOUT, isolate=isolate
             ):
-                rows.append((target.name, remaining.pop(0), not reason, reason))
+                rows.append((target.name, remaining.pop(0), not reason, reason, cause))
         except WorkerDied as death:
-            rows.append((target.name, remaining.pop(0), False, f"while loading: {death.reason}"))
+            reason = f"while loading: {death.reason}"
+            rows.append((target.name, remaining.pop(0), False, reason, death.cause.value))
     return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
 
 
-def _failures(target: Target, names: list[str]) -> Iterator[str]:
+def _failures(target: Target, names: list[str]) -> Iterator[tuple[str, str]]:
+    """Loads each backend, and yields the reason and cause of its failure, or empty texts."""
     backends = target.load().backends
     for name in names:
-        backends[name].resolve()
-        yield shorten(backends[name].failure or "")
+        backend = backends[name]
+        backend.resolve()
+        yield (shorten(backend.failure), backend.runner.cause.value) if backend.failure else ("", "")

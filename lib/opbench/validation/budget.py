@@ -8,10 +8,11 @@ import torch
 from opbench.dispatch import OpsProxy
 from opbench.machine import host
 from opbench.process.workers import set_phase
+from opbench.statuses import Cause
 from opbench.targets.cases import Case, label
 from opbench.validation.footprint import Footprint
-from opbench.validation.plan import CheckOptions, PlannedCheck
-from opbench.validation.time_estimate import Pace
+from opbench.validation.plan import CheckOptions, PlannedCheck, Skip
+from opbench.validation.time_estimate import TimeEstimator
 from opbench.validation.trial import IN_REFERENCE
 
 MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
@@ -21,7 +22,7 @@ _BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
 
 
 class Budget:
-    """For one backend. `measure(case)` runs it, and gives its seconds."""
+    """Decides which shapes one backend is spared. `measure(case)` runs the backend, and gives its seconds."""
 
     def __init__(
         self,
@@ -31,13 +32,13 @@ class Budget:
         measure: Callable[[Case], float],
     ) -> None:
         self.proxy, self.options, self.defaults = proxy, options, defaults
-        self.pace = Pace(measure)
+        self.estimator = TimeEstimator(measure)
         self._footprints: dict[str, Footprint] = {}
 
-    def refusal(self, planned: PlannedCheck, case: Case) -> str:
-        """Why this case is not run, or "". A shape that the user gave need only fit in memory."""
+    def skip(self, planned: PlannedCheck, case: Case) -> Skip | None:
+        """Why this case is not run, if it is not. A shape that the user gave need only fit in memory."""
         if all(size <= self.defaults[name] for name, size in case.shape.items()):
-            return ""
+            return None
         footprint = self._footprint(case)
         given = planned.probe == "shape.given" or (self.options.only is not None and self.options.shapes)
         limit = host.free_memory(case.device) // _BYTES_PER_ELEMENT
@@ -48,22 +49,22 @@ class Budget:
                 int(max(MAX_ELEMENTS["cpu" if case.virtual else torch.device(case.device).type], 2 * usual)),
             )
         if (elements := footprint.largest_tensor(case.shape)) > limit:
-            return (
-                f"over the memory budget: a tensor of about {elements:,.0f} elements; the limit is {limit:,}"
+            return _over(
+                "memory budget", f"a tensor of about {elements:,.0f} elements; the limit is {limit:,}"
             )
         if given:
-            return ""
+            return None
         if footprint.operations(case.shape) > MAX_OPERATIONS:
-            return f"over the budget: the reference would loop over more than {MAX_OPERATIONS:,} operations"
-        if self.pace.exceeds(case, seconds := self._seconds):
-            return (
-                f"over the time budget: it would take more than {seconds:.3g} s; a longer timeout raises that"
+            return _over("budget", f"the reference would loop over more than {MAX_OPERATIONS:,} operations")
+        if self.estimator.exceeds(case, seconds := self._seconds):
+            return _over(
+                "time budget", f"it would take more than {seconds:.3g} s; a longer timeout raises that"
             )
-        return ""
+        return None
 
     @property
     def _seconds(self) -> float:
-        """A call's fixed cost is taken to grow with the shape, so a short timeout gets a larger share."""
+        """The time budget. Estimates overstate a call's fixed cost, so a short timeout gets a larger share."""
         timeout = self.options.timeout
         return max(timeout * TIME_SHARE, min(timeout / 2, 2))
 
@@ -72,3 +73,7 @@ class Budget:
             set_phase(IN_REFERENCE)
             self._footprints[variant] = Footprint(self.proxy, replace(case, shape=self.defaults))
         return self._footprints[variant]
+
+
+def _over(budget: str, how: str) -> Skip:
+    return Skip(Cause.OVER_BUDGET, f"over the {budget}: {how}")

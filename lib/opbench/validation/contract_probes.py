@@ -22,9 +22,9 @@ def repeat(trial: Trial) -> None:
             trial.run(judge)
         except Fault as fault:
             if call:
-                fault.kind, fault.cause = (
+                fault.kind, fault.reason = (
                     "flaky",
-                    f"right at first, but on repeat {call} of the same call: {fault.cause}",
+                    f"right at first, but on repeat {call} of the same call: {fault.reason}",
                 )
             raise
 
@@ -47,7 +47,7 @@ def stale(trial: Trial) -> None:
         contract.require_untouched(earlier, as_returned, "a later call")
     except Fault as fault:
         raise Fault(
-            "aliasing", f"it reuses the memory of its results: {fault.cause}", excess=fault.excess
+            "aliasing", f"it reuses the memory of its results: {fault.reason}", excess=fault.excess
         ) from None
 
 

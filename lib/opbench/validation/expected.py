@@ -141,7 +141,7 @@ class Expected:
             if doubtful and not own_nan(oracle, doubtful):
                 Judge(oracle, self._rule).margin(doubtful)
         except Fault as fault:
-            return fault.cause
+            return fault.reason
         return None
 
     def _is_within_tf32(self, name: str, actual: Any) -> bool:

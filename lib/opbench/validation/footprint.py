@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from opbench._compat.validation import DispatchMode
 from opbench.dispatch import OpsProxy
 from opbench.targets.cases import Case
 from opbench.tensors import tensors_in
 from opbench.validation import state
-from opbench.validation.noise import Watch
 
 
-class _Sizes(Watch):
+class _Sizes(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.elements: list[int] = []
@@ -30,7 +30,7 @@ class _Sizes(Watch):
 
 
 class Footprint:
-    """Extrapolated from the shape of `case`."""
+    """The reference's largest tensor and count of operations, extrapolated from the shape of `case`."""
 
     def __init__(self, proxy: OpsProxy, case: Case) -> None:
         self.defaults = {name: max(size, 1) for name, size in case.shape.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opbench._compat.trees import pytree
+from opbench._compat.validation import delay_stream
 from opbench.targets.arguments import Arguments, is_real, same_bits, storage_bytes
 from opbench.targets.cases import label
 from opbench.validation.footprint import Footprint
@@ -32,7 +33,7 @@ def side_stream(trial: Trial) -> None:
             _unexpanded(given[name]).copy_(stand_in)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(50_000_000)  # clock cycles: some tens of milliseconds
+            delay_stream(50_000_000)  # clock cycles: some tens of milliseconds
             for memory, values in zip(memories, late, strict=True):
                 memory.copy_(values)
             result = kernel(*args)

@@ -8,7 +8,7 @@ from torch import Tensor
 from opbench.dispatch import Declined
 from opbench.validation.expected import Judge
 from opbench.validation.layouts import LAYOUTS, Layout, laid_out, scalar_expanded
-from opbench.validation.rule import Fault, OutsideDomain
+from opbench.validation.rule import Fault, NoBackward, OutsideDomain
 from opbench.validation.trial import Trial, each_then_all
 
 # What code raises on purpose. A TypeError or a KeyError is state that the first backward used up.
@@ -17,7 +17,7 @@ _REFUSALS = (RuntimeError, AssertionError, ValueError)
 
 def _with_gradients(trial: Trial, judge: Judge) -> Judge:
     if not trial.has_backward:
-        raise Declined("it is declared forward-only, or gradients were left out")
+        raise NoBackward("it is declared forward-only, or gradients were left out")
     if judge.oracle.no_gradients:
         raise OutsideDomain(judge.oracle.no_gradients)
     return judge
@@ -61,7 +61,7 @@ def two_forwards(trial: Trial) -> None:
         for judge, run in zip(judges, runs, strict=True):
             trial.backward(judge, run)
     except Fault as fault:
-        fault.cause = f"with two forwards before the backward: {fault.cause}"
+        fault.reason = f"with two forwards before the backward: {fault.reason}"
         raise
 
 
@@ -74,8 +74,8 @@ def backward_twice(trial: Trial) -> None:
         except Fault as fault:
             # Had a plain backward raised too, `gradient.all` would report it.
             if isinstance(fault.__cause__, _REFUSALS):
-                raise Declined(f"it refuses to keep its graph: {fault.cause}") from fault
-            fault.cause = f"the {which} backward with retain_graph: {fault.cause}"
+                raise Declined(f"it refuses to keep its graph: {fault.reason}") from fault
+            fault.reason = f"the {which} backward with retain_graph: {fault.reason}"
             raise
 
 

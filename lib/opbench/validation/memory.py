@@ -1,8 +1,13 @@
-"""Running out of memory, which skips a row: it says nothing about whether a backend is right."""
+"""The `Cause` of an exception. Running out of memory skips a row: it does not make a backend wrong."""
 
 import torch
 
-from opbench.errors import describe_error
+from opbench._compat import MissingFeature
+from opbench.dispatch import Declined
+from opbench.errors import BrokenSource, describe_error
+from opbench.jit.emulator.session import OverBudget
+from opbench.statuses import Cause, disk_full_or
+from opbench.validation.rule import NoBackward, OutsideDomain
 
 # Libraries, drivers and compilers that fail to allocate raise no common type.
 _REFUSALS = (
@@ -15,10 +20,26 @@ _REFUSALS = (
     "_DEVICE_ALLOCATION_FAILED",
 )
 _OVERFLOWS = ("size calculation overflowed", "integer multiplication overflow")
+_CAUSES = {  # subclasses first
+    OverBudget: Cause.OVER_BUDGET,
+    NoBackward: Cause.NO_BACKWARD,
+    Declined: Cause.DECLINED,
+    OutsideDomain: Cause.OUTSIDE_DOMAIN,
+    MissingFeature: Cause.MISSING_FEATURE,
+    BrokenSource: Cause.BROKEN_SOURCE,
+    SyntaxError: Cause.BROKEN_SOURCE,
+}
 
 
 class TooLarge(torch.OutOfMemoryError):
-    """Its message is the row's reason, and says who ran out of memory."""
+    """A lack of memory, whose message is the row's reason and says who ran out."""
+
+
+def cause_of(error: BaseException) -> Cause:
+    """The cause for a row that `error` ended. A plain MemoryError is an EXCEPTION, as in a backend."""
+    other = Cause.OUT_OF_MEMORY if allocation_failed(error) else Cause.EXCEPTION
+    cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), other)
+    return disk_full_or(cause, str(error))
 
 
 def allocation_failed(error: BaseException) -> bool:
@@ -40,6 +61,6 @@ def too_large(error: BaseException, who: str = "") -> TooLarge:
 
 
 def raise_if_out_of_memory(error: BaseException, who: str) -> None:
-    """For handlers of any exception, which must not take a lack of memory for something else."""
+    """Raise TooLarge if `error` is a lack of memory. For handlers that catch every exception."""
     if is_out_of_memory(error):
         raise too_large(error, who) from None

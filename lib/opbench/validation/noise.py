@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from opbench._compat.validation import DispatchMode, decompositions, is_mutable
 from opbench.targets.arguments import is_real
 from opbench.tensors import map_tensors, tensors_in
 
@@ -51,14 +50,6 @@ def unit_roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
-class Watch(TorchDispatchMode):
-    """Base of the modes that see every operation."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes seconds
-
-
 def _name(func: Any) -> str:
     return func.overloadpacket.__name__.rstrip("_")
 
@@ -92,7 +83,7 @@ def _summation_error(func: Any, args: Any, kwargs: Any, result: Tensor) -> Tenso
     if length <= 1 and name not in _SUMS:
         return None
     error = result.abs() * math.sqrt(length)
-    if name in _SUMS and not func._schema.is_mutable:
+    if name in _SUMS and not is_mutable(func):
         error += func(*map_tensors(lambda t: t.abs() if is_real(t) else t, args), **kwargs).abs()
     return error * _SEQUENTIAL_RMS
 
@@ -101,7 +92,7 @@ def _finite(noise: Tensor) -> Tensor:
     return noise.nan_to_num_(0.0, 0.0, 0.0)
 
 
-class Jitter(Watch):
+class Jitter(DispatchMode):
     """Adds independent noise, as large as a rounding of relative size `unit`, to each arithmetic result.
 
     `shrink` scales all noise down, so that the result moves linearly and crosses no step.
@@ -129,11 +120,11 @@ class Jitter(Watch):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _name(func) in _FUSED and func in decomposition_table:
+        if _name(func) in _FUSED and (decomposed := decompositions.get(func)):
             with self:
-                return map_tensors(Tensor.contiguous, decomposition_table[func](*args, **kwargs))
+                return map_tensors(Tensor.contiguous, decomposed(*args, **kwargs))
         rounds = _rounds(func)
-        if rounds and self._in_backward and not func._schema.is_mutable:
+        if rounds and self._in_backward and not is_mutable(func):
             args = map_tensors(self._as_stored, args)
         if _narrows_a_double(func, args, kwargs):
             # Through float32, where shrunken noise breaks no tie. torch 2.16 would round in one step.
@@ -168,7 +159,7 @@ class Jitter(Watch):
         return blank.uniform_(-(3**0.5), 3**0.5, generator=self._generators[like.device])
 
 
-class Rerounding(Watch):
+class Rerounding(DispatchMode):
     """Rounds every inexact result to `dtype`, several roundings off, upwards or downwards.
 
     Results that `dtype` holds exactly stay, and equal values move together, so exact ties remain ties.
@@ -206,7 +197,7 @@ class Rerounding(Watch):
         return fraction + 0.5 * fraction.sign()
 
 
-class NarrowestArithmetic(Watch):
+class NarrowestArithmetic(DispatchMode):
     """Finds the narrowest dtype to which the reference rounds a value that it goes on to use."""
 
     def __init__(self) -> None:

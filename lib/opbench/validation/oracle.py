@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from opbench._compat import MissingFeature
+from opbench._compat.validation import version_of
 from opbench.errors import describe_error
 from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import state
@@ -58,7 +60,7 @@ class Oracle:
 
     def _run_forward(self) -> None:
         given = self.arguments.copy()
-        versions = {name: tensor._version for name, tensor in given.tensors.items()}
+        versions = {name: version_of(tensor) for name, tensor in given.tensors.items()}
         try:
             with state.Guard() as guard:
                 self.first = Pass(guard.watching(self.reference), given)
@@ -69,7 +71,7 @@ class Oracle:
         self.mutated = [
             name
             for name, tensor in given.tensors.items()
-            if tensor._version != versions[name] or not same_bits(tensor, self.arguments.tensors[name])
+            if version_of(tensor) != versions[name] or not same_bits(tensor, self.arguments.tensors[name])
         ]
         self.outputs = self.first.returned | {
             f"{name} after the call": given.tensors[name] for name in self.mutated
@@ -256,6 +258,8 @@ class Oracle:
     def _try(self, mode: Any) -> Results:
         try:
             results = self._rerun(mode)[0]
+        except MissingFeature:  # without this floor a sound backend could fail
+            raise
         except Exception as error:  # noise may break what the reference asserts; the other floors still hold
             raise_if_out_of_memory(error, "the oracle")
             return {}

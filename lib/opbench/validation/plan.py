@@ -5,10 +5,11 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from opbench.dispatch import REFERENCE
-from opbench.errors import UsageError, find_name, unknown
+from opbench.errors import UsageError, find_name, shorten, unknown
+from opbench.statuses import Cause
 from opbench.targets.calls import cases_of
 from opbench.targets.cases import (
     CASE_KEY,
@@ -31,6 +32,7 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
     "mode": str,
     "status": str,
     "reason": str,
+    "cause": str,
     "kind": str,
     "margin": float,
     "oracle": str,
@@ -85,20 +87,34 @@ class CheckOptions:
         return find_name("probe level", self.probes, ("quick", "full"))
 
 
+class Skip(NamedTuple):
+    """Why a check is not run."""
+
+    cause: Cause
+    reason: str
+
+    def row(self) -> dict[str, Any]:
+        return {"status": "skipped", "cause": self.cause.value, "reason": shorten(self.reason)}
+
+
 @dataclass(frozen=True)
 class PlannedCheck:
     case: Case
     backend: str
     probe: str
-    left_out: str = ""  # why it is planned as a skip
+    left_out: Skip | None = None
     note: str = ""
 
     def key(self) -> dict[str, str]:
         return self.case.key(self.backend) | {"probe": self.probe}
 
 
+_NOT_LOADED = Skip(Cause.OTHER_DEVICE, NEEDS_GPU_TO_LOAD)
+_TOO_HUGE = Skip(Cause.UNSUPPORTED, "too large for the virtual GPU")
+
+
 def matches(probe: str, patterns: Any) -> bool:
-    """A pattern is a name, a family such as "layout", or a glob."""
+    """Whether any pattern names the probe: its name, a family such as "layout", or a glob."""
     lowered = (str(pattern).lower() for pattern in as_list(patterns))
     return any(fnmatch.fnmatchcase(probe, p) or probe.startswith(f"{p}.") for p in lowered)
 
@@ -120,16 +136,16 @@ def _plan_backend(target: Target, options: CheckOptions, backend: str, device: s
     info, probes = target.backends[backend], list(_probes(target, options, device))
     variants = expand_variants(target.variants, options.variants)
     budgeted = info.compiles_per_shape and options.only is None
-    absent = NEEDS_GPU_TO_LOAD if info.needs_gpu_to_load and device == "cpu" else ""
+    absent = _NOT_LOADED if info.needs_gpu_to_load and device == "cpu" else None
     for dtype, variant, (probe, shape) in itertools.product(
         target.select_dtypes(options.dtypes), variants, probes
     ):
         if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
             continue
         over = budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
-        huge = "too large for the virtual GPU" if probe == "gpu.huge" and device == VIRTUAL else ""
+        huge = _TOO_HUGE if probe == "gpu.huge" and device == VIRTUAL else None
         case = Case.on(device, target.name, dtype, shape, variant)
-        yield PlannedCheck(case, backend, probe, over or absent or huge)
+        yield PlannedCheck(case, backend, probe, Skip(Cause.OVER_BUDGET, over) if over else absent or huge)
     if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
         for case in cases_of(target.name, options.calls, device):
             yield PlannedCheck(case, backend, "shape.given", absent)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from opbench import jit
+from opbench._compat import MissingFeature
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.devices import has_card, virtual_device, virtual_operations
@@ -20,6 +21,7 @@ from opbench.errors import UsageError, describe_error, shorten
 from opbench.jit.emulator import session
 from opbench.machine.allocator import steady_allocator
 from opbench.process.workers import set_phase
+from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import is_compile_error
@@ -27,7 +29,7 @@ from opbench.targets.gpu_code import Sign
 from opbench.targets.target import Target
 from opbench.validation import evidence, memory, state
 from opbench.validation.budget import Budget
-from opbench.validation.plan import CheckOptions, PlannedCheck, matches
+from opbench.validation.plan import CheckOptions, PlannedCheck, Skip, matches
 from opbench.validation.probes import PROBES, plain
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.shrinking import shrink
@@ -37,10 +39,11 @@ from opbench.virtual.card import unsupported_in
 Row = dict[str, Any]
 
 EMULATED_PROGRAMS = {"quick": 40, "full": 300}
+_CAUSES_OF_KINDS = {"mutation": Cause.MUTATES_INPUT, "global state": Cause.CHANGES_STATE}
 
 
 @dataclass
-class Outcome:
+class ProbeResult:
     trial: Trial
     fault: Fault | None
     emulated: bool
@@ -52,39 +55,34 @@ def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
     return case.virtual or (devices == ("cuda",) and not has_card())
 
 
-def examine(
+def run_probes(
     target: Target, checks: Sequence[PlannedCheck], options: CheckOptions
 ) -> Iterator[tuple[Row, bool]]:
-    """(row, final). A failure is sent before it is shrunk, in case shrinking kills the process."""
+    """Yields (row, whether it is final). A failure is sent before it is shrunk, in case shrinking kills the process."""
     with steady_allocator():  # page faults would take a sixth of the time
-        yield from _examine(Examiner(target, checks[0].backend, checks[0].case.device, options), checks)
+        yield from _run_each(ProbeRunner(target, checks[0].backend, checks[0].case.device, options), checks)
 
 
-def _examine(examiner: "Examiner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
-    unbuilt: dict[tuple[str, str], str] = {}  # each further try would wait for the compiler again
+def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
+    unbuilt: dict[tuple[str, str], Skip] = {}  # each further try would wait for the compiler again
     for planned in checks:
         group = planned.case.dtype, label(planned.case.variant)
-        if (
-            reason := examiner.unavailable
-            or unbuilt.get(group)
-            or examiner.budget.refusal(planned, planned.case)
-        ):
-            kind = "unavailable" if examiner.unavailable else ""
-            yield {"status": "skipped", "reason": shorten(reason), "kind": kind}, True
+        if skip := runner.unavailable or unbuilt.get(group) or runner.budget.skip(planned, planned.case):
+            yield skip.row() | {"kind": "unavailable" if runner.unavailable else ""}, True
             continue
-        outcome = examiner.run(planned.probe, planned.case)
-        row = examiner.row(planned, outcome)
+        outcome = runner.run(planned.probe, planned.case)
+        row = runner.row(planned, outcome)
         if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
-            examiner.budget.pace.record(planned.case, outcome.trial.backend_seconds)
+            runner.budget.estimator.record(planned.case, outcome.trial.backend_seconds)
         if outcome.fault and is_compile_error(outcome.fault.__cause__):
             if planned.probe == "base" and row["status"] == "error":
-                unbuilt[group] = "not run: it does not compile"
+                unbuilt[group] = Skip(Cause.AFTER_FAILURE, "not run: it does not compile")
         elif row["status"] in ("wrong", "error"):
             yield row, False
-            if examiner.device_is_usable():
-                row |= examiner.investigate(planned, outcome)
+            if runner.device_is_usable():
+                row |= runner.investigate(planned, outcome)
         yield row, True
-        if row["status"] != "ok" and not examiner.device_is_usable():
+        if row["status"] != "ok" and not runner.device_is_usable():
             return  # the caller starts a fresh process for the rest
 
 
@@ -92,15 +90,17 @@ def run_saving_inputs(
     target: Target, planned: PlannedCheck, options: CheckOptions, path: Path | None
 ) -> Iterator[None]:
     """Run a probe that is expected to kill the process, saving each call's arguments first."""
-    examiner = Examiner(target, planned.backend, planned.case.device, options)
-    if not examiner.unavailable:
-        examiner.run(
+    runner = ProbeRunner(target, planned.backend, planned.case.device, options)
+    if not runner.unavailable:
+        runner.run(
             planned.probe, planned.case, (lambda a: evidence.save(path, {"args": a.args})) if path else None
         )
     yield None
 
 
-class Examiner:
+class ProbeRunner:
+    """Loads one backend, runs probes on it, and shrinks their failures."""
+
     def __init__(self, target: Target, backend: str, device: str, options: CheckOptions) -> None:
         set_phase(IN_BACKEND)
         self.target, self.options, self.device = target, options, device
@@ -121,18 +121,21 @@ class Examiner:
         self._compiled: dict[tuple[str, str], set[Any]] = defaultdict(set)
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
-    def _load(self) -> tuple[Kernel | None, str]:
+    def _load(self) -> tuple[Kernel | None, Skip | None]:
         """The kernel, or why there is none."""
         if self.needs_emulation:
             try:
                 with jit.emulate():
-                    return self.backend.loader(), ""
+                    return self.backend.loader(), None
             except Exception as error:
-                return None, f"unavailable, and cannot be emulated: {describe_error(error)}"
-        if reason := self.backend.wrong_device(torch.device(self.device).type):
-            return None, reason
-        kernel = self.backend.resolve()
-        return kernel, "" if kernel else f"unavailable: {self.backend.failure}"
+                cause = memory.cause_of(error)
+                reason = f"unavailable, and cannot be emulated: {describe_error(error)}"
+                return None, Skip(Cause.UNAVAILABLE if cause == Cause.EXCEPTION else cause, reason)
+        if mismatch := self.backend.wrong_device(torch.device(self.device).type):
+            return None, Skip(Cause.OTHER_DEVICE, mismatch)
+        if (kernel := self.backend.resolve()) is None:
+            return None, Skip(self.backend.runner.cause, f"unavailable: {self.backend.failure}")
+        return kernel, None
 
     def _call(self, *args: Any) -> Any:
         if reason := self.backend.declines(args, {}):
@@ -140,7 +143,9 @@ class Examiner:
         assert self._kernel is not None
         return self._kernel(*args)
 
-    def run(self, probe: str, case: Case, before_call: Callable[[Arguments], Any] | None = None) -> Outcome:
+    def run(
+        self, probe: str, case: Case, before_call: Callable[[Arguments], Any] | None = None
+    ) -> ProbeResult:
         options = self.options
         trial = Trial(
             self.proxy,
@@ -159,7 +164,7 @@ class Examiner:
         with contextlib.ExitStack() as stack:
             emulation = stack.enter_context(_emulation(case, programs))
             if case.device == "cpu" and probe == "base":
-                stack.enter_context(self._with_triton_compiler(case))
+                stack.enter_context(self._with_triton_compiler(trial))
             elif case.device != "cpu":
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(state.tf32(case.device, allowed=False))
@@ -167,33 +172,32 @@ class Examiner:
             stack.enter_context(torch.inference_mode(False))
             try:
                 PROBES[probe](trial)
-            except OutsideDomain as error:
-                trial.margin, trial.left_out = None, {f"outside the domain: {error}": None}
-            except Declined as error:
-                trial.margin, trial.left_out = None, {str(error): None}
-            except (MemoryError, RuntimeError) as error:
-                if not memory.is_out_of_memory(error):
-                    raise
-                trial.margin, trial.left_out = None, {str(memory.too_large(error, "the comparison")): None}
             except Fault as error:
                 fault = error.with_traceback(None)
+            except (OutsideDomain, MemoryError, RuntimeError) as error:
+                is_skip = isinstance(error, (OutsideDomain, Declined, MissingFeature))
+                if not (is_skip or memory.is_out_of_memory(error)):
+                    raise
+                trial.margin, trial.left_out = None, {}
+                trial.leave_out(error if is_skip else memory.too_large(error, "the comparison"))
         if fault and virtual_device() and (limit := unsupported_in(fault.__cause__)):
-            trial.margin, trial.left_out, fault = None, {limit: None}, None
+            trial.margin, trial.left_out, fault = None, {limit: Cause.UNSUPPORTED}, None
         interpreting = (
             case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
         )
         launches = emulation.launches if emulation else 0
         emulated = bool(launches) or interpreting or virtual_operations() > operations
-        return Outcome(trial, fault, emulated, launches)
+        return ProbeResult(trial, fault, emulated, launches)
 
-    def _with_triton_compiler(self, case: Case) -> contextlib.AbstractContextManager[None]:
+    def _with_triton_compiler(self, trial: Trial) -> contextlib.AbstractContextManager[None]:
         if "triton" not in sys.modules:
             return contextlib.nullcontext()
         from opbench.validation import triton_front_end
 
-        return triton_front_end.checking_launches(self._compiled[case.dtype, label(case.variant)])
+        passed = self._compiled[trial.case.dtype, label(trial.case.variant)]
+        return triton_front_end.checking_launches(passed, trial.leave_out)
 
-    def row(self, planned: PlannedCheck, outcome: Outcome) -> Row:
+    def row(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
         trial, fault = outcome.trial, outcome.fault
         deviation = "; ".join(
             why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
@@ -210,20 +214,19 @@ class Examiner:
         if fault is None:
             left_out = "; ".join(trial.left_out)
             if trial.margin is None:
-                return row | {"status": "skipped", "reason": shorten(left_out or "does not apply to this op")}
+                cause = next(iter(trial.left_out.values()), Cause.NOT_APPLICABLE)
+                return row | Skip(cause, left_out or "does not apply to this op").row()
             note = trial.remark or (left_out and f"in part: {left_out}")
             return row | {"status": "ok", "margin": trial.margin, "reason": shorten(note)}
         row |= {"kind": fault.kind, "margin": fault.margin, "where": evidence.describe_location(fault)}
-        if deviation:
-            return row | {
-                "status": "skipped",
-                "reason": shorten(f"known deviation ({deviation}): {fault.cause}"),
-            }
+        cause = _cause_of_fault(fault)
+        if deviation and cause != Cause.DISK_FULL:
+            return row | Skip(Cause.KNOWN_DEVIATION, f"known deviation ({deviation}): {fault.reason}").row()
+        row["reproduce"] = evidence.reproduce(self.target, planned, planned.case.shape, self.options)
         status = "error" if fault.kind == "error" else "wrong"
-        command = evidence.reproduce(self.target, planned, planned.case.shape, self.options)
-        return row | {"status": status, "reason": shorten(fault.cause), "reproduce": command}
+        return row | {"status": status, "cause": cause.value, "reason": shorten(fault.reason)}
 
-    def investigate(self, planned: PlannedCheck, outcome: Outcome) -> Row:
+    def investigate(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
         """Shrink the failure and save its tensors."""
         assert outcome.fault is not None
         case, fault = planned.case, outcome.fault
@@ -232,13 +235,13 @@ class Examiner:
         def fails(candidate: Mapping[str, int]) -> bool:
             nonlocal smallest
             again = self._rerun(planned, replace(case, shape=candidate))
-            if again is None or _cause(again) != _cause(fault):
+            if again is None or _signature(again) != _signature(fault):
                 return False
             smallest = again
             return True
 
         if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
-            group = (PROBES[planned.probe], label(case.variant), *_cause(fault))
+            group = (PROBES[planned.probe], label(case.variant), *_signature(fault))
             shape = self._shrunk[group] = shrink(
                 case.shape, fails, self._shrunk.get(group), self.target.fixed
             )
@@ -248,7 +251,7 @@ class Examiner:
             "shrunk_shape": label(shape),
             "reproduce": evidence.reproduce(self.target, planned, shape, self.options),
             "artifact": evidence.save(
-                path, smallest.tensors | evidence.error_map(fault) | {"cause": smallest.cause}
+                path, smallest.tensors | evidence.error_map(fault) | {"cause": smallest.reason}
             ),
         }
 
@@ -258,12 +261,12 @@ class Examiner:
         if key not in self._reruns:
             if len(self._reruns) > 256:
                 self._reruns.clear()
-            usable = self.device_is_usable() and not self.budget.refusal(planned, case)
+            usable = self.device_is_usable() and not self.budget.skip(planned, case)
             self._reruns[key] = self.run(planned.probe, case).fault if usable else None
         return self._reruns[key]
 
     def device_is_usable(self) -> bool:
-        """After an illegal access, every CUDA call in this process fails."""
+        """Whether the CUDA context still works. After an illegal access, every call fails."""
         try:
             if self.device != "cpu":
                 torch.cuda.synchronize(self.device)
@@ -278,6 +281,14 @@ def _emulation(case: Case, programs: int | None) -> contextlib.AbstractContextMa
     return session.budget(programs) if case.virtual else contextlib.nullcontext()
 
 
-def _cause(fault: Fault) -> tuple[str, ...]:
+def _cause_of_fault(fault: Fault) -> Cause:
+    if fault.__cause__ is None:
+        return _CAUSES_OF_KINDS.get(fault.kind, Cause.WRONG_RESULT)
+    cause = memory.cause_of(fault.__cause__)
+    is_rejected = cause == Cause.EXCEPTION and is_compile_error(fault.__cause__)
+    return Cause.BROKEN_SOURCE if is_rejected else cause
+
+
+def _signature(fault: Fault) -> tuple[str, ...]:
     """What must stay the same while a failure shrinks."""
     return fault.kind, type(fault.__cause__).__name__

@@ -16,7 +16,7 @@ import torch
 
 from opbench.dispatch import REFERENCE
 from opbench.machine import cards
-from opbench.targets.cases import FAILURES
+from opbench.statuses import FAILURES, Cause
 from opbench.validation.gpu_coverage import never_launched, ops_checked_only_on_a_cpu_path
 from opbench.validation.plan import CHECK_COLUMNS
 
@@ -152,9 +152,7 @@ class CheckReport:
         return texts
 
     def _notes(self) -> list[str]:
-        unbuilt = self.frame[
-            (self.frame.kind == "unavailable") & self.frame.reason.str.contains("did not compile")
-        ]
+        unbuilt = self.frame[(self.frame.status == "skipped") & (self.frame.cause == Cause.BROKEN_SOURCE)]
         notes = {f"{row.op}/{row.backend} is {row.reason}": None for row in unbuilt.itertuples()}
         noted = self.frame[self.frame.note != ""] if "note" in self.frame else self.frame[:0]
         notes |= {f"{row.op}/{row.backend} is {row.note}": None for row in noted.itertuples()}
@@ -194,8 +192,8 @@ def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
         return textwrap.shorten(
             first.reason if nothing_ran else f"base, {first['dtype']}: {first.reason}", 160
         )
-    causes = Counter(re.split(r"[:,]| \(", reason)[0].removeprefix("it is ") for reason in skipped.reason)
-    return ", ".join(f"{count} {textwrap.shorten(cause, 40)}" for cause, count in causes.most_common(3))
+    causes = Counter(skipped.cause).most_common(3)
+    return ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in causes)
 
 
 def _failure_text(rows: pd.DataFrame) -> str:

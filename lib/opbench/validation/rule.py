@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from opbench.dispatch import Declined
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
@@ -52,15 +54,19 @@ class OutsideDomain(Exception):
     """The factory or the reference rejects this input, so no backend can be wrong on it."""
 
 
+class NoBackward(Declined):
+    """The backend has no backward pass, or gradients were not asked for."""
+
+
 @dataclass(eq=False)
 class Fault(Exception):
-    """A backend did something wrong."""
+    """A backend did something wrong. `kind` and `reason` go into the columns of those names."""
 
     kind: str
-    cause: str
+    reason: str
     margin: float | None = None
     excess: Tensor | None = None  # each element's error over its allowance: above 1 is wrong
     tensors: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return self.cause
+        return self.reason

@@ -14,17 +14,20 @@ import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
 from opbench.dispatch import REFERENCE
 from opbench.process.workers import WorkerDied, run_in_worker
+from opbench.statuses import Cause
 from opbench.targets.cases import label, name_of_device
 from opbench.targets.error_locations import with_cell_names
 from opbench.targets.target import Target
 from opbench.validation import evidence
-from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck
-from opbench.validation.probe_runner import Row, examine, is_always_emulated, run_saving_inputs
+from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
+from opbench.validation.probe_runner import Row, is_always_emulated, run_probes, run_saving_inputs
 from opbench.validation.shrinking import shrink
 from opbench.validation.trial import IN_REFERENCE
 
 # Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
-PATIENCE = {"timeout": 2, "crashed": 8}
+MOST_DEATHS = {"timeout": 2, "crashed": 8}
+# The cause of a skip when the reference dies, where it is not that of the death.
+_WHEN_THE_REFERENCE_DIES = {Cause.CRASH: Cause.OUTSIDE_DOMAIN, Cause.TIMEOUT: Cause.OVER_BUDGET}
 
 
 def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOptions) -> Iterator[Row]:
@@ -45,10 +48,12 @@ def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOp
 
 
 class _BackendRun:
+    """Runs one backend's checks on one device, in as many workers as that takes."""
+
     def __init__(self, target: Target, checks: Sequence[PlannedCheck], options: CheckOptions) -> None:
         self.target, self.options = target, options
         self.virtual = checks[0].case.virtual
-        self.left_out = [check for check in checks if check.left_out]
+        self.left_out = [(check, check.left_out.row()) for check in checks if check.left_out]
         self.queue = deque(check for check in checks if not check.left_out)
         self.deaths_in_a_row = 0
         self.shrunk: dict[tuple[str, str], dict[str, int]] = {}
@@ -56,13 +61,12 @@ class _BackendRun:
     def rows(self) -> Generator[tuple[PlannedCheck, Row], None, None]:
         while self.queue:
             yield from self._one_worker()
-        for check in self.left_out:
-            yield check, {"status": "skipped", "reason": check.left_out}
+        yield from self.left_out
 
     def _one_worker(self) -> Iterator[tuple[PlannedCheck, Row]]:
         options, unshrunk = self.options, None
         job = run_in_worker(
-            examine,
+            run_probes,
             self.target,
             list(self.queue),
             options,
@@ -83,22 +87,21 @@ class _BackendRun:
             check = self.queue.popleft()
             row = unshrunk or self._row_for_death(check, death)
             yield check, row
-            if row["status"] in PATIENCE:
-                yield from self._give_up(check, death)
+            if row["status"] in MOST_DEATHS:
+                yield from self._skip_after(check, death)
 
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
         if death.phase == IN_REFERENCE:
             # A backend can corrupt memory for the reference to trip over, so try the reference alone.
             alone = replace(check, backend=REFERENCE)
             if death.status == "timeout" or self._dies(alone):
-                return {
-                    "status": "skipped",
-                    "reason": f"outside the domain: the reference failed: {death.reason}",
-                }
+                cause = _WHEN_THE_REFERENCE_DIES.get(death.cause, death.cause)
+                return Skip(cause, f"outside the domain: the reference failed: {death.reason}").row()
         shape = dict(check.case.shape)
-        row: Row = {"status": death.status, "reason": death.reason, "kind": death.status}
+        row: Row = {"status": death.status.value, "cause": death.cause.value, "kind": death.status.value}
+        row["reason"] = death.reason
         # Each try at a hang would cost a timeout, and each at a lack of memory would fill the machine.
-        if death.status == "crashed" and "memory" not in death.summary:
+        if death.cause not in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
             group = (check.probe.partition(".")[0], death.summary)
             if not self.target.backends[check.backend].compiles_per_shape:
                 shape = self.shrunk[group] = shrink(
@@ -134,10 +137,10 @@ class _BackendRun:
             return death.status == "crashed"
         return False
 
-    def _give_up(self, check: PlannedCheck, death: WorkerDied) -> Iterator[tuple[PlannedCheck, Row]]:
+    def _skip_after(self, check: PlannedCheck, death: WorkerDied) -> Iterator[tuple[PlannedCheck, Row]]:
         self.deaths_in_a_row += 1
         everywhere = check.probe == "base"
-        if not everywhere and self.deaths_in_a_row < PATIENCE[death.status]:
+        if not everywhere and self.deaths_in_a_row < MOST_DEATHS[death.status]:
             return
 
         def group(other: PlannedCheck) -> tuple[str, ...]:
@@ -147,6 +150,7 @@ class _BackendRun:
                 "" if everywhere else other.probe.partition(".")[0],
             )
 
-        reason = f"not run, after {check.probe} ended with: {death.summary}"
+        cause = death.cause if death.cause in (Cause.DISK_FULL, Cause.TERMINATED) else Cause.AFTER_FAILURE
+        skip = Skip(cause, f"not run, after {check.probe} ended with: {death.summary}")
         while self.queue and group(self.queue[0]) == group(check):
-            yield self.queue.popleft(), {"status": "skipped", "reason": reason}
+            yield self.queue.popleft(), skip.row()

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import pickle
 import random
 import sys
@@ -12,17 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-_CPU = torch.device("cpu")
+from opbench._compat.validation import default_device, fp32_precision, set_deterministic
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def _precision(library: str, operation: str) -> _Setting:
-    """What `torch.backends.*.fp32_precision` calls, several times slower."""
-    return (
-        functools.partial(torch._C._get_fp32_precision_getter, library, operation),
-        functools.partial(torch._C._set_fp32_precision_setter, library, operation),
-    )
+def _attribute(owner: Any, name: str) -> _Setting:
+    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
 
 def _generator(generator: torch.Generator) -> _Setting:
@@ -56,18 +51,12 @@ class _NumpyState:
 _numpy = _NumpyState()
 
 
-def _default_device() -> torch.device:
-    # Only a function mode can set one, and `get_default_device` makes a tensor to find out.
-    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
-
-
 def _determinism() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 def _set_determinism(value: tuple[bool, bool]) -> None:
-    # The public setter imports the compiler's configuration, which takes seconds.
-    torch._C._set_deterministic_algorithms(value[0], warn_only=value[1])
+    set_deterministic(value[0], warn_only=value[1])
 
 
 def _autocast(device: str) -> _Setting:
@@ -80,20 +69,20 @@ _SETTINGS: dict[str, _Setting] = {
     "NumPy's random state": (_numpy.get, _numpy.set),
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "the default device": (
-        _default_device,
+        default_device,
         lambda d: torch.set_default_device(None if d.type == "cpu" else d),
     ),
     "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
     "the thread count": (torch.get_num_threads, torch.set_num_threads),
     "deterministic mode": (_determinism, _set_determinism),
     "the flushing of subnormals": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
-    "cuDNN's benchmark mode": (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
+    "cuDNN's benchmark mode": _attribute(torch.backends.cudnn, "benchmark"),
     "CPU autocast": _autocast("cpu"),
     "CUDA autocast": _autocast("cuda"),
-    "CUDA matmul precision": _precision("cuda", "matmul"),
-    "cuDNN convolution precision": _precision("cuda", "conv"),
-    "cuDNN RNN precision": _precision("cuda", "rnn"),
-    "CPU matmul precision": _precision("mkldnn", "matmul"),
+    "CUDA matmul precision": fp32_precision("cuda", "matmul"),
+    "cuDNN convolution precision": fp32_precision("cuda", "conv"),
+    "cuDNN RNN precision": fp32_precision("cuda", "rnn"),
+    "CPU matmul precision": fp32_precision("mkldnn", "matmul"),
 }
 
 
@@ -108,7 +97,7 @@ def _settings() -> dict[str, _Setting]:
 
 
 class Guard:
-    """Puts the state back on leaving, and lists what had changed. So all calls start alike."""
+    """Restores the process-wide state when the block ends. `changed` then names what had changed."""
 
     def __init__(self) -> None:
         self.changed: list[str] = []
@@ -136,7 +125,7 @@ class Guard:
         return watched
 
 
-_TF32_SWITCHES = [_precision("cuda", operation) for operation in ("matmul", "conv", "rnn")]
+_TF32_SWITCHES = [fp32_precision("cuda", operation) for operation in ("matmul", "conv", "rnn")]
 
 
 def tf32_is_allowed() -> bool:
@@ -152,14 +141,14 @@ def tf32(device: str, *, allowed: bool) -> Iterator[None]:
         return
     # PyTorch has older switches too, and reading one raises if it disagrees with the newer ones.
     older: list[tuple[_Setting, Any]] = [
-        ((torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32), allowed),
+        (_attribute(torch.backends.cudnn, "allow_tf32"), allowed),
         (
-            (torch._C._get_float32_matmul_precision, torch._C._set_float32_matmul_precision),
+            (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
             "high" if allowed else "highest",
         ),
     ]
     with contextlib.ExitStack() as restore:
-        for get, put in (*_TF32_SWITCHES, _precision("mkldnn", "matmul")):  # the older ones set these too
+        for get, put in (*_TF32_SWITCHES, fp32_precision("mkldnn", "matmul")):  # the older ones set these too
             restore.callback(put, get())
         for (get, put), value in older:
             with contextlib.suppress(RuntimeError):  # they disagree already
@@ -173,7 +162,7 @@ def tf32(device: str, *, allowed: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def poisoned_memory() -> Iterator[None]:
-    """`torch.empty` and its kin give NaN, or the largest integer. Torch ties this to deterministic mode."""
+    """Makes `torch.empty` and its kin give NaN or the largest integer, by way of deterministic mode."""
     before = _determinism()
     _set_determinism((True, True))
     try:

@@ -14,8 +14,8 @@ class _Sample:
     warm: bool = False
 
 
-class Pace:
-    """`measure(case)` runs the backend again, and gives its seconds."""
+class TimeEstimator:
+    """Keeps one backend's times by case. `measure(case)` runs it again, and gives its seconds."""
 
     def __init__(self, measure: Callable[[Case], float]) -> None:
         self._measure = measure
@@ -25,7 +25,7 @@ class Pace:
         self._samples.append(_Sample(case, seconds))
 
     def exceeds(self, case: Case, budget: float) -> bool:
-        """Judged from the nearest shape so far, taking time to grow in step with each dimension."""
+        """Whether `case` would take over `budget` seconds, scaling the nearest shape's time linearly."""
         alike = [s for s in self._samples if (s.case.dtype, s.case.variant) == (case.dtype, case.variant)]
         if not alike:
             return False

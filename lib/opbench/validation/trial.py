@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from opbench._compat import MissingFeature
 from opbench.dispatch import Declined, OpsProxy
 from opbench.errors import UsageError, describe_error
 from opbench.process.workers import set_phase
+from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, copy_tensors, is_real
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import describe_located
@@ -20,11 +22,11 @@ from opbench.validation.expected import Judge, own_nan
 from opbench.validation.measures import all_finite
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Pass, Results, detached
-from opbench.validation.rule import Fault, OutsideDomain, Rule
+from opbench.validation.rule import Fault, NoBackward, OutsideDomain, Rule
 
 T = TypeVar("T")
-Change = Callable[[Arguments], Arguments]
-UpstreamChange = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+Transform = Callable[[Arguments], Arguments]
+UpstreamTransform = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 IN_REFERENCE, IN_BACKEND = "reference", "backend"
 _IN_BACKWARD = "in backward"
@@ -45,6 +47,8 @@ def each_then_all(
 
 
 class Trial:
+    """Draws inputs, calls the backend and judges it. Keeps the worst `margin`, and what was left out."""
+
     def __init__(
         self,
         proxy: OpsProxy,
@@ -63,7 +67,7 @@ class Trial:
         self.seed = zlib.crc32(f"{seed} {label(case.shape)}".encode())
         self.margin: float | None = None  # None until something has been judged
         self.oracles: dict[str, None] = {}
-        self.left_out: dict[str, None] = {}
+        self.left_out: dict[str, Cause] = {}  # by reason
         self.remark = ""
         self.backend_seconds = 0.0
         self._drawn: dict[int, Arguments] = {}
@@ -86,11 +90,11 @@ class Trial:
 
     def expect(
         self,
-        change: Change = unchanged,
+        change: Transform = unchanged,
         *,
         draw: int = 0,
         wanted: Sequence[str] | None = None,
-        upstream: UpstreamChange = unchanged,
+        upstream: UpstreamTransform = unchanged,
         precise: bool = True,
         reference: Callable[..., Any] | None = None,
     ) -> Judge:
@@ -130,20 +134,23 @@ class Trial:
 
     @contextlib.contextmanager
     def attempt(self, description: str = "") -> Iterator[None]:
-        """One of a probe's several tries. If it cannot run, the next still does."""
+        """A block for one part of a probe. If that part cannot run, it is left out and the probe goes on."""
         try:
             yield
-        except OutsideDomain as error:
-            self.left_out[f"outside the domain: {error}"] = None
-        except Declined as error:
-            self.left_out[str(error)] = None
+        except (OutsideDomain, Declined) as error:
+            self.leave_out(error)
         except Fault as fault:
             if description:
-                fault.cause = f"{description}: {fault.cause}"
+                fault.reason = f"{description}: {fault.reason}"
             raise
 
+    def leave_out(self, error: BaseException) -> None:
+        """Note that `error` kept a part of the probe from running."""
+        prefix = "outside the domain: " if isinstance(error, OutsideDomain) else ""
+        self.left_out[f"{prefix}{error}"] = memory.cause_of(error)
+
     def run(self, judge: Judge, *, bias: bool = False) -> None:
-        """Without gradients, then forward and backward: kernels keep a path for each."""
+        """Judge a call without gradients, then a forward and backward: kernels keep a path for each."""
         oracle = judge.oracle
         # On a GPU, the mode that poisons memory also picks other library algorithms, so both ways run.
         for poison in [False, True] if self.poison and self.case.place.startswith("cuda") else [self.poison]:
@@ -228,13 +235,13 @@ class Trial:
                 yield guard
                 if self.case.device != "cpu":
                     torch.cuda.current_stream(self.case.device).synchronize()
-        except (Declined, UsageError):
+        except (Declined, UsageError, MissingFeature):
             raise
         except Exception as error:
             if memory.allocation_failed(error):
                 raise memory.too_large(error, "the backend") from None
             if when == _IN_BACKWARD and isinstance(error, NotImplementedError):
-                raise Declined(f"it refuses a backward: {describe_error(error)}") from error
+                raise NoBackward(f"it refuses a backward: {describe_error(error)}") from error
             raise Fault(
                 "error", f"it raises {when}{': ' if when else ''}{describe_located(error)}"
             ) from error

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompilationError, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.compiler import CompilationError
+from triton.runtime.jit import JITFunction
 
+from opbench._compat import MissingFeature
+from opbench._compat.validation import triton_source
 from opbench.jit.emulator.patching import patched
 from opbench.virtual.triton_kernels import translate
 
@@ -16,10 +18,11 @@ _TARGET = GPUTarget("cuda", 90, 32)
 
 
 @contextlib.contextmanager
-def checking_launches(passed: set[Any]) -> Iterator[None]:
+def checking_launches(passed: set[Any], leave_out: Callable[[Exception], None]) -> Iterator[None]:
     """Inside `emulate()`, a launch first raises the `CompilationError` that it would raise on a GPU.
 
-    Kernels that pass are added to `passed`, and not tried again.
+    Kernels that pass are added to `passed`, and not tried again. `leave_out` is told if this Triton
+    cannot be asked.
     """
     launch = JITFunction.run
 
@@ -28,20 +31,16 @@ def checking_launches(passed: set[Any]) -> Iterator[None]:
         # The built-in kernels are compiled all the way by the tests.
         if kernel.fn not in passed and not str(kernel.fn.__module__).startswith("opbench."):
             try:
-                _translate(kernel, args, dict(kwargs))
+                source, options = triton_source(kernel, _TARGET, *args, **kwargs)
+                translate(source, _TARGET, options)
             except CompilationError:
                 raise
-            except Exception:  # no verdict on the kernel: a bad call, or a Triton whose private names differ
+            except MissingFeature as error:
+                leave_out(error)
+            except Exception:  # a bad call, which the launch below reports
                 pass
             passed.add(kernel.fn)
         return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
 
     with patched([(JITFunction, "run", run)]):
         yield
-
-
-def _translate(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    backend = make_backend(_TARGET)
-    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **kwargs)
-    options, signature, constants, attributes = kernel._pack_args(backend, kwargs, *bound)
-    translate(ASTSource(kernel, signature, constants, attributes), _TARGET, vars(options))

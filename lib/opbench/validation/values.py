@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Change = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 def _for_dtype(tensor: Tensor, wide: float, float16: float) -> float:
@@ -19,11 +19,11 @@ def _in_range(values: Tensor, like: Tensor) -> Tensor:
     return torch.where(like.isfinite(), values.clamp(-largest, largest).to(like.dtype), like)
 
 
-def scaled(wide: float, float16: float | None = None) -> Change:
+def scaled(wide: float, float16: float | None = None) -> Transform:
     return lambda t: _in_range(t.double() * _for_dtype(t, wide, float16 or wide), t)
 
 
-def shifted(sign: int) -> Change:
+def shifted(sign: int) -> Transform:
     """A mean as large as the dtype can hold beside a spread of 1. Below -104, `exp` underflows."""
     means = {torch.bfloat16: 120.0, torch.float16: 250.0}
     return lambda t: _in_range(t.double() + sign * means.get(t.dtype, 1000.0), t)
@@ -80,7 +80,7 @@ def masked_row(tensor: Tensor) -> Tensor:
     return rows.view(tensor.shape)
 
 
-def nan_at(share: float) -> Change:
+def nan_at(share: float) -> Transform:
     """One NaN, this far through the elements."""
 
     def change(tensor: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def nan_at(share: float) -> Change:
     return change
 
 
-VALUES: dict[str, dict[str, Change]] = {
+VALUES: dict[str, dict[str, Transform]] = {
     "tiny": {"scaled by 1e-3": scaled(1e-3), "scaled to near zero": scaled(1e-12, 1e-4)},
     "large": {"scaled by 8": scaled(8), "with an outlier in each row": outliers},
     "huge": {"scaled by 200": scaled(200), "scaled to the thousands or more": scaled(1e5, 3e3)},

@@ -99,12 +99,12 @@ class Verdict:
                 if margin() <= 1 or (run >= 5 and error == before):
                     break
         if margin() > 1:
-            cause = (
+            reason = (
                 f"is off by up to {error.peak:.3g} (RMS {error.rms:.3g}), {error.over(floor):,.0f} times "
                 f"what rounding explains; the limit is {self.rule.limit:g}"
             )
             allowed = min(floor.peak * self.rule.limit, error.peak / 2)
-            raise self._fault(actual, "value", cause, self._error(actual, where) / allowed, margin())
+            raise self._fault(actual, "value", reason, self._error(actual, where) / allowed, margin())
         return margin()
 
     def _cheap_floor(self, dtype: torch.dtype, where: Tensor | None) -> Size:
@@ -137,11 +137,11 @@ class Verdict:
         if bias is None:
             return 0.0
         if bias.ulps > self.rule.bias:
-            cause = (
+            reason = (
                 f"is biased {bias.direction} by {bias.ulps:.2f} ulp on average, as if it were not rounded to "
                 f"nearest; the limit is {self.rule.bias:g}"
             )
-            raise self._fault(actual, "bias", cause, actual != self.usual, bias.ulps / self.rule.bias)
+            raise self._fault(actual, "bias", reason, actual != self.usual, bias.ulps / self.rule.bias)
         return bias.ulps / self.rule.bias
 
     def _error(self, actual: Tensor, where: Tensor | None) -> Tensor:
@@ -149,11 +149,13 @@ class Verdict:
         return error if where is None else error.masked_fill_(~where, 0.0)
 
     def _fault(
-        self, actual: Tensor, kind: str, cause: str, excess: Tensor | None = None, margin: float = math.inf
+        self, actual: Tensor, kind: str, reason: str, excess: Tensor | None = None, margin: float = math.inf
     ) -> Fault:
         if excess is not None and excess.dtype == torch.bool:
             excess = excess.to(torch.float16) * 10
-        return Fault(kind, f"{self.name} {cause}", margin, excess, {"actual": actual, "expected": self.exact})
+        return Fault(
+            kind, f"{self.name} {reason}", margin, excess, {"actual": actual, "expected": self.exact}
+        )
 
 
 def _as_pairs(tensor: Tensor) -> Tensor:

@@ -1,0 +1,79 @@
+"""Private names that validation uses. Losing one skips the checks that need it, or only slows them down."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opbench._compat import Missing, private
+
+_NOISE = "the oracle's rounding noise"
+
+decompositions = private("torch._decomp.decomposition_table", _NOISE)
+_DispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode", _NOISE)
+_version = private("torch.Tensor._version", "finding the inputs that the reference writes to")
+
+# These are faster than their public equivalents, which take their place when they are gone.
+_get_precision = private("torch._C._get_fp32_precision_getter", "")
+_set_precision = private("torch._C._set_fp32_precision_setter", "")
+_count_function_modes = private("torch._C._len_torch_function_stack", "") or (lambda: 1)
+set_deterministic = (
+    private("torch._C._set_deterministic_algorithms", "") or torch.use_deterministic_algorithms
+)
+
+
+class DispatchMode(_DispatchMode or object):  # type: ignore[misc]
+    """Base of the modes whose `__torch_dispatch__` sees every operation."""
+
+    def __init__(self) -> None:
+        if not _DispatchMode:
+            _DispatchMode()  # raises MissingFeature
+        super().__init__()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes seconds
+
+
+def is_mutable(operation: Any) -> bool:
+    """Whether an ATen operation writes to one of its arguments."""
+    return getattr(operation, "_schema", Missing("torch._ops.OpOverload._schema", _NOISE)).is_mutable
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A counter that each in-place change raises."""
+    return tensor._version if _version else _version()
+
+
+def fp32_precision(library: str, operation: str) -> tuple[Callable[[], str], Callable[[str], None]]:
+    """The getter and setter of one `torch.backends.*.fp32_precision`."""
+    if _get_precision and _set_precision:
+        return (
+            functools.partial(_get_precision, library, operation),
+            functools.partial(_set_precision, library, operation),
+        )
+    owner = getattr(getattr(torch.backends, library if operation == "matmul" else "cudnn"), operation)
+    return lambda: owner.fp32_precision, functools.partial(setattr, owner, "fp32_precision")
+
+
+def default_device() -> torch.device:
+    """Only a function mode can set one, and `get_default_device` makes a tensor to find out."""
+    return torch.get_default_device() if _count_function_modes() else torch.device("cpu")
+
+
+def delay_stream(cycles: int) -> None:
+    """Keep the current CUDA stream busy. Looked up late, since the virtual GPU replaces it."""
+    private("torch.cuda._sleep", "the probe of side streams")(cycles)
+
+
+def triton_source(kernel: Any, target: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    """The source and the options that Triton would compile for this launch."""
+    from triton.compiler import ASTSource, make_backend
+
+    feature, backend = "checking that a Triton kernel compiles", make_backend(target)
+    binder = private("triton.runtime.jit.create_function_from_signature", feature)
+    pack = private("triton.runtime.jit.JITFunction._pack_args", feature)
+    bound = binder(kernel.signature, kernel.params, backend)(*args, **kwargs)
+    options, signature, constants, attributes = pack(kernel, backend, kwargs, *bound)
+    return ASTSource(kernel, signature, constants, attributes), vars(options)
