@@ -9,10 +9,11 @@ from pages import HOSTILE, Elements, from_markdown
 import opbench
 from opbench.batch import measuring
 from opbench.params import plan
-from opbench.report import figures, findings, markdown, page, recent_changes, write_report
+from opbench.report import figures, findings, page, recent_changes, write_report
 from opbench.store import ranking, writing
 from opbench.store.journal import Journal
 from opbench.targets.target import resolve_targets
+from opbench.text import markdown
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +122,7 @@ def test_the_report_is_self_contained_failures_first_and_keeps_text_as_text(make
     assert not {"script", "a", "em", "pre"} & set(summary.tags)
     assert summary.text.replace("\u200b", "").startswith(f"Failed: quick of {HOSTILE}.")
     assert all((run.path / source).exists() for source in summary.sources)
-    assert markdown.text("rms_norm _x_") == r"rms_norm \_x\_"
+    assert markdown("rms_norm _x_") == r"rms_norm \_x\_"
 
 
 def test_a_plot_is_drawn_again_only_when_its_rows_change(make_run):

@@ -9,7 +9,7 @@ import pytest
 import opbench
 from opbench.changes import trends
 from opbench.changes.runs import diff_runs
-from opbench.report.history import Past
+from opbench.report.history import HistoryReport
 from opbench.store.history import SkippedRunWarning, load_history
 from opbench.store.series import Series
 from opbench.workbench import simulation
@@ -43,7 +43,7 @@ def test_a_step_in_60_noisy_nights_is_placed_within_one_night(seed):
 
 def test_steps_name_their_commits_and_what_else_changed_and_errors_drift(tmp_path):
     simulation.write_story(tmp_path)
-    past = Past(load_history(tmp_path))
+    past = HistoryReport(load_history(tmp_path))
     events = past.events().set_index("backend")
     assert list(events.index) == ["cpp", "torch_compile"]
     assert events.loc["cpp", "commits"] == f"{simulation.commit_of(47)[:10]}..{simulation.commit_of(48)[:10]}"

@@ -5,7 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opbench.cli.terminal import print_table
 from opbench.errors import UsageError, find_name
+from opbench.text import plural, printable
 
 if TYPE_CHECKING:
     from opbench.store import Run
@@ -78,7 +80,6 @@ def diff(given: Namespace) -> int:
     """Compare two stored runs: what broke or vanished, and what is slower beyond the noise between runs."""
     from opbench.changes.runs import diff_runs
     from opbench.changes.unpaired import read_threshold
-    from opbench.cli.terminal import print_table
     from opbench.report import diff as words
     from opbench.store import load_run
 
@@ -106,8 +107,6 @@ def tune(given: Namespace) -> int:
     """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
     from opbench.batch import tune as tuner
     from opbench.changes.unpaired import read_threshold
-    from opbench.cli.terminal import print_table
-    from opbench.report.markdown import plural, printable
     from opbench.store import load_run
 
     threshold = read_threshold("--threshold", given.threshold)
@@ -115,7 +114,7 @@ def tune(given: Namespace) -> int:
         [load_run(path) for path in given.runs or ["results/latest"]], given.clock, threshold
     )
     if found.entries:
-        print_table(found.frame().map(lambda cell: printable(str(cell))))
+        print_table(found.frame())
     for note in found.notes:
         print(printable(note))
     if not found.judged:
@@ -128,9 +127,7 @@ def tune(given: Namespace) -> int:
 
 
 def _print_ending(run: "Run") -> None:
-    from opbench.cli.terminal import print_table
     from opbench.report import findings, recent_changes, savings
-    from opbench.report.markdown import printable
 
     found = recent_changes.of_run(run)
     print()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbench.cli import arguments
+from opbench.cli.terminal import print_table
 from opbench.errors import UsageError
 from opbench.params import parsers
 from opbench.progress import with_progress
@@ -28,18 +29,23 @@ def status_options(parser: ArgumentParser) -> None:
 
 def status(given: Namespace) -> int:
     """The torch build, the driver and the card; then ops by backends: available, or why not."""
-    from opbench.cli.terminal import print_table
-    from opbench.cli.vendor import print_vendor_kernels
     from opbench.machine import cards
     from opbench.targets import availability
+    from opbench.targets.vendor_kernels import vendor_status
 
     frame = availability.status(*given.targets).drop(columns="cause")
     lines = [f"{name:<6}  {value}" for name, value in cards.describe().items()]
     print(*filter(None, [*lines, cards.unusable_gpu()]), sep="\n", end="\n\n")
-    print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
+    _print_availability(frame)
     if given.kernels or not given.targets or "vllm" in set(frame["backend"]):
-        print_vendor_kernels(given.kernels)
+        kernels = vendor_status(*given.kernels)
+        print()
+        _print_availability(kernels if kernels["found"].any() else kernels.drop(columns="found"))
     return 0
+
+
+def _print_availability(frame: "pd.DataFrame") -> None:
+    print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
 
 
 def check_options(parser: ArgumentParser) -> None:
@@ -120,7 +126,7 @@ def _collect(
 
 
 def _require_writable(path: str | None) -> None:
-    """Found out now, not after minutes of work."""
+    """Raise UsageError now, and not after minutes of work, if `path` cannot be written."""
     if path is not None:
         try:
             Path(path).open("a").close()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from opbench.errors import UsageError
 from opbench.params import parsers
+from opbench.text import plural, printable
 
 if TYPE_CHECKING:
     from opbench.models.workload import Capture
@@ -37,7 +38,6 @@ def capture_options(parser: ArgumentParser) -> None:
 def capture(given: Namespace) -> int:
     """Record the calls that a model makes of each op, as a params file for `opbench run`."""
     from opbench.models import params_file, workload
-    from opbench.report.markdown import plural, printable
 
     output = given.output.expanduser().absolute()  # a script may change the folder
     params_file.require_writable(output)

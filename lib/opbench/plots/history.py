@@ -25,7 +25,7 @@ _WORSE, _BETTER = "#C62828", "#2E7D32"
 
 
 @dataclass(frozen=True)
-class Nights:
+class OpHistory:
     op: str
     machine: str
     times: list[datetime]
@@ -41,7 +41,7 @@ class Nights:
         return np.column_stack([self.x, values])[np.isfinite(values)]
 
 
-def relative_times(nights: Nights) -> Figure:
+def relative_times(nights: OpHistory) -> Figure:
     """Every series over its own early median, a panel for each backend."""
     early = pd.DataFrame(nights.values).apply(lambda column: column.dropna().head(7).median()).to_numpy()
     about = "A line for each case, over its first runs' median. Red: it stepped up. Green: it stepped down."
@@ -53,7 +53,7 @@ def relative_times(nights: Nights) -> Figure:
     return figure
 
 
-def errors(nights: Nights) -> Figure:
+def errors(nights: OpHistory) -> Figure:
     """Every passing check's margin, a panel for each backend."""
     about = "A line for each check: its error over its limit, so that 1 fails. Red: it has grown."
     figure, panels = _by_backend(nights, nights.values, "numerical error over the nights", about)
@@ -64,7 +64,7 @@ def errors(nights: Nights) -> Figure:
     return figure
 
 
-def _by_backend(nights: Nights, values: np.ndarray, title: str, about: str) -> tuple[Figure, list[Axes]]:
+def _by_backend(nights: OpHistory, values: np.ndarray, title: str, about: str) -> tuple[Figure, list[Axes]]:
     groups = list(nights.keys.groupby("backend", sort=False).indices.items())
     cut = f" (first {MOST_BACKENDS} of {len(groups)} backends)" if len(groups) > MOST_BACKENDS else ""
     groups = groups[:MOST_BACKENDS]
@@ -98,7 +98,7 @@ def _sample(values: np.ndarray, columns: list[int]) -> list[int]:
     return ordered[np.linspace(0, len(columns) - 1, MOST_FAINT_LINES).astype(int)].tolist()
 
 
-def cases(nights: Nights, names: list[str], wanted: Sequence[tuple], total: int) -> list[Figure]:
+def cases(nights: OpHistory, names: list[str], wanted: Sequence[tuple], total: int) -> list[Figure]:
     """A panel for each of the `wanted` values of the key columns `names`, with a line for each backend."""
     columns = nights.keys.groupby(names, sort=False).indices
     varying = [
@@ -124,7 +124,7 @@ def cases(nights: Nights, names: list[str], wanted: Sequence[tuple], total: int)
     return figures
 
 
-def _draw_case(axes: Axes, nights: Nights, columns: np.ndarray) -> None:
+def _draw_case(axes: Axes, nights: OpHistory, columns: np.ndarray) -> None:
     for column in columns:
         colour = style.backend_colour(nights.keys["backend"].iloc[column])
         axes.plot(
@@ -143,7 +143,7 @@ def _draw_case(axes: Axes, nights: Nights, columns: np.ndarray) -> None:
 
 
 def _sheet(
-    nights: Nights, title: str, about: str, titles: list[str], *, share: bool
+    nights: OpHistory, title: str, about: str, titles: list[str], *, share: bool
 ) -> tuple[Figure, list[Axes]]:
     across = 2 if len(titles) == 4 else min(len(titles), 3)
     down = math.ceil(len(titles) / across)

@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from opbench.text import printable
+
 INK = "#222222"
 MUTED = "#666666"
 GRID = "#e6e6e6"
@@ -53,10 +55,7 @@ def _digest(name: str) -> int:
 
 def plain(text: object, limit: int = 80) -> str:
     """A user's text as a label: one line, of bounded length, and never read as mathematics."""
-    line = "".join(character if character.isprintable() else " " for character in str(text))
-    if len(line) > limit:
-        line = f"{line[: limit - 1]}…"
-    return line.replace("$", r"\$")
+    return printable(str(text), limit).replace("$", r"\$")
 
 
 def new_figure(

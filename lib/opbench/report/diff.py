@@ -9,10 +9,10 @@ from opbench.changes.unpaired import THRESHOLD
 from opbench.plots.units import format_us
 from opbench.report import findings
 from opbench.report.history import change
-from opbench.report.markdown import plural, printable
 from opbench.report.recent_changes import change_in_words
 from opbench.store import Run
 from opbench.store.series import tuples
+from opbench.text import plural, printable
 
 MOST_TIMINGS = 30  # of the slower, and of the faster
 
@@ -72,7 +72,7 @@ def changed_timings(diff: Diff) -> pd.DataFrame:
     slower, faster = (rows[rows["verdict"] == name] for name in ("slower", "faster"))
     lines = [
         (
-            *map(printable, (row["op"], row["backend"], findings.case_in_words(row))),
+            *(row["op"], row["backend"], findings.case_in_words(row)),
             format_us(row["before_us"]),
             format_us(row["after_us"]),
             f"{row['ratio']:.2f} [{row['low']:.2f}, {row['high']:.2f}]",

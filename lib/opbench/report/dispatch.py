@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from opbench.changes.unpaired import THRESHOLD
-from opbench.report.findings import case_in_words, plural
+from opbench.report.findings import case_in_words
 from opbench.store import Run, ranking
 from opbench.store.series import tuples
+from opbench.text import plural
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 import pandas as pd
 
 from opbench.plots.baselines import PYTORCHS_OWN, baselines_in_words
-from opbench.report.markdown import plural, printable
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.statuses import FAILURES
 from opbench.store import Run, ranking
+from opbench.text import plural, printable
 from opbench.validation.gpu_coverage import never_launched
 
 EXAMPLES = 3
@@ -255,8 +255,7 @@ def some(lines: list[str]) -> list[str]:
 
 
 def first_line(text: str, limit: int = 200) -> str:
-    line = printable(text.partition("\n")[0]).removesuffix(" The log ends:")
-    return line if len(line) <= limit else f"{line[:limit]}..."
+    return printable(text.partition("\n")[0].removesuffix(" The log ends:"), limit)
 
 
 def machine_in_words(meta: dict[str, Any]) -> str:

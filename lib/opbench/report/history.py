@@ -13,14 +13,15 @@ from opbench.report import findings
 from opbench.store import Run, environment, ranking
 from opbench.store.history import History
 from opbench.store.series import tuples
+from opbench.text import plural
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from opbench.plots.history import Nights
+    from opbench.plots.history import OpHistory
 
 
-class Past:
+class HistoryReport:
     def __init__(self, history: History, threshold: float = THRESHOLD) -> None:
         self.history, self.threshold = history, threshold
 
@@ -35,9 +36,7 @@ class Past:
     def in_words(self) -> list[str]:
         history, runs = self.history, self.history.runs
         span = f"{day(runs[0])} to {day(runs[-1])}"
-        lines = [
-            f"{findings.plural(len(runs), 'run')} on {findings.machine_in_words(runs[-1].meta)}, {span}."
-        ]
+        lines = [f"{plural(len(runs), 'run')} on {findings.machine_in_words(runs[-1].meta)}, {span}."]
         left_out = {
             "Incomplete runs, which give the rows that they have": sum(not run.complete for run in runs),
             "Runs of other hardware, left out": len(history.elsewhere),
@@ -126,8 +125,8 @@ class Past:
         )
         return history.cases(nights, ranking.TIMED_CASE, cases[:most], len(cases))
 
-    def _nights(self, op: str, what: str) -> "Nights":
-        from opbench.plots.history import Nights
+    def _nights(self, op: str, what: str) -> "OpHistory":
+        from opbench.plots.history import OpHistory
 
         series = getattr(self.history, what)
         found = self.timeline.steps if what == "times" else self.grown_errors
@@ -136,7 +135,7 @@ class Past:
         own = own.assign(column=(np.cumsum(is_own) - 1)[own["column"].to_numpy(int)])
         runs, chosen = self.history.runs, series.where(is_own)
         machine = findings.machine_in_words(runs[-1].meta)
-        return Nights(op, machine, [run.started for run in runs], chosen.keys, chosen.values, own)
+        return OpHistory(op, machine, [run.started for run in runs], chosen.keys, chosen.values, own)
 
 
 def _of_op(rows: pd.DataFrame, op: str | None) -> pd.DataFrame:

@@ -11,25 +11,27 @@ import pandas as pd
 
 from opbench.report import findings, savings
 from opbench.report.figures import Plot
-from opbench.report.history import Past
-from opbench.report.recent_changes import News
+from opbench.report.history import HistoryReport
+from opbench.report.recent_changes import RecentChanges
 from opbench.report.slowdowns import TREND_RUNS
 from opbench.report.sparkline import sparkline
 from opbench.store import Run, ranking
+from opbench.table import Table, stylesheet
+from opbench.text import plural
 
 MOST_ROWS = 3000  # of a table; the CSV files hold them all
 
 
-def render(run: Run, plots: list[Plot], news: News) -> str:
+def render(run: Run, plots: list[Plot], recent: RecentChanges) -> str:
     ops = dict.fromkeys(job["op"] for job in run.meta["jobs"] if job["op"])
     return _template().render(
         run=run,
         meta=run.meta,
-        news=news,
+        recent=recent,
         anchors={op: f"op-{number}" for number, op in enumerate(ops, 1)},
         machine=findings.machine_in_words(run.meta),
         commit=findings.commit_in_words(run.meta),
-        warnings=[*findings.warnings(run), *news.warnings],
+        warnings=[*findings.warnings(run), *recent.warnings],
         counts=findings.counts(run),
         failures=findings.failures(run),
         unfinished=_unfinished(run),
@@ -39,12 +41,13 @@ def render(run: Run, plots: list[Plot], news: News) -> str:
         savings=savings.of_run(run),
         pass_plots=[plot for plot in plots if plot.table == "pass"],
         about_savings=savings.EXPLANATION,
-        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op], news.past) for op in ops],
+        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op], recent.past) for op in ops],
         unavailable=run.availability[~run.availability["available"].astype(bool)].drop(columns="available"),
         devices=findings.devices(run),
         params=json.dumps(run.meta["params"], indent=2, ensure_ascii=False),
         notebooks=_notebooks(run, None),
         most_rows=MOST_ROWS,
+        style=stylesheet(page=True),
     )
 
 
@@ -59,7 +62,8 @@ def _template() -> jinja2.Template:
     )
     environment.filters["embedded"] = _embedded
     environment.filters["sparkline"] = sparkline
-    environment.filters["plural"] = findings.plural
+    environment.filters["plural"] = plural
+    environment.filters["table"] = lambda frame: Table.of(frame).html()
     return environment.get_template("report.html")
 
 
@@ -74,7 +78,7 @@ def _unfinished(run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def _op_section(run: Run, op: str, plots: list[Plot], past: Past | None) -> dict[str, Any]:
+def _op_section(run: Run, op: str, plots: list[Plot], past: HistoryReport | None) -> dict[str, Any]:
     checks, timings = (rows[rows["op"] == op] for rows in (run.checks, run.timings))
     ranked = ranking.compared(checks, timings, run.missing)
     timed = set(timings.loc[timings["status"] == "ok", "backend"])
@@ -100,7 +104,7 @@ def _op_section(run: Run, op: str, plots: list[Plot], past: Past | None) -> dict
     }
 
 
-def _with_trends(timings: pd.DataFrame, past: Past | None) -> pd.DataFrame:
+def _with_trends(timings: pd.DataFrame, past: HistoryReport | None) -> pd.DataFrame:
     shown = findings.timings_for_reading(timings)
     if past:
         values = past.history.times.values_for(timings)[-TREND_RUNS:]

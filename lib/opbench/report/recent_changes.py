@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from opbench.changes.statuses import Kind, StatusChange, between_runs
 from opbench.errors import UsageError, describe_error
 from opbench.report import dispatch, findings
-from opbench.report.history import Past
-from opbench.report.markdown import printable
+from opbench.report.history import HistoryReport
 from opbench.report.slowdowns import Slowdown, slowdowns
 from opbench.store import Run, environment
 from opbench.store.history import read_history
 from opbench.store.series import tuples
+from opbench.text import plural, printable
 
 RUNS = 90  # a report costs the same however old the folder is
 
@@ -23,10 +23,10 @@ _CHANGE_WORDS = {
 
 
 @dataclass
-class News:
+class RecentChanges:
     run: Run
     choices: dispatch.Choices
-    past: Past | None = None  # None without an earlier run of this hardware
+    past: HistoryReport | None = None  # None without an earlier run of this hardware
     previous: Run | None = None  # what `environment` compares with
     changes: list[StatusChange] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
@@ -49,7 +49,7 @@ class News:
         return " ".join(filter(None, [own, *self._concerns, findings.unusable_gpu(self.run)]))
 
     @property
-    def mood(self) -> str:
+    def tone(self) -> str:
         return (
             "bad"
             if findings.failures(self.run)
@@ -103,35 +103,37 @@ class News:
         return [printable(line) for line in lines]
 
 
-def of_run(run: Run) -> News:
+def of_run(run: Run) -> RecentChanges:
     run.require_described()
-    news = News(run, dispatch.choices(run))
+    recent = RecentChanges(run, dispatch.choices(run))
     if run.meta.get("kind") or (run.checks.empty and run.timings.empty):
-        return news
+        return recent
     try:
-        _look_back(news)
+        _look_back(recent)
     except Exception as error:  # whatever earlier runs hold, they must not cost tonight's report
-        return News(run, news.choices, warnings=[f"Earlier runs were not compared: {describe_error(error)}"])
-    return news
+        return RecentChanges(
+            run, recent.choices, warnings=[f"Earlier runs were not compared: {describe_error(error)}"]
+        )
+    return recent
 
 
-def _look_back(news: News) -> None:
-    run = news.run
+def _look_back(recent: RecentChanges) -> None:
+    run = recent.run
     history = read_history(run.path.parent, run, RUNS)
     skipped = dict(history.skipped)
     earlier = _baseline(run, history.runs[:-1], skipped)
-    news.warnings = findings.some([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
+    recent.warnings = findings.some([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
     if earlier:
-        news.past, news.previous = Past(history), earlier[-1]
-        news.changes = between_runs(earlier, run)
-        news.slowdowns = slowdowns(news.past)
+        recent.past, recent.previous = HistoryReport(history), earlier[-1]
+        recent.changes = between_runs(earlier, run)
+        recent.slowdowns = slowdowns(recent.past)
     elif history.elsewhere:
-        news.previous = history.elsewhere[-1]
-    if news.previous:
-        differences = environment.differences(news.previous.meta, run.meta)
-        news.environment = [*map(str, differences)]
+        recent.previous = history.elsewhere[-1]
+    if recent.previous:
+        differences = environment.differences(recent.previous.meta, run.meta)
+        recent.environment = [*map(str, differences)]
         with contextlib.suppress(UsageError):  # a run of other hardware has not been read through
-            news.environment += _availability_changes(news.previous, run)
+            recent.environment += _availability_changes(recent.previous, run)
 
 
 def _baseline(run: Run, earlier: list[Run], skipped: dict[str, str]) -> list[Run]:
@@ -165,7 +167,7 @@ def _availability_changes(previous: Run, run: Run) -> list[str]:
 
 def change_in_parts(change: StatusChange) -> dict[str, str]:
     status = "failing" if change.status in ("error", "timeout", "crashed") else change.status
-    rows = findings.plural(change.count, "row")
+    rows = plural(change.count, "row")
     case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
     reason = findings.first_line(change.reason)
     detail = f"{rows}: {reason}" if change.kind == Kind.VANISHED else rows

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from opbench.plots.units import format_us
-from opbench.report.markdown import plural
 from opbench.store import Run, ranking
 from opbench.store.ranking import REFERENCE
+from opbench.text import plural
 
 ALL_OPS = "all ops"
 DISPATCHED, FASTEST = "(as dispatched)", "(fastest of each call)"

@@ -11,9 +11,10 @@ from opbench.changes.runs import sound_timings
 from opbench.changes.trends import EVERY_BACKEND
 from opbench.plots.units import format_us
 from opbench.report import findings
-from opbench.report.history import Past, change
+from opbench.report.history import HistoryReport, change
 from opbench.store import environment, robust
 from opbench.store.robust import Matrix
+from opbench.text import plural
 
 RECENT_RUNS = 14
 TREND_RUNS = 30
@@ -43,7 +44,7 @@ class Slowdown:
         return f"{who}: {change(self.ratio)}"
 
 
-def slowdowns(past: Past) -> list[Slowdown]:
+def slowdowns(past: HistoryReport) -> list[Slowdown]:
     """Confirmed ones first, then the worst first."""
     steps = _recent_steps(past)
     known = {row["column"] for row in steps}
@@ -54,7 +55,7 @@ def slowdowns(past: Past) -> list[Slowdown]:
     return sorted(found, key=lambda each: (not each.is_confirmed, -each.ratio))
 
 
-def _recent_steps(past: Past) -> list[dict[str, Any]]:
+def _recent_steps(past: HistoryReport) -> list[dict[str, Any]]:
     """Those that the newest run still shows."""
     values, bound = past.timeline.series.values, 1 + past.threshold
     return [
@@ -66,7 +67,7 @@ def _recent_steps(past: Past) -> list[dict[str, Any]]:
     ]
 
 
-def _jumps(past: Past) -> list[dict[str, Any]]:
+def _jumps(past: HistoryReport) -> list[dict[str, Any]]:
     """The newest run against the usual time of the runs before it."""
     runs, times = past.history.runs, past.history.times
     rows = sound_timings(runs[-1]).merge(times.keys.reset_index(names="column"))
@@ -98,13 +99,13 @@ def _onset(values: Matrix, halfway: float) -> dict[str, int]:
     return {"last_old": last_old, "at": at, "first_new": at}
 
 
-def _worst(past: Past, rows: list[dict[str, Any]]) -> Slowdown:
+def _worst(past: HistoryReport, rows: list[dict[str, Any]]) -> Slowdown:
     row = max(rows, key=lambda row: (row["is_confirmed"], row["ratio"]))
     others = len({each["column"] for each in rows}) - 1
     detail = f"every backend, {row['clock']} clock"
     if row["backend"] != EVERY_BACKEND:
         detail = f"{format_us(row['before'])} → {format_us(row['after'])} at {findings.case_in_words(row)}"
-        detail += f", and {findings.plural(others, 'other case')}" if others else ""
+        detail += f", and {plural(others, 'other case')}" if others else ""
     between = past.between(row["last_old"], row["first_new"])
     when = "; ".join(
         filter(None, (f"Between {between['between']}: {between['commits']}", between["also changed"]))

@@ -1,12 +1,12 @@
 """Timings as a table for a terminal or a notebook."""
 
-import html
 import math
 from typing import TYPE_CHECKING, Any
 
 from opbench.errors import shorten
 from opbench.plots.baselines import REFERENCE, baselines_in_words
 from opbench.plots.units import format_bytes, format_number, format_us
+from opbench.table import Table, element, notebook_html
 from opbench.timing import baselines
 
 if TYPE_CHECKING:
@@ -14,37 +14,24 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 200
 _CONTEXT = ("op", "dtype", "device", "variant", "direction", "clock", "shape")
-_CELL = 'style="text-align:left;white-space:nowrap"'
-_WARNING = 'style="color:var(--jp-warn-color0,#e65100)"'
 
 
 def as_text(frame: "pd.DataFrame", warning: str = "") -> str:
     heading, table, remarks = _summary(frame)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    return "\n".join(filter(None, [warning, heading, *lines, *remarks]))
+    return "\n".join(filter(None, [warning, heading, table.text(), *remarks]))
 
 
 def as_html(frame: "pd.DataFrame", warning: str = "") -> str:
     heading, table, remarks = _summary(frame)
-    lines = [
-        "".join(f"<{tag} {_CELL}>{html.escape(cell)}</{tag}>" for cell in cells)
-        for tag, cells in zip(["th"] + ["td"] * len(table), table, strict=False)
-    ]
-    rows = "".join(f"<tr>{line}</tr>" for line in lines)
-    items = "".join(f"<li>{html.escape(remark)}</li>" for remark in remarks)
-    first = f"<p {_WARNING}><b>{html.escape(warning)}</b></p>" if warning else ""
-    # The classes keep MathJax away from a `$` in a name.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore">{first}<b>{html.escape(heading)}</b>'
-        f"<table>{rows}</table><ul>{items}</ul></div>"
-    )
+    first = element("p", warning, "headline partial") if warning else ""
+    items = "".join(element("li", remark) for remark in remarks)
+    return notebook_html(first, element("p", heading, "headline"), table.html(), f"<ul>{items}</ul>")
 
 
-def _summary(frame: "pd.DataFrame") -> tuple[str, list[list[str]], list[str]]:
-    """What all rows share, a table with its header, and remarks. Each case's fastest backend is first."""
+def _summary(frame: "pd.DataFrame") -> tuple[str, Table, list[str]]:
+    """What all rows share, a table, and remarks. Each case's fastest backend is first."""
     if frame.empty:
-        return "No timings.", [], []
+        return "No timings.", Table([], []), []
     varying = [name for name in _CONTEXT if frame[name].nunique() > 1]
     shared = [frame[name].iloc[0] for name in _CONTEXT if name not in varying]
     heading = ", ".join([*(value for value in shared if value != "default"), *frame["device_name"].unique()])
@@ -57,7 +44,7 @@ def _summary(frame: "pd.DataFrame") -> tuple[str, list[list[str]], list[str]]:
     names = [name for name in (records[0] if records else ()) if any(record[name] for record in records)]
     if timed["torch_baseline"].isin(["", REFERENCE]).all():  # they would repeat the speed-up
         names = [name for name in names if name not in ("against", f"over {REFERENCE}")]
-    table = [names, *([record[name] for name in names] for record in records)] if records else []
+    table = Table(names, [[record[name] for name in names] for record in records])
     more = [f"and {len(timed) - MOST_ROWS} more rows in .frame"] if len(timed) > MOST_ROWS else []
     return heading, table, [*more, *filter(None, [baselines_in_words(timed)]), *_remarks(frame)]
 

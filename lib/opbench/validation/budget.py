@@ -64,7 +64,7 @@ class Budget:
 
     @property
     def _seconds(self) -> float:
-        """The time budget. Estimates overstate a call's fixed cost, so a short timeout gets a larger share."""
+        """The time budget. Estimates overstate fixed costs, so a short timeout gets a larger share."""
         timeout = self.options.timeout
         return max(timeout * TIME_SHARE, min(timeout / 2, 2))
 

@@ -58,7 +58,7 @@ def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
 def run_probes(
     target: Target, checks: Sequence[PlannedCheck], options: CheckOptions
 ) -> Iterator[tuple[Row, bool]]:
-    """Yields (row, whether it is final). A failure is sent before it is shrunk, in case shrinking kills the process."""
+    """Yields (row, is final). A failure is also sent before shrinking, which may kill the process."""
     with steady_allocator():  # page faults would take a sixth of the time
         yield from _run_each(ProbeRunner(target, checks[0].backend, checks[0].case.device, options), checks)
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import base64
-import html
 import io
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
@@ -17,6 +15,7 @@ import torch
 from opbench.dispatch import REFERENCE
 from opbench.machine import cards
 from opbench.statuses import FAILURES, Cause
+from opbench.table import Table, element, notebook_html
 from opbench.validation.gpu_coverage import never_launched, ops_checked_only_on_a_cpu_path
 from opbench.validation.plan import CHECK_COLUMNS
 
@@ -25,12 +24,6 @@ if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may la
     from matplotlib.figure import Figure
 
 SHOWN_FAILURES = 6
-_GREEN, _RED = "var(--jp-success-color0,#1b5e20)", "var(--jp-error-color1,#d32f2f)"
-_AMBER = "var(--jp-warn-color0,#e65100)"
-_FAILURE = (
-    f"white-space:pre-wrap;overflow-wrap:anywhere;margin:1em 0;padding-left:1em;border-left:3px solid {_RED}"
-)
-_NOTE = "white-space:pre-wrap;font-size:90%;opacity:0.75"
 
 
 def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -42,7 +35,7 @@ def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
 
 
 class CheckReport:
-    """`frame` has a row for each backend, case and probe."""
+    """What `opbench.check` returns. `frame` has a row for each backend, case and probe."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
         self.frame = frame
@@ -94,8 +87,7 @@ class CheckReport:
     def summary(self) -> str:
         if self.frame.empty:
             return self._headline()
-        table = self.by_backend().to_string(index=False, na_rep="", float_format="{:.2f}".format)
-        parts = [self._headline(), *self._failure_texts(), table, *self._notes()]
+        parts = [self._headline(), *self._failure_texts(), self._table().text(), *self._notes()]
         return "\n\n".join("\n".join(line.rstrip() for line in part.splitlines()) for part in parts)
 
     def plot(self) -> Figure:
@@ -115,6 +107,11 @@ class CheckReport:
                 if "error_map" in saved:
                     figures.append(checks.heat_map(saved["error_map"].numpy(), saved["error_map_shape"], row))
         return figures
+
+    def _table(self) -> Table:
+        frame = self.by_backend()
+        frame["worst margin"] = frame["worst margin"].map("{:.2f}".format).replace("nan", "")
+        return Table.of(frame, right=("ok", "failed", "skipped", "worst margin"))
 
     def _headline(self) -> str:
         warnings = " ".join(filter(None, [never_launched(self.frame), self._unusable_gpu]))
@@ -174,14 +171,14 @@ class CheckReport:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        colour = _RED if not self.ok else _AMBER if self._unusable_gpu else _GREEN
-        parts = [f'<p style="color:{colour}"><b>{html.escape(self._headline())}</b></p>']
+        tone = "bad" if not self.ok else "partial" if self._unusable_gpu else "good"
+        parts = [element("p", self._headline(), f"headline {tone}")]
         if not self.frame.empty:
-            parts.append(_table(self.by_backend()))
-            parts += [f'<pre style="{_FAILURE}">{html.escape(text)}</pre>' for text in self._failure_texts()]
+            parts.append(self._table().html())
+            parts += [element("pre", text, "failure lines") for text in self._failure_texts()]
             parts += map(_image, self.heat_maps(limit=2))
-            parts += [f'<p style="{_NOTE}">{html.escape(text)}</p>' for text in self._notes()]
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+            parts += [element("p", text, "quiet lines") for text in self._notes()]
+        return notebook_html(*parts)
 
 
 def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
@@ -216,14 +213,6 @@ def _failure_text(rows: pd.DataFrame) -> str:
     ]
     body = textwrap.indent("\n".join(lines), "    ")
     return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
-
-
-def _table(frame: pd.DataFrame) -> str:
-    """Words to the left, where Jupyter would set every cell to the right."""
-    table = frame.to_html(index=False, na_rep="", float_format="{:.2f}".format)
-    return re.sub(
-        r"<(td|th)>(?![\d.]*<|(?:ok|failed|skipped|worst margin)</th)", r'<\1 style="text-align:left">', table
-    )
 
 
 def _image(figure: Figure) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from opbench import __version__
-from opbench.report.markdown import printable
+from opbench.text import printable
 
 ATTEMPTS = 4
 LONGEST_WAIT = 600  # seconds, over all requests: after that it is better to post again later

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 from opbench.plots.units import format_us
-from opbench.report.markdown import plural, printable, text
 from opbench.report.pr.outcome import (
     ADDED,
     NEW_FAILURE,
@@ -15,7 +14,10 @@ from opbench.report.pr.outcome import (
     Change,
     Finding,
     Outcome,
+    Timed,
 )
+from opbench.table import Strong, Table
+from opbench.text import markdown, plural, printable
 
 # GitHub takes 65,536 characters. Counting bytes is on the safe side, and the marker needs some room.
 COMMENT_BYTES = 65_000
@@ -69,7 +71,7 @@ def _unusable_gpu(outcome: Outcome) -> str:
 
 
 def in_words(outcome: Outcome) -> list[str]:
-    """The same, briefly and as plain text."""
+    """The comment in a few lines of plain text."""
     found = [f"{f.subject}: {_about(f)}" for kind in (NEW_FAILURE, VANISHED) for f in outcome.of_kind(kind)]
     changed = [f"{change.op} / {change.backend}: {describe(change)}" for change in outcome.changed]
     lines = [*found[:SHOWN], *changed[:SHOWN]]
@@ -98,15 +100,15 @@ class _Comment:
         sign = "✅" if outcome.passed else "❌" if outcome.complete else "⚠️"
         if outcome.passed and outcome.unusable_gpu:
             sign = "⚠️"
-        headline = f"{verdict(outcome)}. {text(_unusable_gpu(outcome))}".rstrip()
+        headline = f"{verdict(outcome)}. {markdown(_unusable_gpu(outcome))}".rstrip()
         return [
-            f"{sign} **{headline}** {text(_where(outcome))}.",
+            f"{sign} **{headline}** {markdown(_where(outcome))}.",
             self._findings("New failures", NEW_FAILURE),
             self._findings("Vanished", VANISHED),
-            *(f"> {text(_cut(note, 400))}" for note in outcome.notes[: min(self.most, SHOWN)]),
+            *(f"> {markdown(_cut(note, 400))}" for note in outcome.notes[: min(self.most, SHOWN)]),
             self._changed(),
-            *(f"![{text(_cut(op))}: what changed]({address})" for op, address in plots.items()),
-            remark and f"*{text(_cut(remark, 400))}*",
+            *(f"![{markdown(_cut(op))}: what changed]({address})" for op, address in plots.items()),
+            remark and f"*{markdown(_cut(remark, 400))}*",
             self._folded_rows("Inconclusive", _inconclusive(outcome)),
             self._folded_rows(
                 "Unchanged", [change for change in outcome.changes if change.verdict == "same"]
@@ -128,7 +130,7 @@ class _Comment:
     def _items(self, findings: Sequence[Finding]) -> str:
         lines = []
         for finding in findings[: self.most]:
-            lines.append(f"- **{text(_cut(finding.subject))}**: {text(_about(finding))}")
+            lines.append(f"- **{markdown(_cut(finding.subject))}**: {markdown(_about(finding))}")
             if finding.command and finding.kind == NEW_FAILURE:
                 lines.append(_fenced(finding.command, indent="  "))
         return "\n".join(lines) + self._left_out(len(findings))
@@ -147,21 +149,22 @@ class _Comment:
         return _folded(f"{title}: {len(changes):,}", self._table(changes)) if changes else ""
 
     def _table(self, changes: Sequence[Change]) -> str:
-        lines: list[Sequence[str]] = [_COLUMNS, ("---", "---", "--:", "--:", "--:", "---", "---")]
+        lines = []
         for change in changes[: self.most]:
-            word = "**regression**" if self.outcome.is_regression(change) else text(_cut(change.verdict))
+            is_regression = self.outcome.is_regression(change)
+            word = "regression" if is_regression else _cut(change.verdict)
+            word += f" ({_cut(change.flags)})" if change.flags else ""
             times = (format_us(change.base_us), format_us(change.head_us), percent(change.ratio))
-            cells = (f"{change.op} / {change.backend}", change.case, *times, _interval(change))
-            flags = f" ({text(_cut(change.flags))})" if change.flags else ""
-            lines.append((*(text(_cut(cell, 160)) for cell in cells), word + flags))
-        return _pipes(lines) + self._left_out(len(changes))
+            lines.append(
+                (*_subject(change), *times, _interval(change), Strong(word) if is_regression else word)
+            )
+        return Table(_COLUMNS, lines, right=_COLUMNS[2:5]).markdown() + self._left_out(len(changes))
 
     def _head_only(self) -> str:
         if not (rows := self.outcome.head_only):
             return ""
-        cells = [(f"{row.op} / {row.backend}", row.case, format_us(row.head_us)) for row in rows[: self.most]]
-        lines = [(*_COLUMNS[:2], "time"), ("---", "---", "--:")]
-        table = _pipes([*lines, *([text(_cut(cell, 160)) for cell in line] for line in cells)])
+        lines = [(*_subject(row), format_us(row.head_us)) for row in rows[: self.most]]
+        table = Table((*_COLUMNS[:2], "time"), lines, right=["time"]).markdown()
         return _folded(
             f"Timed with no base to compare with: {len(rows):,}", table + self._left_out(len(rows))
         )
@@ -210,12 +213,11 @@ def _interval(change: Change) -> str:
 
 
 def _cut(line: str, limit: int = 100) -> str:
-    line = printable(line[: limit + 1])
-    return line if len(line) <= limit else f"{line[: limit - 1]}…"
+    return printable(line, limit)
 
 
-def _pipes(lines: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def _subject(row: Timed) -> tuple[str, str]:
+    return _cut(f"{row.op} / {row.backend}", 160), _cut(row.case, 160)
 
 
 def _folded(title: str, body: str) -> str:

@@ -4,6 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import NEW_FAILURE, OLD_FAILURE, PASSED, VANISHED, Finding, Outcome
+from opbench.text import printable
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -53,5 +54,5 @@ def _remark(case: Element, tag: str, message: str, *details: str) -> None:
 
 
 def _legal(text: str) -> str:
-    """XML cannot hold most control characters, even escaped."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    """`text` without the control characters that XML cannot hold, even escaped."""
+    return "\n".join(map(printable, text.split("\n")))

@@ -10,17 +10,7 @@ from markdown_it import MarkdownIt
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.store.files import write_atomically
-
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 64rem;
-  margin: 1.5rem auto; padding: 0 1rem }
-table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums }
-th, td { border-bottom: 1px solid #ddd; padding: .25rem .6rem; text-align: left }
-td:nth-child(n + 3) { white-space: nowrap }
-pre { background: #f5f5f5; padding: .6rem; white-space: pre-wrap; overflow-wrap: anywhere }
-blockquote { margin: 1rem 0; padding-left: .8rem; border-left: 4px solid #e69f00 }
-li, p { overflow-wrap: anywhere } img { max-width: 100% } summary { cursor: pointer; margin: .4rem 0 }
-"""
+from opbench.table import stylesheet
 
 
 def draw_plots(folder: Path, outcome: Outcome) -> dict[str, Path]:
@@ -63,5 +53,6 @@ def render(outcome: Outcome, plots: dict[str, Path]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         '<link rel="icon" href="data:,">\n'
         f"<title>{html.escape(comment.verdict(outcome))} · opbench</title>\n"
-        f"<style>{_STYLE}</style>\n{body}</html>\n"
+        f"<style>{stylesheet(page=True)}</style>\n"
+        f'<body class="opbench"><main class="comment">\n{body}</main></body></html>\n'
     )
