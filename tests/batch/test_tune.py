@@ -70,6 +70,7 @@ def frames(op, times, rows=(8,), noise=0.001, direction="forward"):
             timings.append(
                 key
                 | {"shape": f"rows={count}", "direction": direction, "clock": "wall", "suspect": False}
+                | {"disturbed": False, "flags": ""}
                 | {"samples_us": median * np.exp(random.normal(0, noise, 20)), "default_backend": "mine"}
                 | {
                     "bucket": tuning.bucket_of(op, (torch.ones(count, 8),), {}),
@@ -108,7 +109,14 @@ def test_what_wins(double, times, options, expected):
 
 @pytest.mark.parametrize(
     ("table", "change"),
-    [(0, {"status": "wrong"}), (0, {"mode": "emulated"}), (0, {"status": "skipped"}), (1, {"suspect": True})],
+    [
+        (0, {"status": "wrong"}),
+        (0, {"mode": "emulated"}),
+        (0, {"status": "skipped"}),
+        (1, {"suspect": True}),
+        (1, {"disturbed": True}),
+        (1, {"flags": "fewer_threads"}),
+    ],
 )
 def test_only_what_passed_wins(double, table, change):
     rows = frames(double, {"mine": 10, "pytorch": 8, FAST: 5}, direction="forward+backward")
@@ -124,6 +132,12 @@ def test_a_default_that_failed_is_pointed_out(double):
         0,
         ["double is not tuned where its default is mine: it failed validation."],
     )
+
+
+def test_nothing_beats_a_default_that_a_busy_cpu_slowed(double):
+    checks, timings = frames(double, {"mine": 1000, FAST: 5})
+    found = tune.from_rows(checks, timings.assign(disturbed=timings["backend"] == "mine"))
+    assert (found.judged, found.notes[0]) == (0, "Left out 1 timing taken on a busy CPU.")
 
 
 def test_loading_builds_nothing_and_the_table_decides_only_its_buckets(double, table):
@@ -196,7 +210,7 @@ def test_a_table_of_format_1_opens_whole():
 @pytest.mark.slow
 def test_a_real_run_tunes_a_training_job(project):
     project.write("kernels.py", KERNELS)
-    code, output = project.run("run", project.params(backward=False, budget=0.4))
+    code, output = project.run("run", project.params(backward=False, budget=0.4, threads=1))
     assert code == 1, output  # the fastest configuration is wrong on one row
     code, output = project.run("tune")
     assert (code, FAST in output) == (0, True), output

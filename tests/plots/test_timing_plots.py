@@ -93,6 +93,31 @@ def test_lines_hold_the_rows_values_in_order_of_size():
     assert list(line.get_ydata()) == [2, 2, 2]
 
 
+@pytest.mark.parametrize("plot", PLOTS)
+@pytest.mark.parametrize("shapes", [SWEEP, ["rows=1 cols=8", "rows=2 cols=16", "rows=9 cols=3"]])
+def test_a_disturbed_point_is_hollow_unjoined_and_in_the_legend(plot, shapes):
+    rows = frame(shapes)
+    rows.loc[0, "disturbed"], rows.loc[2, "flags"] = True, "fewer_threads"
+    figure = plot(rows)
+    hollow = [line for line in drawn(figure, "cpp") if line.get_markerfacecolor() == "white"]
+    assert [line.get_linestyle() for line in hollow] == ["None"]
+    others = [
+        point for line in drawn(figure, "cpp") if line not in hollow for point in line.get_xydata().tolist()
+    ]
+    assert hollow[0].get_xydata().tolist()[0] not in others
+    assert any(line.get_marker() == "s" for axes in figure.axes for line in axes.lines)
+    labels = " ".join(text.get_text() for text in figure.legends[0].texts)
+    assert "disturbed by a busy CPU" in labels and "on fewer threads" in labels
+
+
+def test_a_speedup_over_a_disturbed_baseline_is_hollow_too():
+    rows = frame()
+    rows.loc[1, "disturbed"] = True
+    joined, hollow = drawn(timings.speedup(rows), "cpp")
+    assert np.isnan(joined.get_ydata()).tolist() == [True, False, False]
+    assert hollow.get_xydata().tolist() == [[1, 2]]
+
+
 def test_dtypes_clocks_and_a_second_dimension_become_panels():
     grid = [f"rows={rows} cols={cols}" for rows in (1, 8, 64) for cols in (16, 32)]
     figure = timings.latency(pd.concat([frame(grid), frame(grid, dtype="bfloat16", clock="graph")]))

@@ -50,6 +50,7 @@ def make_run(measured, tmp_path):
                     if job["table"] == "timings":
                         time = times[row["backend"]]
                         values = {"median_us": time, "low_us": time * 0.9, "high_us": time * 1.1}
+                        values |= {"disturbed": False, "flags": ""}
                     if values is not None:
                         record(row | values)
             Journal(folder, job["name"]).write_outcome("", 0.0)

@@ -14,7 +14,7 @@ TIMES = {"pytorch": {1: 10, 64: 1000}, "small": {1: 2, 64: 1100}, HOSTILE: {1: 2
 
 @pytest.fixture
 def make_run(tmp_path):
-    def make(times=TIMES, wrong=(), width=0.01, suspect=(), **params):
+    def make(times=TIMES, wrong=(), width=0.01, suspect=(), disturbed=(), **params):
         checks, timings, medians = [], [], []
         for backend, by_rows in times.items():
             case = {"op": "op", "backend": backend, "dtype": "float32", "device": "cpu", "variant": "default"}
@@ -33,6 +33,7 @@ def make_run(tmp_path):
         checks, timings = simulation.checks_frame(checks), simulation.timings_frame(timings, medians)
         checks.loc[checks["backend"].isin(wrong), "status"] = "wrong"
         timings = timings.assign(dispatched="small", suspect=timings["backend"].isin(suspect))
+        timings["disturbed"] = timings["backend"].isin(disturbed)
         call = {"dtype": "float32", "variant": {}, "direction": "forward", "arguments": {}}
         calls = [call | {"count": count, "shape": {"rows": rows}} for rows, count in COUNTS.items()]
         folder = simulation.write_night(
@@ -53,12 +54,16 @@ def test_each_time_is_weighted_by_its_count(make_run):
     assert totals(make_run()) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("fault", ["wrong", "suspect"])
-def test_a_wrong_or_suspect_backend_saves_nothing(make_run, fault):
+@pytest.mark.parametrize("fault", ["wrong", "suspect", "disturbed"])
+def test_a_wrong_suspect_or_disturbed_backend_saves_nothing(make_run, fault):
     run = make_run(**{fault: ["small"]})
     assert totals(run) == pytest.approx({"pytorch": 0, HOSTILE: 800, savings.FASTEST: 1800})
     assert "As dispatched: not known, since op goes to small" in savings.of_run(run).headline
     assert ("failed validation" in savings.of_run(run).for_reading().to_string()) == (fault == "wrong")
+
+
+def test_nothing_is_saved_against_a_disturbed_reference(make_run):
+    assert savings.of_run(make_run(disturbed=["pytorch"])).headline == "None of the model's calls was timed."
 
 
 def test_a_call_that_a_backend_does_not_serve_stays_with_the_reference(make_run):

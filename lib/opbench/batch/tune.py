@@ -18,6 +18,7 @@ from opbench.store import Run, ranking
 from opbench.store.files import write_atomically
 from opbench.store.journal import Row
 from opbench.targets.calls import WITH
+from opbench.text import plural
 from opbench.timing.statistics import Estimate, ratio
 
 _BUCKET = ("op", "device_name", "direction", "bucket")
@@ -26,6 +27,8 @@ _Case = dict[str, Row]  # by backend
 
 @dataclass
 class Tuned:
+    """The choice for each bucket that could be judged, and notes on those that could not."""
+
     source: str = ""
     buckets: dict[tuple[str, ...], Entry | None] = field(default_factory=dict)  # None: the default stays
     notes: list[str] = field(default_factory=list)
@@ -40,7 +43,7 @@ class Tuned:
         return len(self.buckets)
 
     def _exceptions(self) -> list[Entry]:
-        """A strided call follows the contiguous bucket's winner, unless an entry names its default."""
+        """Entries that keep a strided bucket's default, or it would follow the contiguous bucket's winner."""
         entries = []
         for key, entry in self.buckets.items():
             if entry is None and (usual := self.buckets.get((*key[:-1], tuning_table.contiguous(key[-1])))):
@@ -68,7 +71,7 @@ class Tuned:
 
 
 def from_runs(runs: Sequence[Run], clock: str, threshold: float) -> Tuned:
-    """Where two runs measured the same bucket, the later in the list decides."""
+    """Tune from stored runs. Where two measured the same bucket, the later in the list decides."""
     whole = Tuned(", ".join(run.path.name for run in runs))
     for run in runs:
         if run.meta.get("kind") == "pr":
@@ -91,13 +94,16 @@ def from_rows(
     if len(timings):
         timings = timings[timings["clock"] == find_name("clock", clock, list(timings["clock"].unique()))]
     buckets: dict[tuple[str, ...], dict[tuple[str, ...], _Case]] = defaultdict(lambda: defaultdict(dict))
-    passed = _passed(checks)
-    for row in ranking.ranked(checks, timings, missing).to_dict("records"):
+    passed, passing = _passed(checks), ranking.passing(checks, timings, missing)
+    usable = ranking.repeatable(passing)
+    for row in usable.to_dict("records"):
         is_checked = row["backend"] == ranking.REFERENCE or _checked_by(row) in passed
         if is_checked and not row["suspect"] and row["bucket"] and row["default_backend"]:
             case = tuple(row[name] for name in ranking.TIMED_CASE)
             buckets[tuple(row[name] for name in _BUCKET)][case][row["backend"]] = row
     tuned, barred = Tuned(), ranking.unranked(checks, timings, missing)
+    if busy := len(passing) - len(usable):
+        tuned.notes.append(f"Left out {plural(busy, 'timing')} taken on a busy CPU.")
     for key, by_case in buckets.items():
         cases = list(by_case.values())
         defaults = [next(iter(case.values()))["default_backend"] for case in cases]
@@ -111,7 +117,7 @@ def from_rows(
 
 
 def _passed(checks: pd.DataFrame) -> set[tuple[Any, ...]]:
-    """What ran for real and was right. An emulated check says nothing of the GPU's code."""
+    """The keys of the checks that passed natively. An emulated check says nothing of the GPU's code."""
     rows = checks[(checks["status"] == "ok") & (checks["mode"] == "native")]
     gradients = rows["probe"].str.startswith("gradient.")
     variants = [variant.partition(WITH)[0] for variant in rows["variant"]]
@@ -150,7 +156,7 @@ def _winner(cases: list[_Case], defaults: list[str], threshold: float) -> Entry 
 
 
 def _time_ratio(row: Row, default: Row) -> Estimate:
-    """From paired samples. After a crash or a resume two rows are of different races, and share none."""
+    """`row`'s time over `default`'s: from paired samples, unless a crash or a resume parted the two."""
     if len(row["samples_us"]) == len(default["samples_us"]):
         return ratio(list(row["samples_us"]), list(default["samples_us"]))
     value = row["median_us"] / default["median_us"]

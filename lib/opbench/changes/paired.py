@@ -1,8 +1,8 @@
 """Whether a time has changed, judged from ratios that separate pairs of workers measured.
 
-A process has luck of its own (addresses, pages, a tuner's choice), which no number of samples inside it
-averages out. So a pair of workers counts as one observation. The first pair only picks the suspects: the
-evidence against them is the later pairs', whose luck played no part in that choice.
+Each process has a bias of its own (addresses, pages, a tuner's choice), which no number of samples inside it
+averages out. So a pair of workers counts as one observation. The first pair only selects the rows that may
+have changed. The test uses the later pairs alone, which are independent of that selection.
 """
 
 import math
@@ -24,7 +24,7 @@ class Judgement(NamedTuple):
 
 
 def judge(ratios: Sequence[Estimate], rows: int, threshold: float) -> Judgement:
-    """`ratios` has one entry for each pair so far. `rows` is how many are compared in the whole run."""
+    """One row's verdict from its `ratios`, one for each pair so far, among `rows` rows compared in all."""
     least = math.log1p(min(max(threshold / 2, 0.005), 0.025))  # a smaller change is not worth reporting
     band = max(math.log1p(threshold), 2 * least)
     overall = ratios[0] if len(ratios) == 1 else across_pairs(ratios, 0.05)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from opbench.changes import statuses, unpaired
 from opbench.store import environment, ranking
-from opbench.store.history import APART, History, read_history
+from opbench.store.history import NOT_IN_HISTORY, History, read_history
 from opbench.store.runs import Run
 from opbench.store.series import KEYS, SETTINGS, SMALLEST_MARGIN, Collector, tuples
 
@@ -33,7 +33,7 @@ class Diff:
 
     @property
     def regressions(self) -> pd.DataFrame:
-        """None across hardware: the ratios then compare machines."""
+        """The slower timings. There are none across hardware, where the ratios compare machines."""
         rows = self.timings.rows
         return rows[(rows["verdict"] == "slower") & self.same_hardware].sort_values("ratio", ascending=False)
 
@@ -52,7 +52,7 @@ def diff_runs(base: Run, head: Run, threshold: float = unpaired.THRESHOLD) -> Di
         run.require_described()
         Collector().add(run)  # refuses damaged tables
     older = min(base, head, key=lambda run: run.started)
-    count = 1 if older.meta.get("kind") in APART else unpaired.PAST_RUNS
+    count = 1 if older.meta.get("kind") in NOT_IN_HISTORY else unpaired.PAST_RUNS
     history = read_history(older.path.parent, older, count)
     if base.started == head.started:  # neither is the other's past
         past = np.array([run.path not in (base.path, head.path) for run in history.runs])
@@ -70,8 +70,8 @@ def diff_runs(base: Run, head: Run, threshold: float = unpaired.THRESHOLD) -> Di
 
 
 def sound_timings(run: Run) -> pd.DataFrame:
-    """Timings of the backends that passed, with `error`: the standard error of the median's logarithm."""
-    rows = ranking.ranked(run.checks, run.timings, run.missing)
+    """Repeatable timings of sound backends, with `error`: the standard error of the median's logarithm."""
+    rows = ranking.repeatable(ranking.passing(run.checks, run.timings, run.missing))
     rows = rows[rows["median_us"].between(0, np.inf, inclusive="neither")]
     with np.errstate(divide="ignore", invalid="ignore"):
         error = np.abs(np.log(rows["high_us"].to_numpy(float) / rows["low_us"].to_numpy(float))) / (2 * 1.96)
@@ -86,10 +86,12 @@ def _paired(base: Run, head: Run, same_hardware: bool) -> tuple[pd.DataFrame, di
         old, new = (both[f"{name}_{side}"].astype("string").fillna("") for side in ("base", "head"))
         alike &= (old == new).to_numpy(bool)
     old, new = (set(tuples(run.timings.loc[run.timings["status"] == "ok", key])) for run in (base, head))
+    passed = [set(tuples(ranking.passing(run.checks, run.timings, run.missing)[key])) for run in (base, head)]
     not_compared = {
         "timed only in BASE": len(old - new),
         "timed only in HEAD": len(new - old),
-        "of backends that did not pass in both": len(old & new) - len(both),
+        "of backends that did not pass in both": len(old & new) - len(passed[0] & passed[1]),
+        "timed on a busy CPU": len(passed[0] & passed[1]) - len(both),
         "timed with other threads, cache or device": int((~alike).sum()),
     }
     both = both[alike].reset_index(drop=True)

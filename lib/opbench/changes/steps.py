@@ -138,7 +138,7 @@ def _pruned(series: Matrix, edges: list[int], smallest: float, searched: int) ->
 
 
 def _chance_of_a_streak(series: Matrix, start: int, at: int, end: int) -> float:
-    """That the shorter side is a run of luck, given how often the longer side strays to its level."""
+    """The chance that the shorter side is only noise, given how often the longer strays to its level."""
     short, long = sorted((series[start:at], series[at:end]), key=len)
     level, other = robust.median(short), robust.median(long)
     is_near, strays = (np.abs(side - level) < np.abs(level - other) / 3 for side in (short, long))

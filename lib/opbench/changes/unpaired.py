@@ -39,7 +39,7 @@ class TimingComparison:
 
 
 def read_threshold(name: str, given: object) -> float:
-    """A bare 5 is refused: it may mean 5% or 500%."""
+    """The share that "5%" or 0.05 spells. A bare 5 is refused: it may mean 5% or 500%."""
     text = str(given).strip()
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -147,7 +147,7 @@ def _spikes(moves: Matrix) -> Matrix:
 
 
 def _outliers_of_the_reference(moves: Matrix) -> Matrix:
-    """Stands in for earlier runs. Its largest move may be real; so few others understate the tail."""
+    """Outlier sizes without earlier runs: the reference's moves but its largest, doubled as they are few."""
     return 2 * np.sort(np.abs(moves))[:-1] if len(moves) >= _FEWEST_REFERENCES else moves[:0]
 
 

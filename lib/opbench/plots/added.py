@@ -11,7 +11,7 @@ MOST_CASES = 8
 
 
 def draw(op: str, times: Mapping[str, Mapping[str, float]]) -> Figure:
-    """`times` has each backend's microseconds for each case. Each case has a scale of its own."""
+    """A bar chart for each case of `times`, which has each backend's microseconds by case."""
     cases = list(times.items())[:MOST_CASES]
     some = f" The first {len(cases)} of {len(times)} cases." if len(times) > len(cases) else ""
     subtitle = f"Median time per call. The base has nothing to compare these with.{some}"

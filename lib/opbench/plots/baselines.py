@@ -1,5 +1,6 @@
-"""Which of PyTorch's own backends the speed-ups of some timing rows are over, in words."""
+"""What the speed-ups of timing rows are over, and which of them a busy CPU has spoilt."""
 
+import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,31 @@ if TYPE_CHECKING:
 REFERENCE = "pytorch"
 PYTORCHS_OWN = (REFERENCE, "torch_native", "torch_compile")
 TIMED_CASE = ["op", "dtype", "device", "shape", "variant", "direction", "clock"]
+FEWER_THREADS = "fewer_threads"  # a flag
+
+
+def has_disturbed_speedup(rows: "pd.DataFrame") -> "pd.Series":
+    """True for a disturbed row, and for every row of a case in which one of PyTorch's own is disturbed."""
+    is_baseline = rows["disturbed"] & rows["backend"].isin(PYTORCHS_OWN)
+    return rows["disturbed"] | is_baseline.groupby([rows[name] for name in TIMED_CASE]).transform("any")
+
+
+def without_disturbed_speedups(rows: "pd.DataFrame") -> "pd.DataFrame":
+    """`rows`, with no speed-up, verdict or baseline where `has_disturbed_speedup`."""
+    blanks: dict[str, object] = dict.fromkeys(rows.filter(like="speedup"), math.nan)
+    blanks |= dict.fromkeys(rows.filter(["verdict", "torch_verdict", "torch_baseline"]), "")
+    spoilt = has_disturbed_speedup(rows)
+    return rows.assign(**{name: rows[name].mask(spoilt, blank) for name, blank in blanks.items()})
+
+
+def on_fewer_threads(rows: "pd.DataFrame") -> "pd.Series":
+    """True for a sound row that was timed on fewer threads than the default, since the CPU was busy."""
+    return rows["flags"].str.contains(FEWER_THREADS)
 
 
 def baselines_in_words(rows: "pd.DataFrame") -> str:
-    """For `ok` rows. It names only backends that were compared, and says which were not."""
+    """A sentence on which of PyTorch's own backends these `ok` rows were compared with, and which not."""
+    rows = without_disturbed_speedups(rows)
     rows = rows[rows["torch_baseline"] != ""]
     if rows.empty:
         return ""

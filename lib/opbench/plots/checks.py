@@ -105,7 +105,7 @@ def margins(frame: pd.DataFrame) -> Figure:
 
 
 def heat_map(errors: np.ndarray, shape: list[int], row: pd.Series) -> Figure:
-    """`errors` is each element's error over its allowance, pooled from a matrix of this shape."""
+    """Where a result is wrong. `errors` are over their allowance, pooled from a matrix of this shape."""
     case = f"{row['probe']}, {row['dtype']}, {row['shape']}, on {row['device_name']}"
     figure = style.new_figure(f"{row['op']} / {row['backend']}: where it is wrong", case, size=(7.0, 3.2))
     axes = figure.add_subplot()

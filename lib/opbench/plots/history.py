@@ -68,7 +68,7 @@ def _by_backend(nights: OpHistory, values: np.ndarray, title: str, about: str) -
     groups = list(nights.keys.groupby("backend", sort=False).indices.items())
     cut = f" (first {MOST_BACKENDS} of {len(groups)} backends)" if len(groups) > MOST_BACKENDS else ""
     groups = groups[:MOST_BACKENDS]
-    figure, panels = _sheet(nights, title + cut, about, [name for name, _ in groups], share=True)
+    figure, panels = _panel_grid(nights, title + cut, about, [name for name, _ in groups], share=True)
     net = nights.steps.groupby("column")["ratio"].prod()
     for axes, (backend, columns) in zip(panels, groups, strict=True):
         stepped = [column for column in columns if column in net.index]
@@ -91,7 +91,7 @@ def _by_backend(nights: OpHistory, values: np.ndarray, title: str, about: str) -
 
 
 def _sample(values: np.ndarray, columns: list[int]) -> list[int]:
-    """Evenly from the lowest to the highest."""
+    """At most MOST_FAINT_LINES of `columns`, evenly from the lowest to the highest."""
     if len(columns) <= MOST_FAINT_LINES:
         return columns
     ordered = np.array(columns)[np.argsort(np.nanmax(values[:, columns], axis=0))]
@@ -109,7 +109,7 @@ def cases(nights: OpHistory, names: list[str], wanted: Sequence[tuple], total: i
         page = wanted[first : first + PANELS_A_FIGURE]
         titles = [", ".join(case[place] for place in varying) for case in page]
         title = f"median time, cases {first + 1} to {first + len(page)} of {total}"
-        figure, panels = _sheet(
+        figure, panels = _panel_grid(
             nights, title, "Shaded: the runs between which a step came.", titles, share=False
         )
         for axes, case in zip(panels, page, strict=True):
@@ -142,7 +142,7 @@ def _draw_case(axes: Axes, nights: OpHistory, columns: np.ndarray) -> None:
     _label_values(axes, format_us)
 
 
-def _sheet(
+def _panel_grid(
     nights: OpHistory, title: str, about: str, titles: list[str], *, share: bool
 ) -> tuple[Figure, list[Axes]]:
     across = 2 if len(titles) == 4 else min(len(titles), 3)

@@ -11,12 +11,18 @@ from matplotlib.lines import Line2D
 
 from opbench.errors import UsageError
 from opbench.plots import style
+from opbench.plots.baselines import on_fewer_threads
 from opbench.targets.cases import label, parse_shape
 
 MOST_PANELS = 24
 _FACETS = ("dtype", "variant", "direction", "clock", "device")
 _MOST_COLUMNS = 3
 _MOST_SERIES = 3  # beyond this many settings of the other dimensions, shapes are listed instead
+
+HOLLOW: dict = {"linestyle": "none", "markerfacecolor": "white"}
+_OUTLINE = {"linestyle": "none", "markersize": 13, "fillstyle": "none"}
+_SUSPECT = _OUTLINE | {"marker": "o", "color": "#CC0000", "label": "suspect: beats the ceiling"}
+_FEWER_THREADS = _OUTLINE | {"marker": "s", "color": style.MUTED, "label": "on fewer threads (busy CPU)"}
 
 
 @dataclass
@@ -26,8 +32,8 @@ class Panel:
     dimension: str | None = None  # along the x axis. None: the shapes are categories
 
 
-class Sheet:
-    """The `ok` rows of one op, with what they all share."""
+class PanelGrid:
+    """The `ok` rows of one op, split into panels, under a heading that says what they all share."""
 
     def __init__(self, frame: pd.DataFrame, note: str = "") -> None:
         self.note = note  # under the heading
@@ -98,8 +104,8 @@ class Sheet:
         cut = f" (first {count} of {len(titles)} panels)" if count < len(titles) else ""
         size = (max(7.5, 4.6 * columns), 1.1 + 0.3 * bool(self.note) + height * lines)
         figure = style.new_figure(f"{self.op}: {title}{cut}", self._subtitle(), self.note, size=size)
-        grid = figure.add_gridspec(lines, columns)
-        every_axes = [style.style_axes(figure.add_subplot(grid[index])) for index in range(count)]
+        cells = figure.add_gridspec(lines, columns)
+        every_axes = [style.style_axes(figure.add_subplot(cells[index])) for index in range(count)]
         for axes, text in zip(every_axes, titles, strict=False):
             axes.set_title(style.plain(text, 60), loc="left", size=9.5, color=style.INK)
         return figure, every_axes
@@ -143,16 +149,14 @@ def add_legend(figure: Figure, rows: pd.DataFrame, extras: Sequence[Line2D] = ()
         for n in rows["backend"].unique()
     ]
     handles += extras
-    if rows["suspect"].any():
-        handles.append(Line2D([], [], label="suspect: beats the ceiling", **SUSPECT))
-    columns = min(len(handles), int(figure.get_figwidth() / 1.5))
+    marks = [Line2D([], [], **look) for has, look in marks_of(rows) if has.any()]
+    if rows["disturbed"].any():
+        marks.append(Line2D([], [], label="disturbed by a busy CPU", marker="o", color=style.INK, **HOLLOW))
+    handles += marks
+    columns = min(len(handles), int(figure.get_figwidth() / (2.2 if marks else 1.5)))
     figure.legend(handles=handles, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
 
 
-SUSPECT: dict = {
-    "linestyle": "none",
-    "marker": "o",
-    "markersize": 13,
-    "fillstyle": "none",
-    "color": "#CC0000",
-}
+def marks_of(rows: pd.DataFrame) -> list[tuple[pd.Series, dict]]:
+    """Which rows get each outline around their point, and how it looks."""
+    return [(rows["suspect"], _SUSPECT), (on_fewer_threads(rows), _FEWER_THREADS)]

@@ -41,7 +41,7 @@ class NotebookFigure(Figure):
 
 
 def backend_colour(name: str) -> str:
-    """Depends on the name alone, so a backend keeps its colour across figures, runs and processes."""
+    """A colour that depends on the name alone, so it is the same in all figures, runs and processes."""
     return _USUAL[name][0] if name in _USUAL else _OTHER_COLOURS[_digest(name) % len(_OTHER_COLOURS)]
 
 

@@ -1,4 +1,4 @@
-"""Figures of one op's timing rows. Only `ok` rows are drawn."""
+"""Figures of one op's timing rows. Only `ok` rows are drawn, the disturbed ones hollow and unjoined."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 
 from opbench.dispatch import REFERENCE
 from opbench.plots import style
-from opbench.plots.baselines import baselines_in_words
-from opbench.plots.panels import SUSPECT, Panel, Sheet, add_legend
+from opbench.plots.baselines import baselines_in_words, has_disturbed_speedup
+from opbench.plots.panels import HOLLOW, Panel, PanelGrid, add_legend, marks_of
 from opbench.plots.units import format_bytes, format_number, format_us
 
 MOST_LISTED_SHAPES = 24
@@ -25,12 +25,12 @@ _CEILING: dict[str, Any] = {"color": style.INK, "linestyle": "--", "linewidth": 
 
 def latency(frame: pd.DataFrame) -> Figure:
     """Median time against size, with 95% intervals."""
-    sheet = Sheet(frame)
-    if sheet.rows.empty:
-        return sheet.nothing_timed("latency")
+    grid = PanelGrid(frame)
+    if grid.rows.empty:
+        return grid.nothing_timed("latency")
     columns = ("median_us", "low_us", "high_us")
-    figure, _ = _against_size(sheet, "latency", columns, "time per call (median, 95% interval)", format_us)
-    add_legend(figure, sheet.rows)
+    figure, _ = _against_size(grid, "latency", columns, "time per call (median, 95% interval)", format_us)
+    add_legend(figure, grid.rows)
     return figure
 
 
@@ -39,23 +39,23 @@ def speedup(frame: pd.DataFrame) -> Figure:
 
     Rows of older runs, which lack the `torch_*` columns, are drawn against the reference.
     """
-    if (sheet := Sheet(frame)).rows.empty:
-        return sheet.nothing_timed("speed-up")
-    rows, columns = sheet.rows, ("torch_speedup", "torch_speedup_low", "torch_speedup_high")
+    if (grid := PanelGrid(frame)).rows.empty:
+        return grid.nothing_timed("speed-up")
+    rows, columns = grid.rows, ("torch_speedup", "torch_speedup_low", "torch_speedup_high")
     if not (compared := "torch_baseline" in rows and rows["torch_speedup"].notna().any()):
         old = {name: rows[name.removeprefix("torch_")] for name in columns}
         rows = rows.assign(torch_baseline=REFERENCE, **old)
-    rows = rows[rows["torch_speedup"].notna()]
+    rows = rows.assign(disturbed=has_disturbed_speedup(rows))[rows["torch_speedup"].notna()]
     baselines = list(rows["torch_baseline"].unique()) or [REFERENCE]
     # One baseline is the line at 1. Several are drawn, so that each is seen to touch it where it is fastest.
     over = baselines[0] if len(baselines) == 1 else "the fastest of PyTorch's own"
     title, rivals = f"speed-up over {over}", rows[rows["backend"] != over]
     if rivals.empty:
-        return style.message_figure(f"{sheet.op}: {title}", f"No backend was timed beside {over}.")
+        return style.message_figure(f"{grid.op}: {title}", f"No backend was timed beside {over}.")
     note = baselines_in_words(rows) if compared else ""
     name = "speed-up (paired, 95% interval)"
     figure, value_axes = _against_size(
-        Sheet(rivals, note), title, columns, name, lambda v: f"{format_number(v)}\u00d7", 1
+        PanelGrid(rivals, note), title, columns, name, lambda v: f"{format_number(v)}\u00d7", 1
     )
     one = len(baselines) == 1
     look: dict[str, Any] = {"color": style.backend_colour(over) if one else style.INK, "linewidth": 1.1}
@@ -67,43 +67,43 @@ def speedup(frame: pd.DataFrame) -> Figure:
 
 def roofline(frame: pd.DataFrame) -> Figure:
     """Bandwidth under the ceiling for each working set and, where FLOPs are declared, the roofline."""
-    sheet, title = Sheet(frame), "roofline"
-    if sheet.rows.empty:
-        return sheet.nothing_timed(title)
-    if not (sheet.rows["gb_per_s"] > 0).any():
-        return style.message_figure(f"{sheet.op}: {title}", "The op moves no bytes.")
-    views = [(panel, _bandwidth) for panel in sheet.panels()]
-    views += [(panel, _flops) for panel in sheet.panels() if (panel.rows["tflop_per_s"] > 0).any()]
-    figure, every_axes = sheet.figure(title, [panel.title for panel, _ in views], height=2.9)
+    grid, title = PanelGrid(frame), "roofline"
+    if grid.rows.empty:
+        return grid.nothing_timed(title)
+    if not (grid.rows["gb_per_s"] > 0).any():
+        return style.message_figure(f"{grid.op}: {title}", "The op moves no bytes.")
+    views = [(panel, _bandwidth) for panel in grid.panels()]
+    views += [(panel, _flops) for panel in grid.panels() if (panel.rows["tflop_per_s"] > 0).any()]
+    figure, every_axes = grid.figure(title, [panel.title for panel, _ in views], height=2.9)
     for axes, (panel, view) in zip(every_axes, views, strict=False):
         view(axes, panel.rows[panel.rows["gb_per_s"] > 0])
-    add_legend(figure, sheet.rows, [Line2D([], [], label="measured ceiling", **_CEILING)])
+    add_legend(figure, grid.rows, [Line2D([], [], label="measured ceiling", **_CEILING)])
     return figure
 
 
 def distribution(frame: pd.DataFrame) -> Figure:
     """The raw samples, in the order taken, at a few shapes from the smallest to the largest."""
-    sheet, title = Sheet(frame), "samples, first to last, with median and quartiles"
-    if sheet.rows.empty:
-        return sheet.nothing_timed("samples")
-    shapes = _evenly(sheet.shapes_by_size(sheet.rows), MOST_DISTRIBUTION_SHAPES)
+    grid, title = PanelGrid(frame), "samples, first to last, with median and quartiles"
+    if grid.rows.empty:
+        return grid.nothing_timed("samples")
+    shapes = _evenly(grid.shapes_by_size(grid.rows), MOST_DISTRIBUTION_SHAPES)
     panels = [
-        Panel(", ".join(filter(None, (panel.title, sheet.short_shape(shape) if sheet.varying else ""))), rows)
-        for panel in sheet.panels()
+        Panel(", ".join(filter(None, (panel.title, grid.short_shape(shape) if grid.varying else ""))), rows)
+        for panel in grid.panels()
         for shape in shapes
         if len(rows := panel.rows[panel.rows["shape"] == shape])
     ]
     columns = len(shapes) if len(shapes) > 1 else None
-    figure, every_axes = sheet.figure(title, [panel.title for panel in panels], height=2.3, columns=columns)
-    backends = list(sheet.rows["backend"].unique())
+    figure, every_axes = grid.figure(title, [panel.title for panel in panels], height=2.3, columns=columns)
+    backends = list(grid.rows["backend"].unique())
     for axes, panel in zip(every_axes, panels, strict=False):
         _samples(axes, panel.rows, backends)
-    add_legend(figure, sheet.rows.assign(suspect=False))
+    add_legend(figure, grid.rows)
     return figure
 
 
 def _against_size(
-    sheet: Sheet,
+    grid: PanelGrid,
     title: str,
     columns: tuple[str, str, str],
     name: str,
@@ -111,22 +111,22 @@ def _against_size(
     include: float | None = None,
 ) -> tuple[Figure, list[Axis]]:
     """The figure, and the axis of each panel that carries the values."""
-    panels = sheet.sweeps()
-    shapes = _evenly(sheet.shapes_by_size(sheet.rows), MOST_LISTED_SHAPES)
+    panels = grid.sweeps()
+    shapes = _evenly(grid.shapes_by_size(grid.rows), MOST_LISTED_SHAPES)
     height = (
-        3.3 if panels[0].dimension else 1.1 + len(shapes) * (0.12 + 0.09 * sheet.rows["backend"].nunique())
+        3.3 if panels[0].dimension else 1.1 + len(shapes) * (0.12 + 0.09 * grid.rows["backend"].nunique())
     )
-    if not panels[0].dimension and len(shapes) < len(sheet.shapes):
-        title += f" ({len(shapes)} of {len(sheet.shapes)} shapes)"
-    figure, every_axes = sheet.figure(title, [panel.title for panel in panels], height=height)
+    if not panels[0].dimension and len(shapes) < len(grid.shapes):
+        title += f" ({len(shapes)} of {len(grid.shapes)} shapes)"
+    figure, every_axes = grid.figure(title, [panel.title for panel in panels], height=height)
     # One scale for all panels. The wide interval of a few noisy samples may run off it.
-    values = sheet.rows[columns[0]]
+    values = grid.rows[columns[0]]
     span = [values.min(), values.max(), *([include] if include else [])]
-    bounds = [sheet.rows[columns[1]].min(), sheet.rows[columns[2]].max()]
+    bounds = [grid.rows[columns[1]].min(), grid.rows[columns[2]].max()]
     limits = (max(min(*span, bounds[0]), min(span) / 1.5), min(max(*span, bounds[1]), max(span) * 1.5))
     value_axes = []
     for axes, panel in zip(every_axes, panels, strict=False):
-        axis = _lines(axes, panel, columns) if panel.dimension else _dots(axes, panel, columns, sheet, shapes)
+        axis = _lines(axes, panel, columns) if panel.dimension else _dots(axes, panel, columns, grid, shapes)
         _log_axis(axis, name, show, limits)
         value_axes.append(axis)
     return figure, value_axes
@@ -135,11 +135,11 @@ def _against_size(
 def _lines(axes: Axes, panel: Panel, columns: tuple[str, str, str]) -> Axis:
     value, low, high = columns
     for backend, rows in panel.rows.groupby("backend", sort=False):
-        look = _look(backend)
-        axes.plot(rows["size"], rows[value], linewidth=1.6, **look)
-        axes.fill_between(rows["size"], rows[low], rows[high], color=look["color"], alpha=0.18, linewidth=0)
-        axes.vlines(rows["size"], rows[low], rows[high], color=look["color"], linewidth=1)
-    _ring_suspects(axes, panel.rows, panel.rows["size"], panel.rows[value])
+        look, sound = _look(backend), rows[list(columns)].mask(rows["disturbed"], axis=0)
+        axes.plot(rows["size"], sound[value], linewidth=1.6, **look)
+        axes.fill_between(rows["size"], sound[low], sound[high], color=look["color"], alpha=0.18, linewidth=0)
+        axes.vlines(rows["size"], sound[low], sound[high], color=look["color"], linewidth=1)
+        _mark_doubts(axes, rows, rows["size"], rows[value])
     sizes = sorted(panel.rows["size"].unique())
     _log_axis(axes.xaxis, style.plain(panel.dimension), format_number, (sizes[0], sizes[-1]))
     if len(sizes) > 1 and np.diff(np.log(sizes)).min() > np.log(sizes[-1] / sizes[0]) / 9:
@@ -147,16 +147,19 @@ def _lines(axes: Axes, panel: Panel, columns: tuple[str, str, str]) -> Axis:
     return axes.yaxis
 
 
-def _dots(axes: Axes, panel: Panel, columns: tuple[str, str, str], sheet: Sheet, shapes: list[str]) -> Axis:
+def _dots(
+    axes: Axes, panel: Panel, columns: tuple[str, str, str], grid: PanelGrid, shapes: list[str]
+) -> Axis:
     value, low, high = columns
-    backends = list(sheet.rows["backend"].unique())
+    backends = list(grid.rows["backend"].unique())
     for backend, rows in panel.rows[panel.rows["shape"].isin(shapes)].groupby("backend", sort=False):
         offset = 0.7 * ((backends.index(backend) + 0.5) / len(backends) - 0.5)
         places, look = rows["shape"].map(shapes.index).astype(float) + offset, _look(backend)
-        axes.hlines(places, rows[low], rows[high], color=look["color"], linewidth=1.6)
-        axes.plot(rows[value], places, linestyle="none", **look)
-        _ring_suspects(axes, rows, rows[value], places)
-    names = [style.plain(sheet.short_shape(shape), 44) if sheet.varying else "" for shape in shapes]
+        sound = rows[list(columns)].mask(rows["disturbed"], axis=0)
+        axes.hlines(places, sound[low], sound[high], color=look["color"], linewidth=1.6)
+        axes.plot(sound[value], places, linestyle="none", **look)
+        _mark_doubts(axes, rows, rows[value], places)
+    names = [style.plain(grid.short_shape(shape), 44) if grid.varying else "" for shape in shapes]
     axes.set_yticks(range(len(shapes)), names if axes.get_subplotspec().is_first_col() else [])  # type: ignore[union-attr]
     axes.set_ylim(len(shapes) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
@@ -171,9 +174,8 @@ def _bandwidth(axes: Axes, rows: pd.DataFrame) -> None:
         return
     rows = rows.sort_values("bytes_moved")
     for backend, own in rows.groupby("backend", sort=False):
-        axes.plot(
-            own["bytes_moved"], own["gb_per_s"], color=_look(backend)["color"], linewidth=0.8, alpha=0.5
-        )
+        sound = own["gb_per_s"].mask(own["disturbed"])
+        axes.plot(own["bytes_moved"], sound, color=_look(backend)["color"], linewidth=0.8, alpha=0.5)
     _points(axes, rows, rows["bytes_moved"], rows["gb_per_s"])
     roof = rows.groupby("bytes_moved")["ceiling_gb_per_s"].max()
     axes.plot(
@@ -220,23 +222,28 @@ def _flops(axes: Axes, rows: pd.DataFrame) -> None:
 def _points(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:
     for backend in rows["backend"].unique():
         own = (rows["backend"] == backend).to_numpy()
-        axes.plot(x[own], y[own], linestyle="none", alpha=0.9, **_look(backend))
-    _ring_suspects(axes, rows, x, y)
+        axes.plot(x[own], y.mask(rows["disturbed"])[own], linestyle="none", alpha=0.9, **_look(backend))
+        _mark_doubts(axes, rows[own], x[own], y[own])
 
 
 def _samples(axes: Axes, rows: pd.DataFrame, backends: list[str]) -> None:
     extremes = []
-    for backend, samples in zip(rows["backend"], rows["samples_us"], strict=True):
+    for backend, samples, disturbed in rows[["backend", "samples_us", "disturbed"]].itertuples(index=False):
         place, colour = backends.index(backend), style.backend_colour(backend)
         shown = _evenly(list(samples), MOST_DOTS)
         across = place + np.linspace(-0.36, 0.36, len(shown))
+        extremes += [min(shown), max(shown)]
+        if disturbed:
+            axes.plot(across, shown, marker="o", color=colour, markersize=3.5, mew=0.6, **HOLLOW)
+            continue
         axes.plot(
             across, shown, ".", color=colour, markersize=4, alpha=0.5 if len(shown) > 30 else 0.9, mew=0
         )
         lower, middle, upper = np.quantile(samples, [0.25, 0.5, 0.75])
         axes.plot([place + 0.44] * 2, [lower, upper], color=colour, linewidth=2.5, solid_capstyle="butt")
         axes.plot(place + 0.44, middle, "_", color=style.INK, markersize=8)
-        extremes += [min(shown), max(shown)]
+    sound = rows[~rows["disturbed"]]
+    _outline(axes, sound, sound["backend"].map(backends.index).astype(float) + 0.44, sound["median_us"])
     crowded = len(backends) > 4
     axes.set_xticks(range(len(backends)), [style.plain(name, 14) for name in backends], rotation=25 * crowded)
     axes.set_xlim(-0.5, len(backends) - 0.4)
@@ -252,13 +259,21 @@ def _look(backend: Any) -> dict[str, Any]:
     }
 
 
-def _ring_suspects(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:
-    if (suspect := rows["suspect"].to_numpy(dtype=bool)).any():
-        axes.plot(x[suspect], y[suspect], **SUSPECT)
+def _mark_doubts(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:
+    """Draw one backend's disturbed points, and outline those that need it."""
+    if (disturbed := rows["disturbed"].to_numpy(dtype=bool)).any():
+        axes.plot(x[disturbed], y[disturbed], **_look(rows["backend"].iloc[0]), **HOLLOW)
+    _outline(axes, rows, x, y)
+
+
+def _outline(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:
+    for has, look in marks_of(rows):
+        if (chosen := has.to_numpy(dtype=bool)).any():
+            axes.plot(x[chosen], y[chosen], **look)
 
 
 def _log_axis(axis: Axis, name: str, show: Callable[[float], str], span: tuple[float, float]) -> None:
-    """Logarithmic, with plain numbers on as many ticks as the span has room for."""
+    """Make `axis` logarithmic, with plain numbers on as many ticks as the span has room for."""
     pad = max((span[1] / span[0]) ** 0.06, 1.05)
     low, high = span[0] / pad, span[1] * pad
     which = "x" if axis is axis.axes.xaxis else "y"

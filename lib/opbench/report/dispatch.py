@@ -13,6 +13,8 @@ from opbench.text import plural
 
 @dataclass(frozen=True)
 class Miss:
+    """The cases of an op in which dispatch picks one backend over a better one."""
+
     op: str
     picked: str
     better: str  # empty when no other backend passed
@@ -45,7 +47,7 @@ class Choices:
 
 
 def choices(run: Run) -> Choices:
-    """A rival counts when it is 5% faster, the two intervals are apart, and its time is not suspect."""
+    """Compare dispatch's picks with the ranking. A rival must be 5% faster, surely so, and not suspect."""
     ranked = defaultdict(list)
     for row in ranking.ranked(run.checks, run.timings, run.missing).to_dict("records"):
         ranked[tuple(row[name] for name in ranking.TIMED_CASE)].append(row)

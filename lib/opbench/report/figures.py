@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Draw = Callable[[pd.DataFrame], "Figure"]
 
-_MARK = "drawn by opbench"
+_SIGNATURE = "drawn by opbench"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plot:
 
 
 def of_run(run: Run, past: "HistoryReport | None" = None) -> list[Plot]:
-    """Timing plots hold only the backends that passed."""
+    """Draw and save all of a run's plots. Timing plots hold only the backends that passed."""
     if run.checks.empty and run.timings.empty:
         return []
     from opbench.plots import checks, timings
@@ -53,9 +53,11 @@ def of_run(run: Run, past: "HistoryReport | None" = None) -> list[Plot]:
         for draw in draws
     ]
     plots += _one_pass(run)
-    plots += _over_the_nights(run, past) if past else []
+    plots += _history_plots(run, past) if past else []
     for stale in set((run.path / "plots").glob("*.png")) - {plot.file for plot in plots}:
-        if _MARK.encode() in stale.read_bytes():  # ours, of rows that no longer rank; not a user's own plot
+        if (
+            _SIGNATURE.encode() in stale.read_bytes()
+        ):  # ours, of rows that no longer rank; not a user's own plot
             stale.unlink()
     return plots
 
@@ -66,12 +68,12 @@ def _one_pass(run: Run) -> list[Plot]:
     if (found := savings.of_run(run)) is None or found.frame.empty:
         return []
     file = run.path / "plots" / "pass.png"
-    return [_plot("", "pass", "pass", lambda: _write(file, one_pass(found.by_op), _MARK))]
+    return [_plot("", "pass", "pass", lambda: _write(file, one_pass(found.by_op), _SIGNATURE))]
 
 
-def _over_the_nights(run: Run, past: "HistoryReport") -> list[Plot]:
+def _history_plots(run: Run, past: "HistoryReport") -> list[Plot]:
     def save(op: str, name: str, draw: Callable[[str], "Figure"]) -> Path:
-        return _write(_file(run.path, op, name), draw(op), _MARK)
+        return _write(_file(run.path, op, name), draw(op), _SIGNATURE)
 
     wanted = (
         ("nights", past.times_figure, past.history.times),
@@ -97,7 +99,7 @@ def saved(folder: Path, draw: Draw, rows: pd.DataFrame) -> Path:
     """The file of `draw(rows)`, for one op. A notebook and the report share one drawing of the same rows."""
     file = _file(folder, rows["op"].iloc[0], draw.__name__)
     content = rows.drop(columns="samples_us", errors="ignore").to_csv(index=False)
-    stamp = f"{_MARK} {opbench.__version__} {hashlib.sha256(content.encode()).hexdigest()[:16]}"
+    stamp = f"{_SIGNATURE} {opbench.__version__} {hashlib.sha256(content.encode()).hexdigest()[:16]}"
     return file if file.exists() and stamp.encode() in file.read_bytes() else _write(file, draw(rows), stamp)
 
 
@@ -106,7 +108,7 @@ def _file(folder: Path, op: str, name: str) -> Path:
 
 
 def _write(file: Path, figure: "Figure", stamp: str) -> Path:
-    """With a palette, which takes a third of the bytes: each plot is kept three times in each run."""
+    """Save as a PNG with a palette, which takes a third of the bytes: a run keeps each plot three times."""
     from PIL import Image, PngImagePlugin
 
     drawn, small, about = io.BytesIO(), io.BytesIO(), PngImagePlugin.PngInfo()

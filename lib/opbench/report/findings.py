@@ -9,7 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from opbench.plots.baselines import PYTORCHS_OWN, baselines_in_words
+from opbench.plots.baselines import (
+    PYTORCHS_OWN,
+    baselines_in_words,
+    has_disturbed_speedup,
+    without_disturbed_speedups,
+)
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.statuses import FAILURES
@@ -40,7 +45,7 @@ class Failure:
 
 
 def failures(run: Run) -> list[Failure]:
-    """Most serious first: a wrong result, then a crash, a hang, an exception."""
+    """The run's failures, most serious first: a wrong result, then a crash, a hang, an exception."""
     found = []
     for stage, rows in (("validation", run.checks), ("timing", run.timings)):
         for _, group in ranking.failures(rows).groupby(["op", "backend", "status"], sort=False):
@@ -107,6 +112,7 @@ def overview(
     barred = ranking.unranked(checks, timings, missing)
     ranked = ranking.compared(checks, timings, missing)
     best = ranking.winners(ranked)
+    ranked = without_disturbed_speedups(ranked).assign(spoilt=has_disturbed_speedup(ranked))
     lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
     pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
     lines = []
@@ -117,12 +123,13 @@ def overview(
         )
         was_timed = (own_timings["status"] != "skipped").any()
         speed = "not ranked" if was_timed and (op, backend) in barred else _speed(own_ranked)
-        wins = f"{(own_wins['tied_with'] == '').sum()} of {len(own_ranked)}" if len(own_ranked) else ""
+        entered = (~own_ranked["disturbed"]).sum()
+        wins = f"{(own_wins['tied_with'] == '').sum()} of {entered}" if entered else ""
         emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
         name = f"{backend} (emulated)" if emulated else backend
         outcome = _result(own_checks, own_timings, len(own_lost))
         against = ", ".join(each for each in PYTORCHS_OWN if each in set(own_ranked["torch_baseline"]))
-        speeds = (speed, "" if speed == "baseline" else against, _mean(own_ranked["speedup"]))
+        speeds = (speed, "" if speed.startswith("baseline") else against, _mean(own_ranked["speedup"]))
         lines.append((op, name, outcome, *speeds, wins, _tally(own_checks)))
     ops = list(dict.fromkeys(pairs["op"]))
     lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
@@ -152,6 +159,9 @@ def _tally(checks: pd.DataFrame) -> str:
 def _speed(timings: pd.DataFrame) -> str:
     if timings.empty:
         return "not timed"
+    if spoilt := timings["spoilt"].sum():
+        rest = timings[~timings["spoilt"]]
+        return f"{_speed(rest)}, {spoilt} disturbed" if len(rest) else "disturbed"
     if (timings["backend"] == timings["torch_baseline"]).all():
         return "baseline"
     if not (ratios := _finite(timings["torch_speedup"])):
@@ -174,7 +184,7 @@ def skips(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def fastest(ranked: pd.DataFrame) -> pd.DataFrame:
-    """The winner of each case, for reading."""
+    """The winner of each case, as a table to read."""
     best = ranking.winners(ranked)
     return (
         timings_for_reading(best)
@@ -184,15 +194,18 @@ def fastest(ranked: pd.DataFrame) -> pd.DataFrame:
 
 
 def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
-    """Rows without the `torch_*` columns have only their speed-up over the reference."""
+    """Times and speed-ups with their intervals, as text. A disturbed speed-up is not shown."""
+    spoilt, timings = has_disturbed_speedup(timings), without_disturbed_speedups(timings)
     rows = timings.to_dict("records")
+    speedups = [_speedup(row, row.get("torch_baseline"), "torch_") for row in rows]
     return (
         timings[[*ranking.TIMED_CASE, "backend", "status"]]
         .drop(columns="device")
         .assign(
             **{
+                "status": timings["status"].mask(timings["disturbed"], "disturbed"),
                 "time, µs": [_interval(row["median_us"], row["low_us"], row["high_us"]) for row in rows],
-                "speed-up": [_speedup(row, row.get("torch_baseline"), "torch_") for row in rows],
+                "speed-up": ["disturbed" if no else text for no, text in zip(spoilt, speedups, strict=True)],
                 "against": timings.get("torch_baseline", ""),
                 _OVER_REFERENCE: [_speedup(row, ranking.REFERENCE) for row in rows],
                 "flags": timings["flags"],
@@ -222,6 +235,10 @@ def warnings(run: Run) -> list[str]:
     flagged = run.timings[(run.timings["status"] == "ok") & (run.timings["flags"] != "")]
     counted = [f"{flags} ({count})" for flags, count in flagged["flags"].value_counts().items()]
     doubts = [f"Timings with flags: {', '.join(counted)}. Their `note` column says more."] if counted else []
+    if disturbed := run.timings["disturbed"].sum():
+        doubts.append(
+            f"A busy CPU disturbed {plural(disturbed, 'timing')}, left out of rankings and history."
+        )
     noted = run.checks[run.checks["note"] != ""] if "note" in run.checks else run.checks[:0]
     placed = [
         f"{first_of(zip(rows['op'], rows['backend'], strict=True))}: {note}"

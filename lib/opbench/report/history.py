@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class HistoryReport:
+    """The steps, creep and error drift in a history."""
+
     def __init__(self, history: History, threshold: float = THRESHOLD) -> None:
         self.history, self.threshold = history, threshold
 
@@ -42,6 +44,7 @@ class HistoryReport:
             "Runs of other hardware, left out": len(history.elsewhere),
             "Runs that cannot be read, left out": len(history.skipped),
             "Timings taken with other threads, cache or device, left out": history.set_aside,
+            "Timings taken on a busy CPU, left out": history.on_busy_cpu,
         }
         return lines + [f"{what}: {count:,}." for what, count in left_out.items() if count]
 

@@ -127,7 +127,7 @@ def _closest_checks(checks: pd.DataFrame) -> pd.DataFrame:
 
 
 def _trimmed(frame: pd.DataFrame) -> pd.DataFrame:
-    """Without the op's name, and without columns that say nothing."""
+    """`frame` without the op's name, and without columns that say nothing."""
     empty = [name for name in frame if frame[name].isin(["", "default"]).all()]
     return frame.drop(columns=["op", *empty], errors="ignore")
 

@@ -1,4 +1,4 @@
-"""What a run says beyond itself: what broke, slowed or changed since the runs beside it."""
+"""What broke, slowed or changed in a run, compared with the earlier runs in its results folder."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -109,7 +109,7 @@ def of_run(run: Run) -> RecentChanges:
     if run.meta.get("kind") or (run.checks.empty and run.timings.empty):
         return recent
     try:
-        _look_back(recent)
+        _compare_with_history(recent)
     except Exception as error:  # whatever earlier runs hold, they must not cost tonight's report
         return RecentChanges(
             run, recent.choices, warnings=[f"Earlier runs were not compared: {describe_error(error)}"]
@@ -117,7 +117,7 @@ def of_run(run: Run) -> RecentChanges:
     return recent
 
 
-def _look_back(recent: RecentChanges) -> None:
+def _compare_with_history(recent: RecentChanges) -> None:
     run = recent.run
     history = read_history(run.path.parent, run, RUNS)
     skipped = dict(history.skipped)

@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Call:
+class _CountedCall:
     op: str
     count: int
     rows: Mapping[str, Row]  # by backend: those that may be ranked
@@ -88,7 +88,7 @@ class Savings:
 
 
 def of_run(run: Run) -> Savings | None:
-    """On the wall clock. None for a run whose params hold no calls."""
+    """The savings of a run, on the wall clock. None if its params hold no calls."""
     if not run.meta["params"].get("calls"):
         return None
     notes = [f"Not reproduced: {note}" for note in run.meta["params"].get("not_reproduced", [])]
@@ -118,7 +118,7 @@ def _trains_convolutions(run: Run) -> bool:
     return any(call["direction"] != "forward" for op in _CONVOLUTIONS for call in by_op.get(op, ()))
 
 
-def _calls(run: Run) -> list[_Call]:
+def _calls(run: Run) -> list[_CountedCall]:
     from opbench.targets.calls import cases_of
 
     def key(row: Mapping[str, Any]) -> tuple[str, ...]:
@@ -136,14 +136,14 @@ def _calls(run: Run) -> list[_Call]:
     for op, own in run.meta["params"]["calls"].items():
         for case in cases_of(op, own, ""):
             found = key(case.key("") | {"direction": case.call["direction"], "clock": "wall"})
-            calls.append(_Call(op, case.call["count"], rows.get(found, {}), picks.get(found, "")))
+            calls.append(_CountedCall(op, case.call["count"], rows.get(found, {}), picks.get(found, "")))
     return calls
 
 
 def _lines(
-    op: str, calls: list[_Call], more: Iterable[str], barred: Mapping[tuple[str, str], str]
+    op: str, calls: list[_CountedCall], more: Iterable[str], barred: Mapping[tuple[str, str], str]
 ) -> list[Row]:
-    """The reference, and then the greatest saving first."""
+    """A line for each backend: the reference, and then the greatest saving first."""
     backends = dict.fromkeys([REFERENCE, *(name for call in calls for name in call.rows), *more])
     reference, *lines = (_line(name, calls, barred.get((op, name), "")) | {"op": op} for name in backends)
     return [
@@ -152,7 +152,7 @@ def _lines(
     ]
 
 
-def _line(backend: str, calls: list[_Call], why_barred: str) -> Row:
+def _line(backend: str, calls: list[_CountedCall], why_barred: str) -> Row:
     line: Row = {"backend": backend, "calls": sum(call.count for call in calls), "served": 0}
     if why_barred:
         return line | {"reason": f"not ranked: {why_barred}"}

@@ -45,7 +45,7 @@ class Slowdown:
 
 
 def slowdowns(past: HistoryReport) -> list[Slowdown]:
-    """Confirmed ones first, then the worst first."""
+    """One for each backend that is slower: confirmed ones first, then the worst first."""
     steps = _recent_steps(past)
     known = {row["column"] for row in steps}
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
@@ -56,7 +56,7 @@ def slowdowns(past: HistoryReport) -> list[Slowdown]:
 
 
 def _recent_steps(past: HistoryReport) -> list[dict[str, Any]]:
-    """Those that the newest run still shows."""
+    """The recent steps upwards that the newest run still shows."""
     values, bound = past.timeline.series.values, 1 + past.threshold
     return [
         row | {"is_confirmed": True}

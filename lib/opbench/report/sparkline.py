@@ -1,4 +1,4 @@
-"""A series as a word-sized picture."""
+"""Sparklines: a series as a small inline SVG."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""summary.md: the run in a screenful."""
+"""summary.md: a short report of a run, in Markdown."""
 
 import pandas as pd
 

@@ -36,7 +36,7 @@ def _shown(value: Any) -> str:
 
 
 def machine_of(meta: Meta) -> tuple[str, ...]:
-    """Equal for runs whose timings can stand in one series: the same models, if not the same host."""
+    """The device, CPU and GPU models. Only runs that agree in these share a series."""
     hardware = meta["hardware"]
     if meta["device"] in ("cpu", "virtual"):
         return meta["device"], str(hardware["cpu"]), str(hardware["cores"])
@@ -71,7 +71,7 @@ def moves_the_reference(found: list[Difference]) -> bool:
 
 
 def commit_range(before: Meta, after: Meta) -> str:
-    """As `git log` takes it, where the two are different commits."""
+    """The commits between two runs, as `git log` takes them, or a phrase if there are none."""
     old, new = before.get("commit"), after.get("commit")
     if not (old and new):
         return "no git commit recorded"

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def write_atomically(path: Path, data: str | bytes) -> None:
-    """On any failure, a full disk included, the old file stays."""
+    """Replace `path` in one step. On any failure, a full disk included, the old file stays."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_beside(path)
     try:

@@ -11,7 +11,7 @@ from opbench.store.runs import Run, load_run
 from opbench.store.series import Collector, Series
 from opbench.store.writing import RUN_NAME
 
-APART = ("pr", "example")  # kinds of run that are no part of a history
+NOT_IN_HISTORY = ("pr", "example")  # kinds of run that are no part of a history
 
 
 class SkippedRunWarning(UserWarning):
@@ -26,6 +26,7 @@ class History:
     skipped: dict[str, str]  # folder name -> why it cannot be read
     elsewhere: list[Run]  # of other hardware
     set_aside: int  # timings taken with other threads, cache or device than their series' newest
+    on_busy_cpu: int  # timings that were disturbed, or taken on fewer threads
 
     def of_ops(self, ops: list[str]) -> "History":
         times, errors = (series.where(series.keys["op"].isin(ops)) for series in (self.times, self.errors))
@@ -72,7 +73,8 @@ def read_history(results: Path, until: Run | None = None, last: int | None = Non
         else:
             runs.append(run if run.complete else Run(run.path, run.meta))  # let go of its journals' rows
     (times, set_aside), (errors, _) = collector.series("timings"), collector.series("checks")
-    return History(runs[::-1], times, errors, dict(sorted(skipped.items())), elsewhere[::-1], set_aside)
+    skipped = dict(sorted(skipped.items()))
+    return History(runs[::-1], times, errors, skipped, elsewhere[::-1], set_aside, collector.on_busy_cpu)
 
 
 def _order(run: Run) -> tuple[float, str]:
@@ -90,7 +92,7 @@ def _open_all(results: Path, known: Run | None) -> tuple[list[Run], dict[str, st
     for folder in folders - {known and known.path}:
         try:
             run = load_run(folder)
-            if run.meta.get("kind") not in APART:
+            if run.meta.get("kind") not in NOT_IN_HISTORY:
                 run.require_described()
                 runs.append(run)
         except UsageError as error:
@@ -99,6 +101,6 @@ def _open_all(results: Path, known: Run | None) -> tuple[list[Run], dict[str, st
 
 
 def _is_run(path: Path) -> bool:
-    """Runs may be renamed, and may have lost any file."""
+    """Whether a folder has a run's name or a run's file. It may have been renamed, or have lost files."""
     marks = (path / "run.json", path / "timings.parquet")
     return os.path.isdir(path) and bool(RUN_NAME.fullmatch(path.name) or any(map(os.path.lexists, marks)))  # noqa: PTH112

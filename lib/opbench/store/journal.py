@@ -57,7 +57,7 @@ class Journal:
             os.fsync(file.fileno())
 
     def recorded(self, key_columns: Iterable[str]) -> dict[Key, Row]:
-        """By key. Where two attempts recorded one key, the first stands."""
+        """The recorded rows, by key. Where two attempts recorded one key, the first stands."""
         rows: dict[Key, Row] = {}
         columns = list(key_columns)
         for path in sorted(self.folder.glob("rows-*.jsonl")):
@@ -77,7 +77,7 @@ class Journal:
         return sum(lines for _, lines in self._counted.values())
 
     def write_outcome(self, problem: str, seconds: float) -> None:
-        """`problem` is empty when the job ran to its end."""
+        """Record how the job ended. `problem` is empty when it ran to its end."""
         write_json(self.folder / "outcome.json", {"problem": problem, "seconds": round(seconds, 1)})
 
     def outcome(self) -> Row | None:

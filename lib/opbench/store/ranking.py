@@ -1,8 +1,8 @@
-"""Which backends may be ranked, and which of those is fastest. A wrong backend never wins."""
+"""Which backends may be ranked, and which of those is fastest. Nothing wrong or disturbed wins."""
 
 import pandas as pd
 
-from opbench.plots.baselines import REFERENCE, TIMED_CASE
+from opbench.plots.baselines import REFERENCE, TIMED_CASE, on_fewer_threads, without_disturbed_speedups
 from opbench.statuses import FAILURES
 from opbench.validation.gpu_coverage import ops_checked_only_on_a_cpu_path
 
@@ -35,26 +35,40 @@ def unranked(
     return reasons | dict.fromkeys(_pairs(failures(checks)), "it failed validation")
 
 
-def ranked(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:
-    """The `ok` timings of backends that passed."""
+def passing(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:
+    """The `ok` timings of backends that passed, the disturbed ones too."""
     barred = unranked(checks, timings, missing)
     allowed = [pair not in barred for pair in zip(timings["op"], timings["backend"], strict=True)]
     return timings[(timings["status"] == "ok") & pd.Series(allowed, index=timings.index, dtype=bool)]
 
 
+def ranked(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:
+    """The `passing` rows that a busy CPU did not disturb."""
+    return _undisturbed(passing(checks, timings, missing))
+
+
+def repeatable(rows: pd.DataFrame) -> pd.DataFrame:
+    """The timings that other runs can be compared with: undisturbed, and on the default threads."""
+    return rows[~(rows["disturbed"] | on_fewer_threads(rows))]
+
+
+def _undisturbed(rows: pd.DataFrame) -> pd.DataFrame:
+    return without_disturbed_speedups(rows)[~rows["disturbed"]]
+
+
 def compared(
     checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
 ) -> pd.DataFrame:
-    """The `ranked` rows, each against the fastest of PyTorch's own among them, so never a barred one."""
+    """For plots and tables: the `passing` rows, each against the fastest of PyTorch's own among them."""
     from opbench.timing import baselines  # imports torch, which reading a run does not need
 
-    return baselines.among(ranked(checks, timings, missing))
+    return baselines.among(passing(checks, timings, missing))
 
 
 def winners(timings: pd.DataFrame) -> pd.DataFrame:
-    """The fastest `ranked` row of each case. `tied_with` names those whose interval overlaps its own."""
+    """The fastest undisturbed row of each case. `tied_with` names those whose interval overlaps its own."""
     cases: dict[tuple[str, ...], list[dict]] = {}
-    for row in timings.to_dict("records"):
+    for row in _undisturbed(timings).to_dict("records"):
         cases.setdefault(tuple(row[name] for name in TIMED_CASE), []).append(row)
     best_rows = []
     for rows in cases.values():

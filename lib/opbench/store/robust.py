@@ -9,7 +9,7 @@ MEDIAN_OF_SIZES = 0.6745  # of a standard normal variable
 
 
 def median(values: Matrix) -> Matrix:
-    """NaN for an empty column. Several times as fast as `nanmedian`, and it does not warn."""
+    """Each column's median, or NaN. Several times as fast as `nanmedian`, and it does not warn."""
     if not len(values):
         return np.full(values.shape[1:], np.nan)
     ordered, count = np.sort(values, axis=0), np.isfinite(values).sum(axis=0)
@@ -18,7 +18,7 @@ def median(values: Matrix) -> Matrix:
 
 
 def mean(values: Matrix) -> Matrix:
-    """Zero for an empty column."""
+    """Each column's mean, or zero for an empty one."""
     return np.nansum(values, axis=0) / np.maximum(np.isfinite(values).sum(axis=0), 1)
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opbench.errors import UsageError
+from opbench.plots.baselines import FEWER_THREADS
 from opbench.store import ranking
 from opbench.store.robust import Matrix
 from opbench.store.runs import Run
@@ -64,15 +65,16 @@ class _Reading:
 
 
 class Collector:
-    """Takes runs newest first."""
+    """Gathers the values of runs, which are added newest first, into a `Series` for each table."""
 
     def __init__(self) -> None:
         self._indexes = {table: _Index(key) for table, key in KEYS.items()}
+        self.on_busy_cpu = 0  # timings that were left out for it
         self._settings: dict[str, int] = {}
         self._readings: list[dict[str, _Reading]] = []
 
     def add(self, run: Run) -> None:
-        """Raises UsageError for a damaged run, which then leaves no value behind."""
+        """Take a run's sound values. A damaged run raises UsageError, and adds none."""
         checks, timings = (_read(run, table) for table in KEYS)
         sound = {"checks": _is_ok(checks), "timings": _is_ok(timings)}
         unfinished = (
@@ -81,6 +83,12 @@ class Collector:
         for op, backend in _unranked(_outcomes(checks), _outcomes(timings), unfinished):
             own = pc.and_(pc.equal(timings["op"], op), pc.equal(timings["backend"], backend))
             sound["timings"] = sound["timings"] & ~own.to_numpy()
+        disturbed = timings["disturbed"].fill_null(False)
+        busy = pc.or_(
+            disturbed, pc.match_substring(timings["flags"], FEWER_THREADS).fill_null(False)
+        ).to_numpy()
+        self.on_busy_cpu += int((busy & sound["timings"]).sum())
+        sound["timings"] = sound["timings"] & ~busy
         tables = {"checks": checks, "timings": timings}
         self._readings.append({name: self._reading(name, rows, sound[name]) for name, rows in tables.items()})
 
@@ -100,7 +108,7 @@ class Collector:
         return _Reading(columns[sound], values[sound], numbers[coded.indices.to_numpy()][sound])
 
     def series(self, table: str) -> tuple[Series, int]:
-        """Oldest first. Also how many values were set aside, for settings other than their series' newest."""
+        """The series, oldest run first, and how many values had other settings than their series' newest."""
         index = self._indexes[table]
         values = np.full((len(self._readings), len(index.places)), np.nan)
         newest, set_aside = np.full(len(index.places), -1), 0
@@ -138,6 +146,7 @@ class _Index:
 def _read(run: Run, table: str) -> pa.Table:
     text = [*KEYS[table], "status"]
     types = dict.fromkeys([*text, *SETTINGS[table]], pa.string()) | {_VALUES[table]: pa.float64()}
+    types |= {"disturbed": pa.bool_(), "flags": pa.string()} if table == "timings" else {}
     rows = run.columns(table, pa.schema(types))
     if empty := [name for name in text if rows[name].null_count]:
         raise UsageError(f"it is damaged: its {table} have gaps in {', '.join(empty)}")
@@ -156,7 +165,7 @@ def _outcomes(rows: pa.Table) -> frozenset[tuple[str, ...]]:
 
 @functools.lru_cache(maxsize=64)
 def _unranked(checks: frozenset, timings: frozenset, missing: frozenset) -> list[tuple[str, str]]:
-    """Most nights have the same outcomes."""
+    """`ranking.unranked`, cached, since most nights have the same outcomes."""
     checked, timed = (
         pd.DataFrame(list(rows), columns=["op", "backend", "status"]) for rows in (checks, timings)
     )

@@ -24,7 +24,7 @@ def type_names(columns: Mapping[str, Any]) -> dict[str, str]:
 
 
 def as_frame(rows: Iterable[Mapping[str, Any]], columns: Mapping[str, str]) -> "pd.DataFrame":
-    """The same column types whatever the rows hold, even with none."""
+    """A frame with these columns and types, whatever the rows hold, even with none."""
     import pandas as pd
 
     listed = list(rows)
@@ -43,7 +43,7 @@ def _text(value: Any) -> str:
 
 
 def as_csv(rows: Iterable[Mapping[str, Any]], columns: Iterable[str]) -> str:
-    """Needs no pandas. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """CSV text, without pandas. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     names = list(columns)
     buffer = io.StringIO()
     writer = csv.writer(buffer)

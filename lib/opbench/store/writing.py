@@ -35,12 +35,12 @@ def new_folder(results: Path) -> Path:
 
 
 def runs_in(results: Path) -> list[Path]:
-    """Oldest first."""
+    """The run folders in `results`, oldest first."""
     return sorted(file.parent for file in results.glob("*/run.json") if RUN_NAME.fullmatch(file.parent.name))
 
 
 def begin(folder: Path, meta: dict[str, Any], planned: dict[str, list[Row]]) -> None:
-    """The run is incomplete from its first moment, so no kill and no full disk can leave it looking done."""
+    """Write the plans, and a run.json that says incomplete: no kill or full disk leaves it looking done."""
     for job, keys in planned.items():
         Journal(folder, job).write_plan(keys)
     head = {"format_version": FORMAT, "name": folder.name, "state": INCOMPLETE}
@@ -67,7 +67,7 @@ def save_meta(folder: Path, meta: dict[str, Any], *, done: bool) -> None:
 
 
 def point_latest(folder: Path) -> None:
-    """Swap the link in one step, unless it already names a newer run."""
+    """Point `latest` at `folder` in one step, unless it already names a newer run."""
     link = folder.parent / "latest"
     with locked(folder.parent / ".latest.lock", wait=True):
         current = link.readlink().name if link.is_symlink() and link.exists() else ""

@@ -4,7 +4,12 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from opbench.errors import shorten
-from opbench.plots.baselines import REFERENCE, baselines_in_words
+from opbench.plots.baselines import (
+    REFERENCE,
+    baselines_in_words,
+    has_disturbed_speedup,
+    without_disturbed_speedups,
+)
 from opbench.plots.units import format_bytes, format_number, format_us
 from opbench.table import Table, element, notebook_html
 from opbench.timing import baselines
@@ -14,6 +19,7 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 200
 _CONTEXT = ("op", "dtype", "device", "variant", "direction", "clock", "shape")
+_RATES = ("gb_per_s", "ceiling_share")
 
 
 def as_text(frame: "pd.DataFrame", warning: str = "") -> str:
@@ -36,10 +42,11 @@ def _summary(frame: "pd.DataFrame") -> tuple[str, Table, list[str]]:
     shared = [frame[name].iloc[0] for name in _CONTEXT if name not in varying]
     heading = ", ".join([*(value for value in shared if value != "default"), *frame["device_name"].unique()])
     timed = baselines.among(frame[frame["status"] == "ok"])
+    timed = without_disturbed_speedups(timed).assign(spoilt=has_disturbed_speedup(timed))
     timed = timed.assign(case=timed.groupby(list(_CONTEXT), sort=False).ngroup())
     records = [
         {name: row[name] for name in varying} | _cells(row)
-        for row in timed.sort_values(["case", "median_us"]).head(MOST_ROWS).to_dict("records")
+        for row in timed.sort_values(["case", "disturbed", "median_us"]).head(MOST_ROWS).to_dict("records")
     ]
     names = [name for name in (records[0] if records else ()) if any(record[name] for record in records)]
     if timed["torch_baseline"].isin(["", REFERENCE]).all():  # they would repeat the speed-up
@@ -51,7 +58,8 @@ def _summary(frame: "pd.DataFrame") -> tuple[str, Table, list[str]]:
 
 def _cells(row: dict[Any, Any]) -> dict[str, str]:
     def cell(name: str, show: Any) -> str:
-        return show(row[name]) if row[name] is not None and math.isfinite(row[name]) else ""
+        is_known = row[name] is not None and math.isfinite(row[name])
+        return show(row[name]) if is_known and not (row["disturbed"] and name in _RATES) else ""
 
     spread = max(row["high_us"] - row["median_us"], row["median_us"] - row["low_us"]) / row["median_us"]
     margin = (
@@ -61,10 +69,10 @@ def _cells(row: dict[Any, Any]) -> dict[str, str]:
     bounds = f" ({low:.2f} to {high:.2f})" if row["torch_verdict"] else ""
     return {
         "backend": row["backend"],
-        "time": f"{format_us(row['median_us'])} {margin}",
+        "time": f"{format_us(row['median_us'])} {'(disturbed)' if row['disturbed'] else margin}",
         "speed-up": cell("torch_speedup", lambda value: f"{value:.2f}x{bounds}"),
         "against": row["torch_baseline"],
-        "verdict": row["torch_verdict"],
+        "verdict": "disturbed" if row["spoilt"] else row["torch_verdict"],
         f"over {REFERENCE}": cell("speedup", "{:.2f}x".format),
         "GB/s": cell("gb_per_s", format_number),
         "of ceiling": cell("ceiling_share", "{:.0%}".format),

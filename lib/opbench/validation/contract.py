@@ -1,4 +1,4 @@
-"""What a backend owes its caller besides the right values. Each function raises a Fault."""
+"""Checks of structure, metadata, mutation and aliasing. Each `require_` function raises a Fault."""
 
 from collections.abc import Collection, Mapping
 from itertools import combinations
@@ -39,7 +39,7 @@ def _show(value: Any) -> str:
 def require_untouched(
     given: Mapping[str, Tensor], originals: Mapping[str, Tensor], by: str, *, exempt: Collection[str] = ()
 ) -> None:
-    """`given` began as a copy of `originals`, down to the memory around each view."""
+    """Require that `given` still equals `originals`, its source, down to the memory around each view."""
     for name, tensor in given.items():
         original = originals[name]
         if name in exempt:

@@ -30,7 +30,7 @@ def repeat(trial: Trial) -> None:
 
 
 def stale(trial: Trial) -> None:
-    """New values at the old addresses, an argument at a time. Earlier results must outlive later calls."""
+    """Call again with new values at the old addresses. Earlier results must outlive the later calls."""
     current = trial.draw()
     live = current.copy()
     earlier = _call_on_live(trial, current, live)
@@ -63,7 +63,7 @@ def _call_on_live(trial: Trial, values: Arguments, live: Arguments) -> dict[str,
 
 
 def _overwrite(target: Arguments, source: Arguments, names: Sequence[str]) -> bool:
-    """False where the factory's tensors cannot be written: sparse, expanded, or of a size that varies."""
+    """Copy these tensors in place. False if one cannot be: sparse, expanded, or of a size that varies."""
     for name in names:
         old, new = target.tensors[name], source.tensors.get(name)
         if new is None or old.shape != new.shape or old.layout != torch.strided:
@@ -77,7 +77,7 @@ def _overwrite(target: Arguments, source: Arguments, names: Sequence[str]) -> bo
 
 
 def other_settings(trial: Trial) -> None:
-    """Every call is watched for changes of global state. These show a setting put back to a fixed value."""
+    """Call under unusual global settings, to find one that is reset to a fixed value and not restored."""
     judge = trial.expect(wanted=[])
     arguments, kernel = judge.oracle.arguments, trial.kernel
 

@@ -65,7 +65,7 @@ def artifact_path(folder: Path, planned: PlannedCheck, seed: int) -> Path:
 
 
 def save(path: Path, contents: Mapping[str, Any]) -> str:
-    """The path, or "" if nothing could be written: a full disk must not cost the row."""
+    """Save a failure's tensors. Gives the path, or "" if it failed: a full disk must not cost the row."""
     contents = dict(contents)
     if total_bytes(contents) > MAX_SAVED_BYTES:
         contents = {key: value for key, value in contents.items() if key.startswith("error_map")}
@@ -78,7 +78,7 @@ def save(path: Path, contents: Mapping[str, Any]) -> str:
 
 
 def _loadable(value: Any) -> Any:
-    """Only what `torch.load` opens without running code."""
+    """`value` in a form that `torch.load` opens without running code."""
     if isinstance(value, Tensor):
         return value.detach()
     return value if value is None or type(value) in (bool, int, float, str, torch.dtype) else repr(value)

@@ -90,7 +90,7 @@ def _has_nan(value: Any) -> bool:
 
 
 class Expected:
-    """For callers that run the backend themselves, as timing does.
+    """The right results for one input, for callers that run the backend themselves, as timing does.
 
     The inputs that require grad are differentiated, with one `upstream` tensor for each output that does.
     `args` is read later, so no backend may touch it. Raises OutsideDomain if the reference rejects it.
@@ -153,7 +153,7 @@ class Expected:
         return size_of(actual, usual, finite).rms <= share * size_of(usual, where=finite).rms
 
     def _is_near(self, name: str, actual: Any) -> bool:
-        """So near the reference that the rule must hold, whatever float64 would say."""
+        """Whether it is so near the reference that the rule must hold, whatever float64 would say."""
         usual = self._oracle.usual[name]
         contract.require_same_kind(name, actual, usual)
         if not isinstance(actual, Tensor):

@@ -67,7 +67,7 @@ def _stand_ins(trial: Trial) -> dict[str, Tensor]:
 
 
 def _another_draw(trial: Trial) -> dict[str, Tensor]:
-    """Its tensors, if they are valid in this call: all layouts, and all that is not on the GPU, agree."""
+    """The tensors of a second draw, if its layouts and all that is not on the GPU agree with the first."""
 
     def outline(leaf: object) -> object:
         if not isinstance(leaf, Tensor):

@@ -34,7 +34,7 @@ def transposed(tensor: Tensor) -> Tensor | None:
 
 
 def outer_transposed(tensor: Tensor) -> Tensor | None:
-    """Rows stay contiguous, as in (batch, heads, seq, dim) viewed from (batch, seq, heads, dim)."""
+    """Two outer axes swapped, as in (batch, heads, seq, dim) viewed from (batch, seq, heads, dim)."""
     last = tensor.ndim - 1
     return _reordered(tensor, [*range(last - 2), last - 1, last - 2, last]) if tensor.ndim >= 3 else None
 
@@ -97,7 +97,7 @@ def scalar_expanded(tensor: Tensor) -> Tensor:
 
 
 def laid_out(layout: Layout, tensor: Tensor) -> Tensor:
-    """`tensor` itself where the layout does not apply."""
+    """`tensor` in this layout, or itself where the layout does not apply."""
     result = layout(tensor) if tensor.layout == torch.strided else None
     return tensor if result is None else result
 

@@ -81,7 +81,7 @@ BIAS_ROWS = 128
 
 
 def shows_bias(tensor: Tensor) -> bool:
-    """Errors are shared along rows and columns, so a mean needs many of both. In float32 none will do."""
+    """Whether bias can be measured: in half precision, with many rows and columns, which share errors."""
     if tensor.element_size() != 2 or tensor.numel() < BIAS_ELEMENTS:
         return False
     tensor = tensor.squeeze()

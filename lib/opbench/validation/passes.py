@@ -14,7 +14,7 @@ GRADIENT = "gradient of "
 
 
 def named_leaves(value: Any, name: str = "output") -> Results:
-    """Lists, tuples and named tuples all count as sequences: callers unpack them alike."""
+    """The leaves of a nested result, by path. Lists, tuples and named tuples are all indexed alike."""
     if isinstance(value, Mapping):
         items: Any = value.items()
     elif dataclasses.is_dataclass(value):

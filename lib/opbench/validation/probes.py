@@ -55,7 +55,7 @@ def value_probe(kind: str, trial: Trial) -> None:
 
 
 def _require_headroom(judge: Judge) -> None:
-    """Near the end of the dtype's range, sound code may overflow on the way to a result that fits."""
+    """Leave out results near the end of their dtype's range: sound code may overflow on the way to them."""
     oracle = judge.oracle
     for name, usual in oracle.usual.items():
         if not (isinstance(usual, Tensor) and is_real(usual)):

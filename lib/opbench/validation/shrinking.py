@@ -14,7 +14,7 @@ def shrink(
     known: Mapping[str, int] | None = None,
     fixed: Collection[str] = (),
 ) -> Shape:
-    """Greedy, the largest dimension first. `known` is where a failure of the same kind ended up."""
+    """A small shape that `fails`, found greedily. `known`, where a like failure ended up, is tried first."""
     best = dict(shape)
     if known is not None and volume(known) <= volume(best) and (known == best or fails(dict(known))):
         return dict(known)
@@ -36,7 +36,7 @@ def shrink(
 
 
 def _smaller(size: int) -> list[int]:
-    """Rising, and with the remainder that `size` leaves a block, since that is often the trigger."""
+    """Smaller sizes to try, rising. They keep the remainder modulo 8, which is often the trigger."""
     ladder = [1, 2, 3, 4, 8]
     for block in (16, 32, 64, 256, 1024, 4096, 16384):
         ladder.append(block + size % 8)

@@ -28,7 +28,7 @@ def _generator(generator: torch.Generator) -> _Setting:
 
 
 class _NumpyState:
-    """`np.random.get_state` outlasts most calls under test, so it is asked only when the raw bytes change."""
+    """NumPy's random state. `get_state` is slow, so it is called only when the raw bytes change."""
 
     _MT19937_BYTES = 624 * 4 + 4  # the key and the position
 

@@ -19,7 +19,7 @@ _SURE = 1e5  # a margin m that survives k noise runs is luck with a chance of ab
 
 
 class Verdict:
-    """For the result called `name`. `typical(name)` gives its magnitude on other draws of the inputs."""
+    """Judges the result called `name`. `typical(name)` gives its magnitude on other draws of the inputs."""
 
     def __init__(self, oracle: Oracle, name: str, rule: Rule, typical: Callable[[str], Size | None]) -> None:
         self.oracle, self.name, self.rule, self.typical = oracle, name, rule, typical

@@ -50,7 +50,7 @@ def _choices(trial: Trial) -> Iterator[InDims]:
 
 
 def _compare(trial: Trial, levels: Sequence[InDims]) -> None:
-    """`levels` start with the innermost vmap."""
+    """Judge the backend under vmap against a loop over the reference. `levels` start innermost."""
     plain, kernel = trial.draw(), trial.kernel
     # vmap cannot write a batch of results into one tensor.
     written = dict.fromkeys(trial.in_place(trial.expect(wanted=[]).oracle), 0)
@@ -81,7 +81,7 @@ def _serving(proxy: OpsProxy, kernel: Kernel) -> OpsProxy:
 
 
 def _batch(trial: Trial, levels: Sequence[InDims], first_draw: int) -> Arguments:
-    """Each sample is another draw from the factory, so values stay in their domain."""
+    """Batched arguments. Each sample is another draw from the factory, so values stay in their domain."""
     if not levels:
         return trial.draw(first_draw)
     size = _SIZES[len(levels) - 1]

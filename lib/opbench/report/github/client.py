@@ -28,7 +28,7 @@ _MOST_PAGES = 1000
 
 
 class PostError(Exception):
-    """`status` is 0 when GitHub did not answer. The message never holds the token."""
+    """A request failed. `status` is 0 when GitHub did not answer. The message never holds the token."""
 
     def __init__(self, message: str, status: int = 0, *, may_have_happened: bool = False) -> None:
         super().__init__(message)
@@ -58,7 +58,7 @@ class _Response:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would turn a POST into a GET, and take the token along to any host."""
+    """Follows no redirect: urllib would turn a POST into a GET, and take the token along to any host."""
 
     def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
         return None
@@ -72,7 +72,7 @@ class Client:
         self._has_written = False
 
     def request(self, method: str, path: str, body: Any = None, *, repeatable: bool = True) -> dict[str, Any]:
-        """Without `repeatable`, a request that may have been carried out is not sent again."""
+        """Send a request, with retries. Without `repeatable`, none if it may have been carried out."""
         return self._parsed(self._persist(method, self.api + path, body, repeatable), dict)
 
     def pages(self, path: str) -> Iterator[dict[str, Any]]:
@@ -169,7 +169,7 @@ class Client:
 
 
 def _rate_limit_wait(response: _Response, attempt: int) -> float:
-    """Seconds, or 0 if this is no rate limit."""
+    """The seconds that a rate limit asks to wait, or 0 if this is none."""
     if response.status not in (403, 429):
         return 0
     if "retry-after" in response.headers:

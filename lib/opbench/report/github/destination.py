@@ -27,7 +27,7 @@ class Destination:
 
     @classmethod
     def from_environment(cls, repository: str | None, number: int | None, remote: str) -> "Destination":
-        """The arguments come first, then what Actions sets, then the URL of the git remote."""
+        """From the arguments, else from what Actions sets, else from the URL of the git remote."""
         api = _address("GITHUB_API_URL", "https://api.github.com")
         server = _address("GITHUB_SERVER_URL", "https://github.com")
         repository = repository or os.environ.get("GITHUB_REPOSITORY") or _of_remote(remote, server)
@@ -39,7 +39,7 @@ class Destination:
         return cls(api, server, repository, number, _token(), event.get("workflow_run"))
 
     def find_pull_request(self, client: Client, commit: str, branch: str | None) -> int | None:
-        """None when a newer push has overtaken the workflow that measured."""
+        """The pull request's number. None when a newer push has overtaken the workflow that measured."""
         if self.number:
             return self.number
         listing = f"/repos/{self.repository}/pulls?state=open"

@@ -1,4 +1,4 @@
-"""A comment's plots go on a branch: GitHub strips embedded images, and has no API for attachments."""
+"""Commit a comment's plots to a branch: GitHub strips embedded images, and has no API for attachments."""
 
 import base64
 import hashlib
@@ -14,14 +14,14 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def read(files: Mapping[str, Path]) -> dict[str, bytes]:
-    """Only what is really a plot: a fork's code may have put a link to any file in its place."""
+    """The contents of the files that are real PNGs: a fork may have put a link to any file there."""
     plain = {op: file for op, file in files.items() if file.is_file() and file.resolve() == file}
     contents = {op: file.read_bytes() for op, file in plain.items() if file.stat().st_size <= _LARGEST_BYTES}
     return {op: data for op, data in contents.items() if data.startswith(_PNG)}
 
 
 def publish(client: Client, where: Destination, number: int, plots: Mapping[str, bytes]) -> dict[str, str]:
-    """Each plot's address. It is named by its content, so no cache shows an old one."""
+    """Upload the plots, and give their addresses. Each is named by its content, so no cache is stale."""
     git = f"/repos/{where.repository}/git"
     paths = {op: f"{number}/{hashlib.sha256(data).hexdigest()[:16]}.png" for op, data in plots.items()}
     entries = {}

@@ -24,7 +24,7 @@ class Posted:
 def post(
     run: Run, where: Destination, label: str = "", sleep: Callable[[float], None] = time.sleep
 ) -> Posted:
-    """Raises PostError. The text is made anew from the run's data, so a fork cannot choose its markup."""
+    """Post the run's comment, or raise PostError. It is written anew, so a fork cannot choose its markup."""
     try:
         return _post(run, where, label, Client(where.api, where.token, sleep))
     except (KeyError, TypeError, AttributeError) as error:
@@ -38,8 +38,8 @@ def _post(run: Run, where: Destination, label: str, client: Client) -> Posted:
     number = where.find_pull_request(client, outcome.head_commit, run.meta.get("branch"))
     if number is None:
         return Posted("Nothing was posted: no open pull request is still at the commit that was measured.")
-    thread = _Thread(client, where.repository, number, label)
-    existing = thread.find()  # first, so that a wrong number uploads nothing
+    own = _OwnComment(client, where.repository, number, label)
+    existing = own.find()  # first, so that a wrong number uploads nothing
     plots, remark = {}, ""
     if contents := images.read(outcome.plot_files(run.path)):
         try:
@@ -48,11 +48,11 @@ def _post(run: Run, where: Destination, label: str, client: Client) -> Posted:
             if error.status == 429:
                 raise
             remark = f"The plots could not be uploaded, and are in the run's folder. {error}"
-    posted = thread.write(comment.render(outcome, plots, remark), existing)
+    posted = own.write(comment.render(outcome, plots, remark), existing)
     return Posted("\n".join(filter(None, (f"Comment: {posted['html_url']}", remark))), plots)
 
 
-class _Thread:
+class _OwnComment:
     def __init__(self, client: Client, repository: str, number: int, label: str) -> None:
         self.client, self.issues = client, f"/repos/{repository}/issues"
         self.comments = f"{self.issues}/{number}/comments"
@@ -60,7 +60,7 @@ class _Thread:
         self.login = self._login()
 
     def _login(self) -> str | None:
-        """None for the Actions token and other apps' tokens, which belong to no user."""
+        """The token's user. None for the Actions token and other apps' tokens, which have none."""
         try:
             return self.client.request("GET", "/user")["login"]
         except PostError as error:
@@ -69,7 +69,7 @@ class _Thread:
             return None
 
     def find(self) -> dict[str, Any] | None:
-        """Ours, and not one that quotes or imitates it."""
+        """The comment that this token posted earlier, and not one that quotes or imitates it."""
         for found in self.client.pages(self.comments):
             author = found.get("user") or {}
             is_ours = author.get("login") == self.login if self.login else author.get("type") == "Bot"

@@ -29,7 +29,7 @@ _COLUMNS = ("op / backend", "case", "before", "after", "change", "interval", "")
 def render(
     outcome: Outcome, plots: Mapping[str, str], remark: str = "", limit: int | None = COMMENT_BYTES
 ) -> str:
-    """`plots` has an address for some ops. Lists are cut until the whole fits in `limit` bytes."""
+    """The comment as Markdown, with its lists cut to fit `limit` bytes. `plots` has addresses, by op."""
     for most in _LONGEST_LISTS if limit else (len(outcome.changes) + len(outcome.findings) + SHOWN,):
         body = "\n\n".join(filter(None, _Comment(outcome, most).blocks(plots, remark))) + "\n"
         if limit is None or len(body.encode()) <= limit:

@@ -10,7 +10,7 @@ _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(outcome: Outcome) -> bytes:
-    """It holds a failure or an error exactly when the run did not pass."""
+    """The file's contents. It holds a failure or an error exactly when the run did not pass."""
     root = Element("testsuites", name="opbench pr")
     checks, timings = (SubElement(root, "testsuite", name=name) for name in ("correctness", "timings"))
     backends: dict[tuple[str, str], list[Finding]] = {}

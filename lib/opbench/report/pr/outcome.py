@@ -20,6 +20,8 @@ _FILE = "comparison.json"
 
 @dataclass(frozen=True)
 class Finding:
+    """What the report says of one backend or op, apart from its times."""
+
     kind: str
     op: str
     backend: str  # empty: the whole op
@@ -55,6 +57,8 @@ class Timed:
 
 @dataclass(frozen=True)
 class Change(Timed):
+    """A timing that both sides have."""
+
     base_us: float
     verdict: str  # same, slower, faster or inconclusive
     ratio: float  # the working tree's time over the base's
@@ -111,7 +115,7 @@ class Outcome:
 
     @classmethod
     def load(cls, folder: Path) -> "Outcome":
-        """Strict about types, since a fork's code may have written the file."""
+        """Read comparison.json. Its types are checked, since a fork's code may have written it."""
         try:
             return _typed(cls, json.loads((folder / _FILE).read_bytes()))
         except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
