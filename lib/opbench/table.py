@@ -1,5 +1,6 @@
 """Tables as text, Markdown and HTML, and the stylesheet for all HTML. Standard library only."""
 
+import base64
 import html
 import itertools
 import textwrap
@@ -78,6 +79,11 @@ class Table:
 def element(tag: str, text: str, look: str = "") -> str:
     """An HTML element that holds `text` as text. `look` is a class of the stylesheet."""
     return f'<{tag} class="{look}">{html.escape(text)}</{tag}>'
+
+
+def png_url(png: bytes) -> str:
+    """An address that holds the picture itself."""
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 def stylesheet(*, page: bool) -> str:

@@ -14,6 +14,11 @@ def printable(line: str, limit: int | None = None) -> str:
     return line if line.isprintable() else "".join(c if c.isprintable() else " " for c in line)
 
 
+def first_few(lines: list[str], most: int = 10, where: str = "") -> list[str]:
+    """At most `most` lines, and then one that counts the rest. `where` ends that line."""
+    return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more{where}"]
+
+
 def markdown(value: object) -> str:
     """One line that Markdown shows as it is: no markup, HTML, mathematics or mention."""
     line = printable(str(value))

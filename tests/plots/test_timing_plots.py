@@ -118,6 +118,13 @@ def test_a_speedup_over_a_disturbed_baseline_is_hollow_too():
     assert hollow.get_xydata().tolist() == [[1, 2]]
 
 
+def test_a_disturbed_row_with_no_baseline_of_its_own_is_still_drawn():
+    rows = frame(backends=("cpp", "pytorch"), torch_baseline="pytorch")
+    rows = rows.assign(**{f"torch_speedup{end}": rows[f"speedup{end}"] for end in ("", "_low", "_high")})
+    rows.loc[0, ["disturbed", "torch_baseline", "torch_speedup"]] = True, "", np.nan
+    assert drawn(timings.speedup(rows), "cpp")[1].get_xydata().tolist() == [[1, 2]]
+
+
 def test_dtypes_clocks_and_a_second_dimension_become_panels():
     grid = [f"rows={rows} cols={cols}" for rows in (1, 8, 64) for cols in (16, 32)]
     figure = timings.latency(pd.concat([frame(grid), frame(grid, dtype="bfloat16", clock="graph")]))

@@ -102,7 +102,7 @@ def _of_rows(before: dict[tuple[str, ...], Row], ran: set, head: Run, base: Run)
     stopped = ran - running - set(tuples(head.missing[["op", "backend"]]))
     # Other params skip other rows, so there only a whole backend can be said to vanish.
     same_params = not any(each.kind == "params" for each in environment.differences(base.meta, head.meta))
-    groups = defaultdict(list)
+    groups: dict[tuple[Kind, str, str], list] = defaultdict(list)
     for table in KEYS:
         keys = [key for key in rows if key[0] == table]
         for key, kind in zip(keys, classify([(rows[key], before.get(key)) for key in keys]), strict=True):
@@ -110,10 +110,10 @@ def _of_rows(before: dict[tuple[str, ...], Row], ran: set, head: Run, base: Run)
                 kind = Kind.VANISHED
             elif kind in (Kind.PASSED, Kind.UNMEASURED) or (kind == Kind.VANISHED and not same_params):
                 continue
-            groups[kind, *key[1:3]].append((rows[key]["status"], rows[key]["reason"], key[3:]))
-    for (kind, op, backend), own in groups.items():
+            groups[kind, key[1], key[2]].append((rows[key]["status"], rows[key]["reason"], key[3:]))
+    for subject, own in groups.items():
         worst = min(own, key=lambda row: FAILURES.index(row[0]) if row[0] in FAILURES else 0)
-        yield StatusChange(kind, op, backend, len(own), *worst)
+        yield StatusChange(*subject, len(own), *worst)
 
 
 def _of_absent_backends(ran: list[tuple[str, ...]], head: Run, base: Run) -> Iterator[StatusChange]:

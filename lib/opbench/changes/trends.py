@@ -33,10 +33,6 @@ class Timeline:
     steps: pd.DataFrame  # the key, `column` of the series, and _FOUND; the largest slowdown first
 
 
-def timeline(history: History, threshold: float = THRESHOLD) -> Timeline:
-    return timeline_of(history.times, threshold)
-
-
 def timeline_of(times: Series, threshold: float = THRESHOLD) -> Timeline:
     logs, smallest = np.log(times.values), math.log1p(threshold)
     is_reference = (times.keys["backend"] == REFERENCE).to_numpy()
@@ -109,17 +105,8 @@ def _table(series: Series, found: list[steps.Step]) -> pd.DataFrame:
     levels = [step.levels(series.values[:, step.column]) for step in found]
     newest = {step.column: after for step, (_, after) in zip(found, levels, strict=True)}
     rows = [
-        (
-            step.column,
-            before,
-            after,
-            newest[step.column],
-            after / before,
-            step.at,
-            step.last_old,
-            step.first_new,
-        )
-        for step, (before, after) in zip(found, levels, strict=True)
+        (step.column, old, new, newest[step.column], new / old, step.at, step.last_old, step.first_new)
+        for step, (old, new) in zip(found, levels, strict=True)
     ]
     return _keyed(series, rows)
 

@@ -3,14 +3,11 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from opbench.cli.terminal import print_table
 from opbench.errors import UsageError, find_name
-from opbench.text import plural, printable
-
-if TYPE_CHECKING:
-    from opbench.store import Run
+from opbench.store import Run, load_run
+from opbench.text import first_few, plural, printable
 
 
 def run_options(parser: ArgumentParser) -> None:
@@ -55,7 +52,6 @@ def report_options(parser: ArgumentParser) -> None:
 def report(given: Namespace) -> int:
     """Write a run's report again, from the rows that it holds now."""
     from opbench.report import pr, write_report
-    from opbench.store import load_run
 
     loaded = load_run(given.run)
     try:
@@ -81,7 +77,6 @@ def diff(given: Namespace) -> int:
     from opbench.changes.runs import diff_runs
     from opbench.changes.unpaired import read_threshold
     from opbench.report import diff as words
-    from opbench.store import load_run
 
     threshold = read_threshold("--threshold", given.threshold)
     found = diff_runs(load_run(given.base), load_run(given.head), threshold)
@@ -107,7 +102,6 @@ def tune(given: Namespace) -> int:
     """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
     from opbench.batch import tune as tuner
     from opbench.changes.unpaired import read_threshold
-    from opbench.store import load_run
 
     threshold = read_threshold("--threshold", given.threshold)
     found = tuner.from_runs(
@@ -126,7 +120,7 @@ def tune(given: Namespace) -> int:
     return 0
 
 
-def _print_ending(run: "Run") -> None:
+def _print_ending(run: Run) -> None:
     from opbench.report import findings, recent_changes, savings
 
     found = recent_changes.of_run(run)
@@ -137,7 +131,7 @@ def _print_ending(run: "Run") -> None:
     print()
     print(*findings.in_words(run, found.verdict), *found.in_words(), sep="\n")
     if saved := savings.of_run(run):
-        print(*map(printable, [saved.headline, *findings.some(saved.notes)]), sep="\n")
+        print(*map(printable, [saved.headline, *first_few(saved.notes)]), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
 

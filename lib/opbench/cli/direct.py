@@ -11,6 +11,7 @@ from opbench.errors import UsageError
 from opbench.params import parsers
 from opbench.progress import with_progress
 from opbench.statuses import FAILURES
+from opbench.store.tables import as_csv, as_frame, type_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,11 +118,7 @@ def bench(given: Namespace) -> int:
     return 0 if all("ok" in found and found.isdisjoint(FAILURES) for found in statuses) else 1
 
 
-def _collect(
-    rows: Iterable[dict[str, Any]], total: int, op: str, columns: Mapping[str, Any]
-) -> "pd.DataFrame":
-    from opbench.store.tables import as_frame, type_names
-
+def _collect(rows: Iterable[dict], total: int, op: str, columns: Mapping[str, Any]) -> "pd.DataFrame":
     return as_frame(with_progress(rows, total, op), type_names(columns))
 
 
@@ -137,8 +134,6 @@ def _require_writable(path: str | None) -> None:
 def _save(path: str | None, frames: list["pd.DataFrame"]) -> None:
     if path is not None:
         import pandas as pd
-
-        from opbench.store.tables import as_csv
 
         frame = pd.concat(frames)
         Path(path).write_text(as_csv(frame.to_dict("records"), list(frame.columns)), encoding="utf-8")

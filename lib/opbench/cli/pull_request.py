@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opbench.errors import UsageError
+from opbench.store import Run, load_run
 
 if TYPE_CHECKING:
     from opbench.report.github.destination import Destination
     from opbench.report.github.posting import Posted
-    from opbench.store import Run
 
 _EXIT_NOT_POSTED = 2
 _STEP_SUMMARY_BYTES = 1 << 20
@@ -47,7 +47,6 @@ def pr(given: Namespace) -> int:
     from opbench.changes.unpaired import read_threshold
     from opbench.pr import git, launch
     from opbench.report import pr as report
-    from opbench.store import load_run
 
     threshold = read_threshold("--threshold", given.threshold)
     if not given.post and (unused := [name for name in _WHERE if getattr(given, name) is not None]):
@@ -82,8 +81,6 @@ def post_options(parser: ArgumentParser) -> None:
 
 def post(given: Namespace) -> int:
     """Post a run of `opbench pr` on its pull request, without measuring again."""
-    from opbench.store import load_run
-
     run = load_run(given.run)
     if run.meta.get("kind") != "pr":
         raise UsageError(f"{run.path} was not made by `opbench pr`")
@@ -101,7 +98,7 @@ def _destination(given: Namespace, repository: Path) -> "Destination":
     )
 
 
-def _post(run: "Run", where: "Destination", given: Namespace) -> "Posted | None":
+def _post(run: Run, where: "Destination", given: Namespace) -> "Posted | None":
     from opbench.report.github import posting
     from opbench.report.github.client import PostError
 
@@ -120,7 +117,7 @@ def _post(run: "Run", where: "Destination", given: Namespace) -> "Posted | None"
     return posted
 
 
-def _write_step_summary(run: "Run", posted: "Posted | None") -> None:
+def _write_step_summary(run: Run, posted: "Posted | None") -> None:
     from opbench.report.pr import comment
     from opbench.report.pr.outcome import Outcome
 

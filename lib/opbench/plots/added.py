@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 
-from matplotlib.figure import Figure
-
 from opbench.plots import style
 from opbench.plots.units import format_us
 
 MOST_CASES = 8
 
 
-def draw(op: str, times: Mapping[str, Mapping[str, float]]) -> Figure:
+def draw(op: str, times: Mapping[str, Mapping[str, float]]) -> style.NotebookFigure:
     """A bar chart for each case of `times`, which has each backend's microseconds by case."""
     cases = list(times.items())[:MOST_CASES]
     some = f" The first {len(cases)} of {len(times)} cases." if len(times) > len(cases) else ""

@@ -2,10 +2,9 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from opbench.plots import style
@@ -15,18 +14,8 @@ MOST_ROWS = 12
 _SLOWER, _FASTER = "#D55E00", "#0072B2"
 
 
-class Changed(NamedTuple):
-    label: str
-    before_us: float
-    after_us: float
-    ratio: float
-    low: float
-    high: float
-    pair_ratios: Sequence[float]
-
-
-def draw(op: str, rows: Sequence[Changed], threshold: float) -> Figure:
-    """The first rows, from the top: each one's change in time, with its interval and its measurements."""
+def draw(op: str, rows: Sequence[Any], threshold: float) -> style.NotebookFigure:
+    """The first of `rows`, which are a comparison's `Change`s: each with its interval and its pairs."""
     shown = rows[:MOST_ROWS]
     some = f" The first {len(shown)} of {len(rows)} rows." if len(rows) > len(shown) else ""
     subtitle = (
@@ -40,20 +29,20 @@ def draw(op: str, rows: Sequence[Changed], threshold: float) -> Figure:
     axes.axvline(0, color=style.MUTED, linewidth=0.9)
     if threshold < 2 * max(row.high for row in shown):  # a far one would squeeze the rows into a corner
         axes.axvline(100 * threshold, color=_SLOWER, linewidth=0.9, linestyle="--")
-    axes.set_yticks(range(len(shown)), [_wrapped(row.label) for row in shown])
+    axes.set_yticks(range(len(shown)), [_wrapped(f"{row.backend}: {row.case}") for row in shown])
     axes.set_ylim(len(shown) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
     axes.xaxis.set_major_locator(MaxNLocator(6))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+,g}%" if value else "0"))
     axes.set_xlabel("change in time (left is faster)", size=9, color=style.INK)
     times = axes.secondary_yaxis("right")
-    times.set_ticks(range(len(shown)), [f"{format_us(r.before_us)} → {format_us(r.after_us)}" for r in shown])
+    times.set_ticks(range(len(shown)), [f"{format_us(r.base_us)} → {format_us(r.head_us)}" for r in shown])
     times.tick_params(length=0, labelsize=8.5, labelcolor=style.INK)
     times.spines["right"].set_visible(False)
     return figure
 
 
-def _draw_row(axes: Axes, position: int, row: Changed) -> None:
+def _draw_row(axes: Axes, position: int, row: Any) -> None:
     colour = _SLOWER if row.ratio > 1 else _FASTER
     value, low, high, *pairs = (100 * (r - 1) for r in (row.ratio, row.low, row.high, *row.pair_ratios))
     axes.plot([low, high], [position] * 2, color=colour, linewidth=7, alpha=0.3, solid_capstyle="butt")

@@ -1,11 +1,8 @@
 """Figures of check rows: the backend-by-probe matrix, the margins, and where one failure's errors lie."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
@@ -38,7 +35,7 @@ def _heading(frame: pd.DataFrame, what: str) -> tuple[str, str]:
     return f"{ops}: {what}", f"{dtypes} on {devices}"
 
 
-def matrix(frame: pd.DataFrame) -> Figure:
+def matrix(frame: pd.DataFrame) -> style.NotebookFigure:
     """Each cell shows the worst status of a backend on a probe, over dtypes, shapes and variants."""
     if frame.empty:
         return style.message_figure("Checks", "Nothing was checked.")
@@ -70,7 +67,7 @@ def matrix(frame: pd.DataFrame) -> Figure:
     return figure
 
 
-def margins(frame: pd.DataFrame) -> Figure:
+def margins(frame: pd.DataFrame) -> style.NotebookFigure:
     """Every check's error as a share of its limit. Drift shows here before anything fails."""
     frame = frame[frame.margin.notna() & frame.status.isin(["ok", "wrong"])]
     if frame.empty:
@@ -86,8 +83,7 @@ def margins(frame: pd.DataFrame) -> Figure:
         for y, backend in enumerate(backends):
             rows = frame[(labels == backend) & (frame["dtype"] == dtype)]
             if not rows.empty:
-                name = rows.backend.iloc[0]
-                looks: Any = {"color": style.backend_colour(name), "marker": style.backend_marker(name)}
+                looks = style.backend_look(rows.backend.iloc[0])
                 heights = y + scatter.uniform(-0.25, 0.25, len(rows))
                 axes.scatter(
                     rows.margin.clip(*_MARGIN_RANGE), heights, s=12, alpha=0.6, linewidths=0, **looks
@@ -104,7 +100,7 @@ def margins(frame: pd.DataFrame) -> Figure:
     return figure
 
 
-def heat_map(errors: np.ndarray, shape: list[int], row: pd.Series) -> Figure:
+def heat_map(errors: np.ndarray, shape: list[int], row: pd.Series) -> style.NotebookFigure:
     """Where a result is wrong. `errors` are over their allowance, pooled from a matrix of this shape."""
     case = f"{row['probe']}, {row['dtype']}, {row['shape']}, on {row['device_name']}"
     figure = style.new_figure(f"{row['op']} / {row['backend']}: where it is wrong", case, size=(7.0, 3.2))

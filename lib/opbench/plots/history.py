@@ -12,7 +12,6 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from opbench.plots import style
 from opbench.plots.units import format_number, format_us
@@ -115,10 +114,7 @@ def cases(nights: OpHistory, names: list[str], wanted: Sequence[tuple], total: i
         for axes, case in zip(panels, page, strict=True):
             _draw_case(axes, nights, columns[case])
         backends = dict.fromkeys(name for case in page for name in nights.keys["backend"].iloc[columns[case]])
-        # The space keeps matplotlib from hiding a name that starts with an underscore.
-        handles = [
-            Line2D([], [], color=style.backend_colour(n), label=f" {style.plain(n, 30)}") for n in backends
-        ]
+        handles = [style.backend_handle(name, marker="") for name in backends]
         figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 5), frameon=False)
         figures.append(figure)
     return figures

@@ -137,18 +137,7 @@ def _varying(shapes: Iterable[dict[str, int]]) -> list[str]:
 
 def add_legend(figure: Figure, rows: pd.DataFrame, extras: Sequence[Line2D] = ()) -> None:
     """The backends in `rows`, under the panels."""
-    handles = [
-        # The space keeps matplotlib from hiding a name that starts with an underscore.
-        Line2D(
-            [],
-            [],
-            color=style.backend_colour(n),
-            marker=style.backend_marker(n),
-            label=f" {style.plain(n, 30)}",
-        )
-        for n in rows["backend"].unique()
-    ]
-    handles += extras
+    handles = [*map(style.backend_handle, rows["backend"].unique()), *extras]
     marks = [Line2D([], [], **look) for has, look in marks_of(rows) if has.any()]
     if rows["disturbed"].any():
         marks.append(Line2D([], [], label="disturbed by a busy CPU", marker="o", color=style.INK, **HOLLOW))

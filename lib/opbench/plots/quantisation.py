@@ -63,16 +63,10 @@ def _backends(frame: pd.DataFrame, lines: dict[str, int], added: Axes, speed: Ax
     for number, ((backend, mode), rows) in enumerate(groups):
         places = rows["scheme"].map(lines) + 0.7 * ((number + 0.5) / len(groups) - 0.5)
         colour, emulated = style.backend_colour(backend), mode == "emulated"
-        handles += added.plot(
-            rows["kernel_error"],
-            places,
-            linestyle="",
-            marker=style.backend_marker(backend),
-            markersize=5,
-            color=colour,
-            markerfacecolor="white" if emulated else colour,
-            label=style.plain(backend) + (" (emulated, not timed)" if emulated else ""),
-        )
+        look: dict = style.backend_look(backend) | {"linestyle": "", "markersize": 5}
+        name = style.plain(backend) + (" (emulated, not timed)" if emulated else "")
+        face = "white" if emulated else colour
+        handles += added.plot(rows["kernel_error"], places, markerfacecolor=face, label=name, **look)
         speed.hlines(places, rows["low_us"], rows["high_us"], color=colour, lw=1.2)
-        speed.plot(rows["median_us"], places, ls="", marker=style.backend_marker(backend), ms=5, color=colour)
+        speed.plot(rows["median_us"], places, **look)
     return handles

@@ -3,10 +3,12 @@
 import io
 import textwrap
 import zlib
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from opbench.text import printable
 
@@ -34,10 +36,13 @@ _OTHER_MARKERS = ("<", ">", "p", "h", "d", "*")
 class NotebookFigure(Figure):
     """A figure that Jupyter shows although pyplot has never heard of it."""
 
-    def _repr_png_(self) -> bytes:
+    def png(self, **options: Any) -> bytes:
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png")
+        self.savefig(buffer, format="png", **options)
         return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png()
 
 
 def backend_colour(name: str) -> str:
@@ -47,6 +52,15 @@ def backend_colour(name: str) -> str:
 
 def backend_marker(name: str) -> str:
     return _USUAL[name][1] if name in _USUAL else _OTHER_MARKERS[_digest(name) % len(_OTHER_MARKERS)]
+
+
+def backend_look(name: Any) -> dict[str, Any]:
+    return {"color": backend_colour(name), "marker": backend_marker(name)}
+
+
+def backend_handle(name: str, **look: Any) -> Line2D:
+    """An entry of a legend. The space keeps matplotlib from hiding a name that starts with an underscore."""
+    return Line2D([], [], label=f" {plain(name, 30)}", **backend_look(name) | look)
 
 
 def _digest(name: str) -> int:
@@ -60,7 +74,7 @@ def plain(text: object, limit: int = 80) -> str:
 
 def new_figure(
     title: str, subtitle: str = "", note: str = "", *, size: tuple[float, float] = (7.0, 4.2)
-) -> Figure:
+) -> NotebookFigure:
     """An empty figure of `size` inches with a heading. Its texts go through `plain`."""
     figure = NotebookFigure(figsize=size, dpi=DPI, facecolor="white")
     FigureCanvasAgg(figure)
@@ -89,7 +103,7 @@ def style_axes(axes: Axes) -> Axes:
     return axes
 
 
-def message_figure(title: str, message: str, subtitle: str = "") -> Figure:
+def message_figure(title: str, message: str, subtitle: str = "") -> NotebookFigure:
     """Stands in for a plot when there is nothing to draw, and says why."""
     figure = new_figure(title, subtitle, size=(7.0, 1.5))
     figure.text(0.5, 0.3, plain(message, 100), ha="center", va="center", size=9.5, color=MUTED)

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from opbench.dispatch import REFERENCE
 from opbench.plots import style
-from opbench.plots.baselines import baselines_in_words, has_disturbed_speedup
+from opbench.plots.baselines import PYTORCHS_OWN, TIMED_CASE, baselines_in_words, has_disturbed_speedup
 from opbench.plots.panels import HOLLOW, Panel, PanelGrid, add_legend, marks_of
 from opbench.plots.units import format_bytes, format_number, format_us
 
@@ -45,8 +45,12 @@ def speedup(frame: pd.DataFrame) -> Figure:
     if not (compared := "torch_baseline" in rows and rows["torch_speedup"].notna().any()):
         old = {name: rows[name.removeprefix("torch_")] for name in columns}
         rows = rows.assign(torch_baseline=REFERENCE, **old)
-    rows = rows.assign(disturbed=has_disturbed_speedup(rows))[rows["torch_speedup"].notna()]
-    baselines = list(rows["torch_baseline"].unique()) or [REFERENCE]
+    # A disturbed row has only its speed-up over the reference, which is enough to place it.
+    own = rows["speedup"].where(rows["backend"].isin(PYTORCHS_OWN), 1)
+    rough = rows["speedup"] / own.groupby([rows[name] for name in TIMED_CASE]).transform("max")
+    value = rows["torch_speedup"].mask(rows["disturbed"], rough)
+    rows = rows.assign(disturbed=has_disturbed_speedup(rows), torch_speedup=value)[value.notna()]
+    baselines = list(filter(None, rows["torch_baseline"].unique())) or [REFERENCE]
     # One baseline is the line at 1. Several are drawn, so that each is seen to touch it where it is fastest.
     over = baselines[0] if len(baselines) == 1 else "the fastest of PyTorch's own"
     title, rivals = f"speed-up over {over}", rows[rows["backend"] != over]
@@ -252,11 +256,7 @@ def _samples(axes: Axes, rows: pd.DataFrame, backends: list[str]) -> None:
 
 
 def _look(backend: Any) -> dict[str, Any]:
-    return {
-        "color": style.backend_colour(backend),
-        "marker": style.backend_marker(backend),
-        "markersize": 5.5,
-    }
+    return style.backend_look(backend) | {"markersize": 5.5}
 
 
 def _mark_doubts(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series) -> None:

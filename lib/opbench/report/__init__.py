@@ -1,14 +1,10 @@
 """Run folders -> plots, HTML and Markdown. Nothing here measures anything."""
 
-from typing import TYPE_CHECKING
-
+from opbench.store import Run
 from opbench.store.files import write_atomically
 
-if TYPE_CHECKING:
-    from opbench.store import Run
 
-
-def write_report(run: "Run") -> None:
+def write_report(run: Run) -> None:
     """Write plots/*.png, report.html and summary.md into the run's folder. It reads the runs beside it."""
     from opbench.report import figures, page, pr, recent_changes, summary
 

@@ -12,7 +12,7 @@ from opbench.report.history import change
 from opbench.report.recent_changes import change_in_words
 from opbench.store import Run
 from opbench.store.series import tuples
-from opbench.text import plural, printable
+from opbench.text import first_few, plural, printable
 
 MOST_TIMINGS = 30  # of the slower, and of the faster
 
@@ -53,7 +53,7 @@ def opening(diff: Diff) -> list[str]:
     elif old and new and old != new:
         lines.append("The runs were measured on different devices of the same model.")
     if diff.changes:
-        lines += ["", *findings.some([change_in_words(each) for each in diff.changes])]
+        lines += ["", *first_few([change_in_words(each) for each in diff.changes])]
     return [printable(line) for line in lines]
 
 

@@ -13,13 +13,13 @@ import pandas as pd
 import opbench
 from opbench.errors import describe_error
 from opbench.report import savings
+from opbench.report.history import HistoryReport
 from opbench.store import Run, ranking
 from opbench.store.files import slug, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from opbench.report.history import HistoryReport
 
 Draw = Callable[[pd.DataFrame], "Figure"]
 
@@ -35,7 +35,7 @@ class Plot:
     problem: str = ""  # why there is no file
 
 
-def of_run(run: Run, past: "HistoryReport | None" = None) -> list[Plot]:
+def of_run(run: Run, past: HistoryReport | None = None) -> list[Plot]:
     """Draw and save all of a run's plots. Timing plots hold only the backends that passed."""
     if run.checks.empty and run.timings.empty:
         return []
@@ -71,7 +71,7 @@ def _one_pass(run: Run) -> list[Plot]:
     return [_plot("", "pass", "pass", lambda: _write(file, one_pass(found.by_op), _SIGNATURE))]
 
 
-def _history_plots(run: Run, past: "HistoryReport") -> list[Plot]:
+def _history_plots(run: Run, past: HistoryReport) -> list[Plot]:
     def save(op: str, name: str, draw: Callable[[str], "Figure"]) -> Path:
         return _write(_file(run.path, op, name), draw(op), _SIGNATURE)
 

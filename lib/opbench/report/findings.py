@@ -19,11 +19,10 @@ from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.statuses import FAILURES
 from opbench.store import Run, ranking
-from opbench.text import plural, printable
-from opbench.validation.gpu_coverage import never_launched
+from opbench.text import first_few, plural, printable
+from opbench.validation.coverage import never_launched
 
 EXAMPLES = 3
-_LINES_OF_A_KIND = 10
 _OVER_REFERENCE = f"over {ranking.REFERENCE}"
 _CASE_COLUMNS = ("probe", "dtype", "shape", "variant", "direction", "clock")
 
@@ -257,18 +256,13 @@ def in_words(run: Run, headline: str = "") -> list[str]:
     unfinished = [f"{job}: {first_line(problem)}" for job, problem in run.unfinished.items()]
     lines = [
         headline or verdict(run),
-        *(f"  {line}" for line in (*some(failed), *some(unfinished))),
+        *(f"  {line}" for line in (*first_few(failed), *first_few(unfinished))),
         *warnings(run),
     ]
     lines = [printable(line) for line in lines]
     if not run.complete and "code" in run.meta:
         lines.append(f"To finish it: {resume_command(run)}")
     return lines
-
-
-def some(lines: list[str]) -> list[str]:
-    rest = len(lines) - _LINES_OF_A_KIND
-    return lines if rest <= 0 else [*lines[:_LINES_OF_A_KIND], f"and {rest} more"]
 
 
 def first_line(text: str, limit: int = 200) -> str:

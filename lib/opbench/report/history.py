@@ -29,7 +29,7 @@ class HistoryReport:
 
     @cached_property
     def timeline(self) -> trends.Timeline:
-        return trends.timeline(self.history, self.threshold)
+        return trends.timeline_of(self.history.times, self.threshold)
 
     @cached_property
     def grown_errors(self) -> pd.DataFrame:

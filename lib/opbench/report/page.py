@@ -1,6 +1,5 @@
 """report.html: one page that needs no other file and no network."""
 
-import base64
 import functools
 import json
 from pathlib import Path
@@ -16,7 +15,7 @@ from opbench.report.recent_changes import RecentChanges
 from opbench.report.slowdowns import TREND_RUNS
 from opbench.report.sparkline import sparkline
 from opbench.store import Run, ranking
-from opbench.table import Table, stylesheet
+from opbench.table import Table, png_url, stylesheet
 from opbench.text import plural
 
 MOST_ROWS = 3000  # of a table; the CSV files hold them all
@@ -60,15 +59,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["embedded"] = _embedded
+    environment.filters["embedded"] = lambda file: png_url(file.read_bytes())
     environment.filters["sparkline"] = sparkline
     environment.filters["plural"] = plural
     environment.filters["table"] = lambda frame: Table.of(frame).html()
     return environment.get_template("report.html")
-
-
-def _embedded(file: Path) -> str:
-    return f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def _unfinished(run: Run) -> list[dict[str, Any]]:

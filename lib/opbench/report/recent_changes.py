@@ -11,7 +11,7 @@ from opbench.report.slowdowns import Slowdown, slowdowns
 from opbench.store import Run, environment
 from opbench.store.history import read_history
 from opbench.store.series import tuples
-from opbench.text import plural, printable
+from opbench.text import first_few, plural, printable
 
 RUNS = 90  # a report costs the same however old the folder is
 
@@ -50,12 +50,10 @@ class RecentChanges:
 
     @property
     def tone(self) -> str:
+        if findings.failures(self.run):
+            return "bad"
         return (
-            "bad"
-            if findings.failures(self.run)
-            else "good"
-            if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run))
-            else "partial"
+            "good" if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run)) else "partial"
         )
 
     @property
@@ -99,7 +97,7 @@ class RecentChanges:
     def in_words(self) -> list[str]:
         lines = list(self.warnings)
         for title, own in self.sections().items():
-            lines += [f"{title}:", *(f"  {line}" for line in findings.some(own))]
+            lines += [f"{title}:", *(f"  {line}" for line in first_few(own))]
         return [printable(line) for line in lines]
 
 
@@ -122,7 +120,7 @@ def _compare_with_history(recent: RecentChanges) -> None:
     history = read_history(run.path.parent, run, RUNS)
     skipped = dict(history.skipped)
     earlier = _baseline(run, history.runs[:-1], skipped)
-    recent.warnings = findings.some([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
+    recent.warnings = first_few([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
     if earlier:
         recent.past, recent.previous = HistoryReport(history), earlier[-1]
         recent.changes = between_runs(earlier, run)

@@ -112,13 +112,5 @@ def _worst(past: HistoryReport, rows: list[dict[str, Any]]) -> Slowdown:
     )
     values = past.timeline.series.values[:, row["column"]]
     first = max(min(len(values) - TREND_RUNS, row["last_old"]), 0)
-    return Slowdown(
-        row["op"],
-        row["backend"],
-        row["ratio"],
-        detail,
-        when,
-        row["is_confirmed"],
-        values[first:],
-        row["at"] - first,
-    )
+    trend = values[first:], row["at"] - first
+    return Slowdown(row["op"], row["backend"], row["ratio"], detail, when, row["is_confirmed"], *trend)

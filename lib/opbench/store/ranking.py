@@ -4,21 +4,11 @@ import pandas as pd
 
 from opbench.plots.baselines import REFERENCE, TIMED_CASE, on_fewer_threads, without_disturbed_speedups
 from opbench.statuses import FAILURES
-from opbench.validation.gpu_coverage import ops_checked_only_on_a_cpu_path
+from opbench.validation.coverage import unchecked_ops as unchecked_ops
 
 
 def failures(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["status"].isin(FAILURES)]
-
-
-def unchecked_ops(checks: pd.DataFrame) -> list[str]:
-    """Ops whose every check was skipped, which is not a pass. The reference counts only when it is alone."""
-    others = checks[checks["backend"] != REFERENCE]
-    judged = pd.concat([others, checks[~checks["op"].isin(others["op"])]])
-    skipped = [
-        str(op) for op, rows in judged.groupby("op", sort=False) if (rows["status"] == "skipped").all()
-    ]
-    return list(dict.fromkeys([*skipped, *ops_checked_only_on_a_cpu_path(checks)]))
 
 
 def unranked(

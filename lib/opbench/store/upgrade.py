@@ -52,9 +52,9 @@ def with_new_columns(table: str, rows: "pd.DataFrame") -> "pd.DataFrame":
     """`rows` with `cause`, and for timings `disturbed`, filled in wherever they were not recorded."""
     import pandas as pd
 
-    if "reason" not in rows:
-        return rows
     is_availability = table == "availability"
+    if not is_availability and "status" not in rows:
+        return rows
     statuses = (
         ["ok" if each else "skipped" for each in rows["available"]] if is_availability else rows["status"]
     )

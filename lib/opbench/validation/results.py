@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
@@ -12,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opbench.dispatch import REFERENCE
 from opbench.machine import cards
 from opbench.statuses import FAILURES, Cause
-from opbench.table import Table, element, notebook_html
-from opbench.validation.gpu_coverage import never_launched, ops_checked_only_on_a_cpu_path
+from opbench.table import Table, element, notebook_html, png_url
+from opbench.validation.coverage import never_launched, ops_checked_only_on_a_cpu_path, unchecked_ops
 from opbench.validation.plan import CHECK_COLUMNS
 
 if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may lack
     import pandas as pd
-    from matplotlib.figure import Figure
+
+    from opbench.plots.style import NotebookFigure
 
 SHOWN_FAILURES = 6
+_HEAT_MAP = '<img alt="where the wrong elements lie" src="{}">'
 
 
 def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -48,20 +47,10 @@ class CheckReport:
     @property
     def ok(self) -> bool:
         """Nothing failed, and for every op something ran. The reference and empty shapes count only alone."""
-        return not self.frame.empty and self.failures.empty and not self._unchecked_ops()
+        return not self.frame.empty and self.failures.empty and not unchecked_ops(self.frame)
 
     def __bool__(self) -> bool:
         return self.ok
-
-    def _unchecked_ops(self) -> list[str]:
-        unchecked = []
-        for op, rows in self.frame.groupby("op", sort=False):
-            others = rows[rows.backend != REFERENCE]
-            rows = rows if others.empty else others
-            with_elements = rows[rows.probe != "shape.empty"]
-            if ((rows if with_elements.empty else with_elements).status == "skipped").all():
-                unchecked.append(str(op))
-        return list(dict.fromkeys([*unchecked, *ops_checked_only_on_a_cpu_path(self.frame)]))
 
     def by_backend(self) -> pd.DataFrame:
         """For each op and backend: counts, the worst margin that passed, and what was skipped."""
@@ -90,17 +79,17 @@ class CheckReport:
         parts = [self._headline(), *self._failure_texts(), self._table().text(), *self._notes()]
         return "\n\n".join("\n".join(line.rstrip() for line in part.splitlines()) for part in parts)
 
-    def plot(self) -> Figure:
+    def plot(self) -> NotebookFigure:
         """The backend-by-probe matrix."""
         from opbench.plots import checks
 
         return checks.matrix(self.frame)
 
-    def heat_maps(self, limit: int = 4) -> list[Figure]:
+    def heat_maps(self, limit: int = 4) -> list[NotebookFigure]:
         """Where the wrong elements lie, for the first few distinct failures whose tensors were saved."""
         from opbench.plots import checks
 
-        figures: list[Figure] = []
+        figures: list[NotebookFigure] = []
         for row in (rows.iloc[0] for rows in self._distinct_failures()):
             if len(figures) < limit and isinstance(row.artifact, str) and Path(row.artifact).is_file():
                 saved = torch.load(row.artifact, map_location="cpu", weights_only=True)
@@ -123,13 +112,9 @@ class CheckReport:
             names = dict.fromkeys(f"{row.op}/{row.backend}" for row in self.failures.itertuples())
             return f"FAILED: {', '.join(names)} ({counts})"
         if not self.ok:
-            ops = ", ".join(self._unchecked_ops()) or "any op"
-            where = (
-                " on the GPU"
-                if self._unchecked_ops() == ops_checked_only_on_a_cpu_path(self.frame) != []
-                else ""
-            )
-            return f"NOT CHECKED: nothing ran{where} for {ops} ({counts or 'no rows'})"
+            ops = unchecked_ops(self.frame)
+            where = " on the GPU" if ops and ops == ops_checked_only_on_a_cpu_path(self.frame) else ""
+            return f"NOT CHECKED: nothing ran{where} for {', '.join(ops) or 'any op'} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
     def _distinct_failures(self) -> list[pd.DataFrame]:
@@ -153,12 +138,8 @@ class CheckReport:
         notes = {f"{row.op}/{row.backend} is {row.reason}": None for row in unbuilt.itertuples()}
         noted = self.frame[self.frame.note != ""] if "note" in self.frame else self.frame[:0]
         notes |= {f"{row.op}/{row.backend} is {row.note}": None for row in noted.itertuples()}
-        for row in (
-            self.frame[["op", "backend", "oracle", "rule", "deviation"]]
-            .drop_duplicates()
-            .fillna("")
-            .itertuples()
-        ):
+        judged_by = self.frame[["op", "backend", "oracle", "rule", "deviation"]].drop_duplicates()
+        for row in judged_by.fillna("").itertuples():
             if row.oracle:
                 notes |= {f"{row.op}: the oracle is {name}": None for name in str(row.oracle).split("; ")}
             if row.rule not in ("", "default"):
@@ -176,7 +157,7 @@ class CheckReport:
         if not self.frame.empty:
             parts.append(self._table().html())
             parts += [element("pre", text, "failure lines") for text in self._failure_texts()]
-            parts += map(_image, self.heat_maps(limit=2))
+            parts += [_HEAT_MAP.format(png_url(figure.png(dpi=90))) for figure in self.heat_maps(limit=2)]
             parts += [element("p", text, "quiet lines") for text in self._notes()]
         return notebook_html(*parts)
 
@@ -213,10 +194,3 @@ def _failure_text(rows: pd.DataFrame) -> str:
     ]
     body = textwrap.indent("\n".join(lines), "    ")
     return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
-
-
-def _image(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=90)
-    data = base64.b64encode(buffer.getvalue()).decode()
-    return f'<img alt="where the wrong elements lie" src="data:image/png;base64,{data}">'

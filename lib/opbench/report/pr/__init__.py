@@ -1,18 +1,14 @@
 """The report of `opbench pr`. `outcome` and `comment` need only the standard library, as posting does."""
 
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING
 
 from opbench.report.pr import comment, junit
 from opbench.report.pr.outcome import Change, Outcome
-from opbench.store import tables
+from opbench.store import Run, tables
 from opbench.store.files import write_atomically
 
-if TYPE_CHECKING:
-    from opbench.store import Run
 
-
-def write(run: "Run") -> None:
+def write(run: Run) -> None:
     """Write summary.md, report.html, junit.xml, comparison.csv and plots/ from comparison.json."""
     from opbench.report.pr import page
 
@@ -26,6 +22,6 @@ def write(run: "Run") -> None:
     write_atomically(run.path / "report.html", page.render(outcome, plots))
 
 
-def in_words(run: "Run") -> list[str]:
+def in_words(run: Run) -> list[str]:
     """The end of a run, for a terminal."""
     return [*comment.in_words(Outcome.load(run.path)), f"Summary: {run.path / 'summary.md'}"]

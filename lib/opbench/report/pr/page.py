@@ -1,8 +1,6 @@
 """The plots of a pull request's run, and report.html: the comment with no list cut short."""
 
-import base64
 import html
-import io
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -10,7 +8,7 @@ from markdown_it import MarkdownIt
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.store.files import write_atomically
-from opbench.table import stylesheet
+from opbench.table import png_url, stylesheet
 
 
 def draw_plots(folder: Path, outcome: Outcome) -> dict[str, Path]:
@@ -18,19 +16,10 @@ def draw_plots(folder: Path, outcome: Outcome) -> dict[str, Path]:
     for op, file in files.items():
         from opbench.plots import added, changes
 
-        rows = [
-            changes.Changed(
-                f"{c.backend}: {c.case}", c.base_us, c.head_us, c.ratio, c.low, c.high, c.pair_ratios
-            )
-            for c in outcome.changed
-            if c.op == op
-        ]
-        figure = (
-            changes.draw(op, rows, outcome.threshold) if rows else added.draw(op, _new_times(outcome, op))
-        )
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png")
-        write_atomically(file, buffer.getvalue())
+        if rows := [change for change in outcome.changed if change.op == op]:
+            write_atomically(file, changes.draw(op, rows, outcome.threshold).png())
+        else:
+            write_atomically(file, added.draw(op, _new_times(outcome, op)).png())
     return files
 
 
@@ -43,10 +32,7 @@ def _new_times(outcome: Outcome, op: str) -> dict[str, dict[str, float]]:
 
 
 def render(outcome: Outcome, plots: dict[str, Path]) -> str:
-    embedded = {
-        op: f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}"
-        for op, file in plots.items()
-    }
+    embedded = {op: png_url(file.read_bytes()) for op, file in plots.items()}
     body = MarkdownIt().enable("table").render(comment.render(outcome, embedded, limit=None))
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'

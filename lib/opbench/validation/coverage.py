@@ -1,4 +1,4 @@
-"""GPU code that a frame of checks did not reach, though its backend passed."""
+"""The ops and the GPU code that a frame of checks did not reach, though nothing failed."""
 
 from typing import TYPE_CHECKING
 
@@ -6,6 +6,17 @@ from opbench.dispatch import REFERENCE
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def unchecked_ops(checks: "pd.DataFrame") -> list[str]:
+    """Ops whose every check was skipped. The reference and empty shapes count only alone."""
+    unchecked = []
+    for op, rows in checks.groupby("op", sort=False):
+        for column, weak in (("backend", REFERENCE), ("probe", "shape.empty")):
+            rows = rows if (rows[column] == weak).all() else rows[rows[column] != weak]
+        if (rows["status"] == "skipped").all():
+            unchecked.append(str(op))
+    return list(dict.fromkeys([*unchecked, *ops_checked_only_on_a_cpu_path(checks)]))
 
 
 def ops_checked_only_on_a_cpu_path(checks: "pd.DataFrame") -> list[str]:
