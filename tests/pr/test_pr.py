@@ -11,7 +11,7 @@ from github_stand_in import ACTIONS_TOKEN
 import opbench
 from opbench.errors import UsageError
 from opbench.pr import git as repositories
-from opbench.report.pr.outcome import ADDED, NEW_FAILURE, OLD_FAILURE, VANISHED, Outcome
+from opbench.report.pr.outcome import ADDED, NEW_FAILURE, OLD_FAILURE, UNMEASURED, VANISHED, Outcome
 
 BACKENDS = """
 import os, time, helper
@@ -125,6 +125,16 @@ def other(x, pause):
     return x + 1
 """
 
+SPARED = """
+from opbench.jit.emulator.session import OverBudget
+
+@double.register("spared")
+def spared(x):
+    if x.numel() > {most}:
+        raise OverBudget("over the emulation budget")
+    return x + x
+"""
+
 
 @pytest.mark.slow
 def test_what_the_base_cannot_excuse_or_be_compared_with(project):
@@ -132,13 +142,14 @@ def test_what_the_base_cannot_excuse_or_be_compared_with(project):
     first["dtypes"] = "torch.float32, torch.float64"
     lost = MORE.replace("other", "lost").replace("sized", "lost_inputs")
     backend = "import os, time\ndouble.register('worse')(lambda x: {})\n"
-    start_repository(project, backend.format("x * 2.01") + (MORE + lost).format(**first))
+    start_repository(project, backend.format("x * 2.01") + (MORE + lost + SPARED).format(**first, most=10**9))
     slow_variant = {"variant": ", slow=False", "factory": "return torch.randn(n, dtype=dtype), 0.002 * slow"}
     project.op(
         backend.format("1 / 0")
         + "double.register_lazy('unbuilt', lambda: opbench.jit.CppKernel('void f(){1}', 'f', '').build())\n"
         + "double.register_lazy('absent', lambda: __import__('no_such_package'))\n"
         + MORE.format(**slow_variant, dtypes="torch.float32", variants={"slow": [False, True]})
+        + SPARED.format(most=1000)
         + lost.format(**first | {"factory": "raise ValueError('no')"})
     )
     project.params(backward=False, threads=1, variants={"other": {"slow": [True]}})
@@ -149,7 +160,9 @@ def test_what_the_base_cannot_excuse_or_be_compared_with(project):
     assert "expected" in next(
         line for line in output.splitlines() if "unbuilt" in line
     )  # the compiler's word
-    assert found(project, VANISHED) == {"other"}  # its float64
+    assert found(project, VANISHED) == {"other"}  # its float64, and no row that a budget skipped
+    unmeasured = Outcome.load(project.results / "latest").of_kind(UNMEASURED)
+    assert "not checked: over the emulation budget" in [each.reason for each in unmeasured]
     assert [row.op for row in Outcome.load(project.results / "latest").head_only] == ["other"]
 
 
