@@ -3,12 +3,11 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from opbench.cli.terminal import print_table
 from opbench.errors import UsageError, find_name
-
-if TYPE_CHECKING:
-    from opbench.store import Run
+from opbench.store import Run, load_run
+from opbench.text import first_few, plural, printable
 
 
 def run_options(parser: ArgumentParser) -> None:
@@ -53,7 +52,6 @@ def report_options(parser: ArgumentParser) -> None:
 def report(given: Namespace) -> int:
     """Write a run's report again, from the rows that it holds now."""
     from opbench.report import pr, write_report
-    from opbench.store import load_run
 
     loaded = load_run(given.run)
     try:
@@ -78,9 +76,7 @@ def diff(given: Namespace) -> int:
     """Compare two stored runs: what broke or vanished, and what is slower beyond the noise between runs."""
     from opbench.changes.runs import diff_runs
     from opbench.changes.unpaired import read_threshold
-    from opbench.cli.terminal import print_table
     from opbench.report import diff as words
-    from opbench.store import load_run
 
     threshold = read_threshold("--threshold", given.threshold)
     found = diff_runs(load_run(given.base), load_run(given.head), threshold)
@@ -106,16 +102,13 @@ def tune(given: Namespace) -> int:
     """Write a tuning table: for each shape bucket, the fastest correct backend, if it beats the default."""
     from opbench.batch import tune as tuner
     from opbench.changes.unpaired import read_threshold
-    from opbench.cli.terminal import print_table
-    from opbench.report.markdown import plural, printable
-    from opbench.store import load_run
 
     threshold = read_threshold("--threshold", given.threshold)
     found = tuner.from_runs(
         [load_run(path) for path in given.runs or ["results/latest"]], given.clock, threshold
     )
     if found.entries:
-        print_table(found.frame().map(lambda cell: printable(str(cell))))
+        print_table(found.frame())
     for note in found.notes:
         print(printable(note))
     if not found.judged:
@@ -127,10 +120,8 @@ def tune(given: Namespace) -> int:
     return 0
 
 
-def _print_ending(run: "Run") -> None:
-    from opbench.cli.terminal import print_table
+def _print_ending(run: Run) -> None:
     from opbench.report import findings, recent_changes, savings
-    from opbench.report.markdown import printable
 
     found = recent_changes.of_run(run)
     print()
@@ -140,7 +131,7 @@ def _print_ending(run: "Run") -> None:
     print()
     print(*findings.in_words(run, found.verdict), *found.in_words(), sep="\n")
     if saved := savings.of_run(run):
-        print(*map(printable, [saved.headline, *findings.some(saved.notes)]), sep="\n")
+        print(*map(printable, [saved.headline, *first_few(saved.notes)]), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
 

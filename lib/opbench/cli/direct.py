@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbench.cli import arguments
+from opbench.cli.terminal import print_table
 from opbench.errors import UsageError
 from opbench.params import parsers
 from opbench.progress import with_progress
+from opbench.statuses import FAILURES
+from opbench.store.tables import as_csv, as_frame, type_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,18 +30,23 @@ def status_options(parser: ArgumentParser) -> None:
 
 def status(given: Namespace) -> int:
     """The torch build, the driver and the card; then ops by backends: available, or why not."""
-    from opbench.cli.terminal import print_table
-    from opbench.cli.vendor import print_vendor_kernels
     from opbench.machine import cards
     from opbench.targets import availability
+    from opbench.targets.vendor_kernels import vendor_status
 
-    frame = availability.status(*given.targets)
+    frame = availability.status(*given.targets).drop(columns="cause")
     lines = [f"{name:<6}  {value}" for name, value in cards.describe().items()]
     print(*filter(None, [*lines, cards.unusable_gpu()]), sep="\n", end="\n\n")
-    print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
+    _print_availability(frame)
     if given.kernels or not given.targets or "vllm" in set(frame["backend"]):
-        print_vendor_kernels(given.kernels)
+        kernels = vendor_status(*given.kernels)
+        print()
+        _print_availability(kernels if kernels["found"].any() else kernels.drop(columns="found"))
     return 0
+
+
+def _print_availability(frame: "pd.DataFrame") -> None:
+    print_table(frame.assign(available=frame["available"].map({True: "yes", False: "no"})))
 
 
 def check_options(parser: ArgumentParser) -> None:
@@ -90,7 +98,6 @@ def bench_options(parser: ArgumentParser) -> None:
 
 def bench(given: Namespace) -> int:
     """Time the backends side by side."""
-    from opbench.targets.cases import FAILURES
     from opbench.timing import TIMING_COLUMNS, TimingOptions, Timings, plan_timings, run_timings
 
     own = {name: getattr(given, name) for name in ("compile_shapes", "threads", "cache")}
@@ -111,16 +118,12 @@ def bench(given: Namespace) -> int:
     return 0 if all("ok" in found and found.isdisjoint(FAILURES) for found in statuses) else 1
 
 
-def _collect(
-    rows: Iterable[dict[str, Any]], total: int, op: str, columns: Mapping[str, Any]
-) -> "pd.DataFrame":
-    from opbench.store.tables import as_frame, type_names
-
+def _collect(rows: Iterable[dict], total: int, op: str, columns: Mapping[str, Any]) -> "pd.DataFrame":
     return as_frame(with_progress(rows, total, op), type_names(columns))
 
 
 def _require_writable(path: str | None) -> None:
-    """Found out now, not after minutes of work."""
+    """Raise UsageError now, and not after minutes of work, if `path` cannot be written."""
     if path is not None:
         try:
             Path(path).open("a").close()
@@ -131,8 +134,6 @@ def _require_writable(path: str | None) -> None:
 def _save(path: str | None, frames: list["pd.DataFrame"]) -> None:
     if path is not None:
         import pandas as pd
-
-        from opbench.store.tables import as_csv
 
         frame = pd.concat(frames)
         Path(path).write_text(as_csv(frame.to_dict("records"), list(frame.columns)), encoding="utf-8")

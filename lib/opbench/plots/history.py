@@ -12,7 +12,6 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from opbench.plots import style
 from opbench.plots.units import format_number, format_us
@@ -25,7 +24,7 @@ _WORSE, _BETTER = "#C62828", "#2E7D32"
 
 
 @dataclass(frozen=True)
-class Nights:
+class OpHistory:
     op: str
     machine: str
     times: list[datetime]
@@ -41,7 +40,7 @@ class Nights:
         return np.column_stack([self.x, values])[np.isfinite(values)]
 
 
-def relative_times(nights: Nights) -> Figure:
+def relative_times(nights: OpHistory) -> Figure:
     """Every series over its own early median, a panel for each backend."""
     early = pd.DataFrame(nights.values).apply(lambda column: column.dropna().head(7).median()).to_numpy()
     about = "A line for each case, over its first runs' median. Red: it stepped up. Green: it stepped down."
@@ -53,7 +52,7 @@ def relative_times(nights: Nights) -> Figure:
     return figure
 
 
-def errors(nights: Nights) -> Figure:
+def errors(nights: OpHistory) -> Figure:
     """Every passing check's margin, a panel for each backend."""
     about = "A line for each check: its error over its limit, so that 1 fails. Red: it has grown."
     figure, panels = _by_backend(nights, nights.values, "numerical error over the nights", about)
@@ -64,11 +63,11 @@ def errors(nights: Nights) -> Figure:
     return figure
 
 
-def _by_backend(nights: Nights, values: np.ndarray, title: str, about: str) -> tuple[Figure, list[Axes]]:
+def _by_backend(nights: OpHistory, values: np.ndarray, title: str, about: str) -> tuple[Figure, list[Axes]]:
     groups = list(nights.keys.groupby("backend", sort=False).indices.items())
     cut = f" (first {MOST_BACKENDS} of {len(groups)} backends)" if len(groups) > MOST_BACKENDS else ""
     groups = groups[:MOST_BACKENDS]
-    figure, panels = _sheet(nights, title + cut, about, [name for name, _ in groups], share=True)
+    figure, panels = _panel_grid(nights, title + cut, about, [name for name, _ in groups], share=True)
     net = nights.steps.groupby("column")["ratio"].prod()
     for axes, (backend, columns) in zip(panels, groups, strict=True):
         stepped = [column for column in columns if column in net.index]
@@ -91,14 +90,14 @@ def _by_backend(nights: Nights, values: np.ndarray, title: str, about: str) -> t
 
 
 def _sample(values: np.ndarray, columns: list[int]) -> list[int]:
-    """Evenly from the lowest to the highest."""
+    """At most MOST_FAINT_LINES of `columns`, evenly from the lowest to the highest."""
     if len(columns) <= MOST_FAINT_LINES:
         return columns
     ordered = np.array(columns)[np.argsort(np.nanmax(values[:, columns], axis=0))]
     return ordered[np.linspace(0, len(columns) - 1, MOST_FAINT_LINES).astype(int)].tolist()
 
 
-def cases(nights: Nights, names: list[str], wanted: Sequence[tuple], total: int) -> list[Figure]:
+def cases(nights: OpHistory, names: list[str], wanted: Sequence[tuple], total: int) -> list[Figure]:
     """A panel for each of the `wanted` values of the key columns `names`, with a line for each backend."""
     columns = nights.keys.groupby(names, sort=False).indices
     varying = [
@@ -109,22 +108,19 @@ def cases(nights: Nights, names: list[str], wanted: Sequence[tuple], total: int)
         page = wanted[first : first + PANELS_A_FIGURE]
         titles = [", ".join(case[place] for place in varying) for case in page]
         title = f"median time, cases {first + 1} to {first + len(page)} of {total}"
-        figure, panels = _sheet(
+        figure, panels = _panel_grid(
             nights, title, "Shaded: the runs between which a step came.", titles, share=False
         )
         for axes, case in zip(panels, page, strict=True):
             _draw_case(axes, nights, columns[case])
         backends = dict.fromkeys(name for case in page for name in nights.keys["backend"].iloc[columns[case]])
-        # The space keeps matplotlib from hiding a name that starts with an underscore.
-        handles = [
-            Line2D([], [], color=style.backend_colour(n), label=f" {style.plain(n, 30)}") for n in backends
-        ]
+        handles = [style.backend_handle(name, marker="") for name in backends]
         figure.legend(handles=handles, loc="outside lower center", ncols=min(len(handles), 5), frameon=False)
         figures.append(figure)
     return figures
 
 
-def _draw_case(axes: Axes, nights: Nights, columns: np.ndarray) -> None:
+def _draw_case(axes: Axes, nights: OpHistory, columns: np.ndarray) -> None:
     for column in columns:
         colour = style.backend_colour(nights.keys["backend"].iloc[column])
         axes.plot(
@@ -142,8 +138,8 @@ def _draw_case(axes: Axes, nights: Nights, columns: np.ndarray) -> None:
     _label_values(axes, format_us)
 
 
-def _sheet(
-    nights: Nights, title: str, about: str, titles: list[str], *, share: bool
+def _panel_grid(
+    nights: OpHistory, title: str, about: str, titles: list[str], *, share: bool
 ) -> tuple[Figure, list[Axes]]:
     across = 2 if len(titles) == 4 else min(len(titles), 3)
     down = math.ceil(len(titles) / across)

@@ -3,10 +3,14 @@
 import io
 import textwrap
 import zlib
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from opbench.text import printable
 
 INK = "#222222"
 MUTED = "#666666"
@@ -32,19 +36,31 @@ _OTHER_MARKERS = ("<", ">", "p", "h", "d", "*")
 class NotebookFigure(Figure):
     """A figure that Jupyter shows although pyplot has never heard of it."""
 
-    def _repr_png_(self) -> bytes:
+    def png(self, **options: Any) -> bytes:
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png")
+        self.savefig(buffer, format="png", **options)
         return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png()
 
 
 def backend_colour(name: str) -> str:
-    """Depends on the name alone, so a backend keeps its colour across figures, runs and processes."""
+    """A colour that depends on the name alone, so it is the same in all figures, runs and processes."""
     return _USUAL[name][0] if name in _USUAL else _OTHER_COLOURS[_digest(name) % len(_OTHER_COLOURS)]
 
 
 def backend_marker(name: str) -> str:
     return _USUAL[name][1] if name in _USUAL else _OTHER_MARKERS[_digest(name) % len(_OTHER_MARKERS)]
+
+
+def backend_look(name: Any) -> dict[str, Any]:
+    return {"color": backend_colour(name), "marker": backend_marker(name)}
+
+
+def backend_handle(name: str, **look: Any) -> Line2D:
+    """An entry of a legend. The space keeps matplotlib from hiding a name that starts with an underscore."""
+    return Line2D([], [], label=f" {plain(name, 30)}", **backend_look(name) | look)
 
 
 def _digest(name: str) -> int:
@@ -53,15 +69,12 @@ def _digest(name: str) -> int:
 
 def plain(text: object, limit: int = 80) -> str:
     """A user's text as a label: one line, of bounded length, and never read as mathematics."""
-    line = "".join(character if character.isprintable() else " " for character in str(text))
-    if len(line) > limit:
-        line = f"{line[: limit - 1]}…"
-    return line.replace("$", r"\$")
+    return printable(str(text), limit).replace("$", r"\$")
 
 
 def new_figure(
     title: str, subtitle: str = "", note: str = "", *, size: tuple[float, float] = (7.0, 4.2)
-) -> Figure:
+) -> NotebookFigure:
     """An empty figure of `size` inches with a heading. Its texts go through `plain`."""
     figure = NotebookFigure(figsize=size, dpi=DPI, facecolor="white")
     FigureCanvasAgg(figure)
@@ -90,7 +103,7 @@ def style_axes(axes: Axes) -> Axes:
     return axes
 
 
-def message_figure(title: str, message: str, subtitle: str = "") -> Figure:
+def message_figure(title: str, message: str, subtitle: str = "") -> NotebookFigure:
     """Stands in for a plot when there is nothing to draw, and says why."""
     figure = new_figure(title, subtitle, size=(7.0, 1.5))
     figure.text(0.5, 0.3, plain(message, 100), ha="center", va="center", size=9.5, color=MUTED)

@@ -9,10 +9,10 @@ from opbench.changes.unpaired import THRESHOLD
 from opbench.plots.units import format_us
 from opbench.report import findings
 from opbench.report.history import change
-from opbench.report.markdown import plural, printable
 from opbench.report.recent_changes import change_in_words
 from opbench.store import Run
 from opbench.store.series import tuples
+from opbench.text import first_few, plural, printable
 
 MOST_TIMINGS = 30  # of the slower, and of the faster
 
@@ -53,7 +53,7 @@ def opening(diff: Diff) -> list[str]:
     elif old and new and old != new:
         lines.append("The runs were measured on different devices of the same model.")
     if diff.changes:
-        lines += ["", *findings.some([change_in_words(each) for each in diff.changes])]
+        lines += ["", *first_few([change_in_words(each) for each in diff.changes])]
     return [printable(line) for line in lines]
 
 
@@ -72,7 +72,7 @@ def changed_timings(diff: Diff) -> pd.DataFrame:
     slower, faster = (rows[rows["verdict"] == name] for name in ("slower", "faster"))
     lines = [
         (
-            *map(printable, (row["op"], row["backend"], findings.case_in_words(row))),
+            *(row["op"], row["backend"], findings.case_in_words(row)),
             format_us(row["before_us"]),
             format_us(row["after_us"]),
             f"{row['ratio']:.2f} [{row['low']:.2f}, {row['high']:.2f}]",

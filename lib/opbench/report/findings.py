@@ -9,15 +9,20 @@ from typing import Any
 
 import pandas as pd
 
-from opbench.plots.baselines import PYTORCHS_OWN, baselines_in_words
-from opbench.report.markdown import plural, printable
+from opbench.plots.baselines import (
+    PYTORCHS_OWN,
+    baselines_in_words,
+    has_disturbed_speedup,
+    without_disturbed_speedups,
+)
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
+from opbench.statuses import FAILURES
 from opbench.store import Run, ranking
-from opbench.validation.gpu_coverage import never_launched
+from opbench.text import first_few, plural, printable
+from opbench.validation.coverage import never_launched
 
 EXAMPLES = 3
-_LINES_OF_A_KIND = 10
 _OVER_REFERENCE = f"over {ranking.REFERENCE}"
 _CASE_COLUMNS = ("probe", "dtype", "shape", "variant", "direction", "clock")
 
@@ -39,7 +44,7 @@ class Failure:
 
 
 def failures(run: Run) -> list[Failure]:
-    """Most serious first: a wrong result, then a crash, a hang, an exception."""
+    """The run's failures, most serious first: a wrong result, then a crash, a hang, an exception."""
     found = []
     for stage, rows in (("validation", run.checks), ("timing", run.timings)):
         for _, group in ranking.failures(rows).groupby(["op", "backend", "status"], sort=False):
@@ -47,7 +52,7 @@ def failures(run: Run) -> list[Failure]:
             examples = [row | {"case": case_in_words(row)} for row in distinct.to_dict("records")]
             first = examples[0]
             found.append(Failure(first["op"], first["backend"], first["status"], stage, len(group), examples))
-    return sorted(found, key=lambda failure: ranking.FAILURES.index(failure.status))
+    return sorted(found, key=lambda failure: FAILURES.index(failure.status))
 
 
 def case_in_words(row: dict[str, Any]) -> str:
@@ -91,9 +96,7 @@ def counts(run: Run) -> dict[str, dict[str, int]]:
     tables = {}
     for table, rows in (("checks", run.checks), ("timings", run.timings)):
         planned = sum(job["planned"] for job in run.meta["jobs"] if job["table"] == table)
-        found = {
-            status: int((rows["status"] == status).sum()) for status in ("ok", *ranking.FAILURES, "skipped")
-        }
+        found = {status: int((rows["status"] == status).sum()) for status in ("ok", *FAILURES, "skipped")}
         tables[table] = {"planned": planned, **found, "missing": planned - len(rows)}
     return tables
 
@@ -108,6 +111,7 @@ def overview(
     barred = ranking.unranked(checks, timings, missing)
     ranked = ranking.compared(checks, timings, missing)
     best = ranking.winners(ranked)
+    ranked = without_disturbed_speedups(ranked).assign(spoilt=has_disturbed_speedup(ranked))
     lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
     pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
     lines = []
@@ -118,12 +122,13 @@ def overview(
         )
         was_timed = (own_timings["status"] != "skipped").any()
         speed = "not ranked" if was_timed and (op, backend) in barred else _speed(own_ranked)
-        wins = f"{(own_wins['tied_with'] == '').sum()} of {len(own_ranked)}" if len(own_ranked) else ""
+        entered = (~own_ranked["disturbed"]).sum()
+        wins = f"{(own_wins['tied_with'] == '').sum()} of {entered}" if entered else ""
         emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
         name = f"{backend} (emulated)" if emulated else backend
         outcome = _result(own_checks, own_timings, len(own_lost))
         against = ", ".join(each for each in PYTORCHS_OWN if each in set(own_ranked["torch_baseline"]))
-        speeds = (speed, "" if speed == "baseline" else against, _mean(own_ranked["speedup"]))
+        speeds = (speed, "" if speed.startswith("baseline") else against, _mean(own_ranked["speedup"]))
         lines.append((op, name, outcome, *speeds, wins, _tally(own_checks)))
     ops = list(dict.fromkeys(pairs["op"]))
     lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
@@ -146,15 +151,16 @@ def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
 
 def _tally(checks: pd.DataFrame) -> str:
     found = checks["status"].value_counts()
-    parts = [
-        f"{found[status]} {status}" for status in (*ranking.FAILURES, "ok", "skipped") if status in found
-    ]
+    parts = [f"{found[status]} {status}" for status in (*FAILURES, "ok", "skipped") if status in found]
     return ", ".join(parts)
 
 
 def _speed(timings: pd.DataFrame) -> str:
     if timings.empty:
         return "not timed"
+    if spoilt := timings["spoilt"].sum():
+        rest = timings[~timings["spoilt"]]
+        return f"{_speed(rest)}, {spoilt} disturbed" if len(rest) else "disturbed"
     if (timings["backend"] == timings["torch_baseline"]).all():
         return "baseline"
     if not (ratios := _finite(timings["torch_speedup"])):
@@ -177,7 +183,7 @@ def skips(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def fastest(ranked: pd.DataFrame) -> pd.DataFrame:
-    """The winner of each case, for reading."""
+    """The winner of each case, as a table to read."""
     best = ranking.winners(ranked)
     return (
         timings_for_reading(best)
@@ -187,15 +193,18 @@ def fastest(ranked: pd.DataFrame) -> pd.DataFrame:
 
 
 def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
-    """Rows without the `torch_*` columns have only their speed-up over the reference."""
+    """Times and speed-ups with their intervals, as text. A disturbed speed-up is not shown."""
+    spoilt, timings = has_disturbed_speedup(timings), without_disturbed_speedups(timings)
     rows = timings.to_dict("records")
+    speedups = [_speedup(row, row.get("torch_baseline"), "torch_") for row in rows]
     return (
         timings[[*ranking.TIMED_CASE, "backend", "status"]]
         .drop(columns="device")
         .assign(
             **{
+                "status": timings["status"].mask(timings["disturbed"], "disturbed"),
                 "time, µs": [_interval(row["median_us"], row["low_us"], row["high_us"]) for row in rows],
-                "speed-up": [_speedup(row, row.get("torch_baseline"), "torch_") for row in rows],
+                "speed-up": ["disturbed" if no else text for no, text in zip(spoilt, speedups, strict=True)],
                 "against": timings.get("torch_baseline", ""),
                 _OVER_REFERENCE: [_speedup(row, ranking.REFERENCE) for row in rows],
                 "flags": timings["flags"],
@@ -225,6 +234,10 @@ def warnings(run: Run) -> list[str]:
     flagged = run.timings[(run.timings["status"] == "ok") & (run.timings["flags"] != "")]
     counted = [f"{flags} ({count})" for flags, count in flagged["flags"].value_counts().items()]
     doubts = [f"Timings with flags: {', '.join(counted)}. Their `note` column says more."] if counted else []
+    if disturbed := run.timings["disturbed"].sum():
+        doubts.append(
+            f"A busy CPU disturbed {plural(disturbed, 'timing')}, left out of rankings and history."
+        )
     noted = run.checks[run.checks["note"] != ""] if "note" in run.checks else run.checks[:0]
     placed = [
         f"{first_of(zip(rows['op'], rows['backend'], strict=True))}: {note}"
@@ -243,7 +256,7 @@ def in_words(run: Run, headline: str = "") -> list[str]:
     unfinished = [f"{job}: {first_line(problem)}" for job, problem in run.unfinished.items()]
     lines = [
         headline or verdict(run),
-        *(f"  {line}" for line in (*some(failed), *some(unfinished))),
+        *(f"  {line}" for line in (*first_few(failed), *first_few(unfinished))),
         *warnings(run),
     ]
     lines = [printable(line) for line in lines]
@@ -252,14 +265,8 @@ def in_words(run: Run, headline: str = "") -> list[str]:
     return lines
 
 
-def some(lines: list[str]) -> list[str]:
-    rest = len(lines) - _LINES_OF_A_KIND
-    return lines if rest <= 0 else [*lines[:_LINES_OF_A_KIND], f"and {rest} more"]
-
-
 def first_line(text: str, limit: int = 200) -> str:
-    line = printable(text.partition("\n")[0]).removesuffix(" The log ends:")
-    return line if len(line) <= limit else f"{line[:limit]}..."
+    return printable(text.partition("\n")[0].removesuffix(" The log ends:"), limit)
 
 
 def machine_in_words(meta: dict[str, Any]) -> str:

@@ -1,30 +1,34 @@
-"""What a run says beyond itself: what broke, slowed or changed since the runs beside it."""
+"""What broke, slowed or changed in a run, compared with the earlier runs in its results folder."""
 
 import contextlib
 from dataclasses import dataclass, field
 
-from opbench.changes import statuses as changes
+from opbench.changes.statuses import Kind, StatusChange, between_runs
 from opbench.errors import UsageError, describe_error
 from opbench.report import dispatch, findings
-from opbench.report.history import Past
-from opbench.report.markdown import printable
+from opbench.report.history import HistoryReport
 from opbench.report.slowdowns import Slowdown, slowdowns
 from opbench.store import Run, environment
 from opbench.store.history import read_history
 from opbench.store.series import tuples
+from opbench.text import first_few, plural, printable
 
 RUNS = 90  # a report costs the same however old the folder is
 
-_CHANGE_WORDS = {"broke": "newly {status}", "still failing": "still {status}", "fixed": "passes again"}
+_CHANGE_WORDS = {
+    Kind.BROKE: "newly {status}",
+    Kind.STILL_FAILING: "still {status}",
+    Kind.FIXED: "passes again",
+}
 
 
 @dataclass
-class News:
+class RecentChanges:
     run: Run
     choices: dispatch.Choices
-    past: Past | None = None  # None without an earlier run of this hardware
+    past: HistoryReport | None = None  # None without an earlier run of this hardware
     previous: Run | None = None  # what `environment` compares with
-    changes: "list[changes.Change]" = field(default_factory=list)
+    changes: list[StatusChange] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
     environment: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -32,7 +36,7 @@ class News:
     @property
     def _concerns(self) -> list[str]:
         groups = {
-            "Vanished": [(each.op, each.backend) for each in self.changes if each.kind == "vanished"],
+            "Vanished": [(each.op, each.backend) for each in self.changes if each.kind == Kind.VANISHED],
             "Slower": [(each.op, each.backend) for each in self.slowdowns if each.is_confirmed],
         }
         if not groups["Slower"]:
@@ -45,13 +49,11 @@ class News:
         return " ".join(filter(None, [own, *self._concerns, findings.unusable_gpu(self.run)]))
 
     @property
-    def mood(self) -> str:
+    def tone(self) -> str:
+        if findings.failures(self.run):
+            return "bad"
         return (
-            "bad"
-            if findings.failures(self.run)
-            else "good"
-            if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run))
-            else "partial"
+            "good" if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run)) else "partial"
         )
 
     @property
@@ -78,7 +80,7 @@ class News:
         """Title -> lines, of the sections that have any."""
         sections = {
             "Newly broken, vanished or mended": [
-                change_in_words(change) for change in self.changes if change.kind != "still failing"
+                change_in_words(change) for change in self.changes if change.kind != Kind.STILL_FAILING
             ],
             "Regressions": [
                 f"{each.title}{'' if each.is_confirmed else ' (unconfirmed)'}, {each.detail}. {each.when}"
@@ -95,39 +97,41 @@ class News:
     def in_words(self) -> list[str]:
         lines = list(self.warnings)
         for title, own in self.sections().items():
-            lines += [f"{title}:", *(f"  {line}" for line in findings.some(own))]
+            lines += [f"{title}:", *(f"  {line}" for line in first_few(own))]
         return [printable(line) for line in lines]
 
 
-def of_run(run: Run) -> News:
+def of_run(run: Run) -> RecentChanges:
     run.require_described()
-    news = News(run, dispatch.choices(run))
+    recent = RecentChanges(run, dispatch.choices(run))
     if run.meta.get("kind") or (run.checks.empty and run.timings.empty):
-        return news
+        return recent
     try:
-        _look_back(news)
+        _compare_with_history(recent)
     except Exception as error:  # whatever earlier runs hold, they must not cost tonight's report
-        return News(run, news.choices, warnings=[f"Earlier runs were not compared: {describe_error(error)}"])
-    return news
+        return RecentChanges(
+            run, recent.choices, warnings=[f"Earlier runs were not compared: {describe_error(error)}"]
+        )
+    return recent
 
 
-def _look_back(news: News) -> None:
-    run = news.run
+def _compare_with_history(recent: RecentChanges) -> None:
+    run = recent.run
     history = read_history(run.path.parent, run, RUNS)
     skipped = dict(history.skipped)
     earlier = _baseline(run, history.runs[:-1], skipped)
-    news.warnings = findings.some([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
+    recent.warnings = first_few([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
     if earlier:
-        news.past, news.previous = Past(history), earlier[-1]
-        news.changes = changes.changes(earlier, run)
-        news.slowdowns = slowdowns(news.past)
+        recent.past, recent.previous = HistoryReport(history), earlier[-1]
+        recent.changes = between_runs(earlier, run)
+        recent.slowdowns = slowdowns(recent.past)
     elif history.elsewhere:
-        news.previous = history.elsewhere[-1]
-    if news.previous:
-        differences = environment.differences(news.previous.meta, run.meta)
-        news.environment = [*map(str, differences)]
+        recent.previous = history.elsewhere[-1]
+    if recent.previous:
+        differences = environment.differences(recent.previous.meta, run.meta)
+        recent.environment = [*map(str, differences)]
         with contextlib.suppress(UsageError):  # a run of other hardware has not been read through
-            news.environment += _availability_changes(news.previous, run)
+            recent.environment += _availability_changes(recent.previous, run)
 
 
 def _baseline(run: Run, earlier: list[Run], skipped: dict[str, str]) -> list[Run]:
@@ -159,13 +163,13 @@ def _availability_changes(previous: Run, run: Run) -> list[str]:
     ]
 
 
-def change_in_parts(change: changes.Change) -> dict[str, str]:
+def change_in_parts(change: StatusChange) -> dict[str, str]:
     status = "failing" if change.status in ("error", "timeout", "crashed") else change.status
-    rows = findings.plural(change.count, "row")
+    rows = plural(change.count, "row")
     case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
     reason = findings.first_line(change.reason)
-    detail = f"{rows}: {reason}" if change.kind == "vanished" else rows
-    if change.kind in ("broke", "still failing"):
+    detail = f"{rows}: {reason}" if change.kind == Kind.VANISHED else rows
+    if change.kind in (Kind.BROKE, Kind.STILL_FAILING):
         detail = f"{rows}, such as {case}: " + (
             reason if status == change.status else f"{change.status}: {reason}"
         )
@@ -173,5 +177,5 @@ def change_in_parts(change: changes.Change) -> dict[str, str]:
     return {"kind": change.kind, "op": change.op, "backend": change.backend, "what": what, "detail": detail}
 
 
-def change_in_words(change: changes.Change) -> str:
+def change_in_words(change: StatusChange) -> str:
     return "{op} / {backend}: {what} in {detail}".format_map(change_in_parts(change))

@@ -1,12 +1,17 @@
 """Timings as a table for a terminal or a notebook."""
 
-import html
 import math
 from typing import TYPE_CHECKING, Any
 
 from opbench.errors import shorten
-from opbench.plots.baselines import REFERENCE, baselines_in_words
+from opbench.plots.baselines import (
+    REFERENCE,
+    baselines_in_words,
+    has_disturbed_speedup,
+    without_disturbed_speedups,
+)
 from opbench.plots.units import format_bytes, format_number, format_us
+from opbench.table import Table, element, notebook_html
 from opbench.timing import baselines
 
 if TYPE_CHECKING:
@@ -14,57 +19,47 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 200
 _CONTEXT = ("op", "dtype", "device", "variant", "direction", "clock", "shape")
-_CELL = 'style="text-align:left;white-space:nowrap"'
-_WARNING = 'style="color:var(--jp-warn-color0,#e65100)"'
+_RATES = ("gb_per_s", "ceiling_share")
 
 
 def as_text(frame: "pd.DataFrame", warning: str = "") -> str:
     heading, table, remarks = _summary(frame)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    return "\n".join(filter(None, [warning, heading, *lines, *remarks]))
+    return "\n".join(filter(None, [warning, heading, table.text(), *remarks]))
 
 
 def as_html(frame: "pd.DataFrame", warning: str = "") -> str:
     heading, table, remarks = _summary(frame)
-    lines = [
-        "".join(f"<{tag} {_CELL}>{html.escape(cell)}</{tag}>" for cell in cells)
-        for tag, cells in zip(["th"] + ["td"] * len(table), table, strict=False)
-    ]
-    rows = "".join(f"<tr>{line}</tr>" for line in lines)
-    items = "".join(f"<li>{html.escape(remark)}</li>" for remark in remarks)
-    first = f"<p {_WARNING}><b>{html.escape(warning)}</b></p>" if warning else ""
-    # The classes keep MathJax away from a `$` in a name.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore">{first}<b>{html.escape(heading)}</b>'
-        f"<table>{rows}</table><ul>{items}</ul></div>"
-    )
+    first = element("p", warning, "headline partial") if warning else ""
+    items = "".join(element("li", remark) for remark in remarks)
+    return notebook_html(first, element("p", heading, "headline"), table.html(), f"<ul>{items}</ul>")
 
 
-def _summary(frame: "pd.DataFrame") -> tuple[str, list[list[str]], list[str]]:
-    """What all rows share, a table with its header, and remarks. Each case's fastest backend is first."""
+def _summary(frame: "pd.DataFrame") -> tuple[str, Table, list[str]]:
+    """What all rows share, a table, and remarks. Each case's fastest backend is first."""
     if frame.empty:
-        return "No timings.", [], []
+        return "No timings.", Table([], []), []
     varying = [name for name in _CONTEXT if frame[name].nunique() > 1]
     shared = [frame[name].iloc[0] for name in _CONTEXT if name not in varying]
     heading = ", ".join([*(value for value in shared if value != "default"), *frame["device_name"].unique()])
     timed = baselines.among(frame[frame["status"] == "ok"])
+    timed = without_disturbed_speedups(timed).assign(spoilt=has_disturbed_speedup(timed))
     timed = timed.assign(case=timed.groupby(list(_CONTEXT), sort=False).ngroup())
     records = [
         {name: row[name] for name in varying} | _cells(row)
-        for row in timed.sort_values(["case", "median_us"]).head(MOST_ROWS).to_dict("records")
+        for row in timed.sort_values(["case", "disturbed", "median_us"]).head(MOST_ROWS).to_dict("records")
     ]
     names = [name for name in (records[0] if records else ()) if any(record[name] for record in records)]
     if timed["torch_baseline"].isin(["", REFERENCE]).all():  # they would repeat the speed-up
         names = [name for name in names if name not in ("against", f"over {REFERENCE}")]
-    table = [names, *([record[name] for name in names] for record in records)] if records else []
+    table = Table(names, [[record[name] for name in names] for record in records])
     more = [f"and {len(timed) - MOST_ROWS} more rows in .frame"] if len(timed) > MOST_ROWS else []
     return heading, table, [*more, *filter(None, [baselines_in_words(timed)]), *_remarks(frame)]
 
 
 def _cells(row: dict[Any, Any]) -> dict[str, str]:
     def cell(name: str, show: Any) -> str:
-        return show(row[name]) if row[name] is not None and math.isfinite(row[name]) else ""
+        is_known = row[name] is not None and math.isfinite(row[name])
+        return show(row[name]) if is_known and not (row["disturbed"] and name in _RATES) else ""
 
     spread = max(row["high_us"] - row["median_us"], row["median_us"] - row["low_us"]) / row["median_us"]
     margin = (
@@ -74,10 +69,10 @@ def _cells(row: dict[Any, Any]) -> dict[str, str]:
     bounds = f" ({low:.2f} to {high:.2f})" if row["torch_verdict"] else ""
     return {
         "backend": row["backend"],
-        "time": f"{format_us(row['median_us'])} {margin}",
+        "time": f"{format_us(row['median_us'])} {'(disturbed)' if row['disturbed'] else margin}",
         "speed-up": cell("torch_speedup", lambda value: f"{value:.2f}x{bounds}"),
         "against": row["torch_baseline"],
-        "verdict": row["torch_verdict"],
+        "verdict": "disturbed" if row["spoilt"] else row["torch_verdict"],
         f"over {REFERENCE}": cell("speedup", "{:.2f}x".format),
         "GB/s": cell("gb_per_s", format_number),
         "of ceiling": cell("ceiling_share", "{:.0%}".format),

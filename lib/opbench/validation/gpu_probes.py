@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opbench._compat.trees import pytree
+from opbench._compat.validation import delay_stream
 from opbench.targets.arguments import Arguments, is_real, same_bits, storage_bytes
 from opbench.targets.cases import label
 from opbench.validation.footprint import Footprint
@@ -32,7 +33,7 @@ def side_stream(trial: Trial) -> None:
             _unexpanded(given[name]).copy_(stand_in)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(50_000_000)  # clock cycles: some tens of milliseconds
+            delay_stream(50_000_000)  # clock cycles: some tens of milliseconds
             for memory, values in zip(memories, late, strict=True):
                 memory.copy_(values)
             result = kernel(*args)
@@ -66,7 +67,7 @@ def _stand_ins(trial: Trial) -> dict[str, Tensor]:
 
 
 def _another_draw(trial: Trial) -> dict[str, Tensor]:
-    """Its tensors, if they are valid in this call: all layouts, and all that is not on the GPU, agree."""
+    """The tensors of a second draw, if its layouts and all that is not on the GPU agree with the first."""
 
     def outline(leaf: object) -> object:
         if not isinstance(leaf, Tensor):

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import html
-import io
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
@@ -14,23 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opbench.dispatch import REFERENCE
 from opbench.machine import cards
-from opbench.targets.cases import FAILURES
-from opbench.validation.gpu_coverage import never_launched, ops_checked_only_on_a_cpu_path
+from opbench.statuses import FAILURES, Cause
+from opbench.table import Table, element, notebook_html, png_url
+from opbench.validation.coverage import never_launched, ops_checked_only_on_a_cpu_path, unchecked_ops
 from opbench.validation.plan import CHECK_COLUMNS
 
 if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may lack
     import pandas as pd
-    from matplotlib.figure import Figure
+
+    from opbench.plots.style import NotebookFigure
 
 SHOWN_FAILURES = 6
-_GREEN, _RED = "var(--jp-success-color0,#1b5e20)", "var(--jp-error-color1,#d32f2f)"
-_AMBER = "var(--jp-warn-color0,#e65100)"
-_FAILURE = (
-    f"white-space:pre-wrap;overflow-wrap:anywhere;margin:1em 0;padding-left:1em;border-left:3px solid {_RED}"
-)
-_NOTE = "white-space:pre-wrap;font-size:90%;opacity:0.75"
+_HEAT_MAP = '<img alt="where the wrong elements lie" src="{}">'
 
 
 def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -42,7 +34,7 @@ def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
 
 
 class CheckReport:
-    """`frame` has a row for each backend, case and probe."""
+    """What `opbench.check` returns. `frame` has a row for each backend, case and probe."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
         self.frame = frame
@@ -55,20 +47,10 @@ class CheckReport:
     @property
     def ok(self) -> bool:
         """Nothing failed, and for every op something ran. The reference and empty shapes count only alone."""
-        return not self.frame.empty and self.failures.empty and not self._unchecked_ops()
+        return not self.frame.empty and self.failures.empty and not unchecked_ops(self.frame)
 
     def __bool__(self) -> bool:
         return self.ok
-
-    def _unchecked_ops(self) -> list[str]:
-        unchecked = []
-        for op, rows in self.frame.groupby("op", sort=False):
-            others = rows[rows.backend != REFERENCE]
-            rows = rows if others.empty else others
-            with_elements = rows[rows.probe != "shape.empty"]
-            if ((rows if with_elements.empty else with_elements).status == "skipped").all():
-                unchecked.append(str(op))
-        return list(dict.fromkeys([*unchecked, *ops_checked_only_on_a_cpu_path(self.frame)]))
 
     def by_backend(self) -> pd.DataFrame:
         """For each op and backend: counts, the worst margin that passed, and what was skipped."""
@@ -94,27 +76,31 @@ class CheckReport:
     def summary(self) -> str:
         if self.frame.empty:
             return self._headline()
-        table = self.by_backend().to_string(index=False, na_rep="", float_format="{:.2f}".format)
-        parts = [self._headline(), *self._failure_texts(), table, *self._notes()]
+        parts = [self._headline(), *self._failure_texts(), self._table().text(), *self._notes()]
         return "\n\n".join("\n".join(line.rstrip() for line in part.splitlines()) for part in parts)
 
-    def plot(self) -> Figure:
+    def plot(self) -> NotebookFigure:
         """The backend-by-probe matrix."""
         from opbench.plots import checks
 
         return checks.matrix(self.frame)
 
-    def heat_maps(self, limit: int = 4) -> list[Figure]:
+    def heat_maps(self, limit: int = 4) -> list[NotebookFigure]:
         """Where the wrong elements lie, for the first few distinct failures whose tensors were saved."""
         from opbench.plots import checks
 
-        figures: list[Figure] = []
+        figures: list[NotebookFigure] = []
         for row in (rows.iloc[0] for rows in self._distinct_failures()):
             if len(figures) < limit and isinstance(row.artifact, str) and Path(row.artifact).is_file():
                 saved = torch.load(row.artifact, map_location="cpu", weights_only=True)
                 if "error_map" in saved:
                     figures.append(checks.heat_map(saved["error_map"].numpy(), saved["error_map_shape"], row))
         return figures
+
+    def _table(self) -> Table:
+        frame = self.by_backend()
+        frame["worst margin"] = frame["worst margin"].map("{:.2f}".format).replace("nan", "")
+        return Table.of(frame, right=("ok", "failed", "skipped", "worst margin"))
 
     def _headline(self) -> str:
         warnings = " ".join(filter(None, [never_launched(self.frame), self._unusable_gpu]))
@@ -126,13 +112,9 @@ class CheckReport:
             names = dict.fromkeys(f"{row.op}/{row.backend}" for row in self.failures.itertuples())
             return f"FAILED: {', '.join(names)} ({counts})"
         if not self.ok:
-            ops = ", ".join(self._unchecked_ops()) or "any op"
-            where = (
-                " on the GPU"
-                if self._unchecked_ops() == ops_checked_only_on_a_cpu_path(self.frame) != []
-                else ""
-            )
-            return f"NOT CHECKED: nothing ran{where} for {ops} ({counts or 'no rows'})"
+            ops = unchecked_ops(self.frame)
+            where = " on the GPU" if ops and ops == ops_checked_only_on_a_cpu_path(self.frame) else ""
+            return f"NOT CHECKED: nothing ran{where} for {', '.join(ops) or 'any op'} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
     def _distinct_failures(self) -> list[pd.DataFrame]:
@@ -152,18 +134,12 @@ class CheckReport:
         return texts
 
     def _notes(self) -> list[str]:
-        unbuilt = self.frame[
-            (self.frame.kind == "unavailable") & self.frame.reason.str.contains("did not compile")
-        ]
+        unbuilt = self.frame[(self.frame.status == "skipped") & (self.frame.cause == Cause.BROKEN_SOURCE)]
         notes = {f"{row.op}/{row.backend} is {row.reason}": None for row in unbuilt.itertuples()}
         noted = self.frame[self.frame.note != ""] if "note" in self.frame else self.frame[:0]
         notes |= {f"{row.op}/{row.backend} is {row.note}": None for row in noted.itertuples()}
-        for row in (
-            self.frame[["op", "backend", "oracle", "rule", "deviation"]]
-            .drop_duplicates()
-            .fillna("")
-            .itertuples()
-        ):
+        judged_by = self.frame[["op", "backend", "oracle", "rule", "deviation"]].drop_duplicates()
+        for row in judged_by.fillna("").itertuples():
             if row.oracle:
                 notes |= {f"{row.op}: the oracle is {name}": None for name in str(row.oracle).split("; ")}
             if row.rule not in ("", "default"):
@@ -176,14 +152,14 @@ class CheckReport:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        colour = _RED if not self.ok else _AMBER if self._unusable_gpu else _GREEN
-        parts = [f'<p style="color:{colour}"><b>{html.escape(self._headline())}</b></p>']
+        tone = "bad" if not self.ok else "partial" if self._unusable_gpu else "good"
+        parts = [element("p", self._headline(), f"headline {tone}")]
         if not self.frame.empty:
-            parts.append(_table(self.by_backend()))
-            parts += [f'<pre style="{_FAILURE}">{html.escape(text)}</pre>' for text in self._failure_texts()]
-            parts += map(_image, self.heat_maps(limit=2))
-            parts += [f'<p style="{_NOTE}">{html.escape(text)}</p>' for text in self._notes()]
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+            parts.append(self._table().html())
+            parts += [element("pre", text, "failure lines") for text in self._failure_texts()]
+            parts += [_HEAT_MAP.format(png_url(figure.png(dpi=90))) for figure in self.heat_maps(limit=2)]
+            parts += [element("p", text, "quiet lines") for text in self._notes()]
+        return notebook_html(*parts)
 
 
 def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
@@ -194,8 +170,8 @@ def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
         return textwrap.shorten(
             first.reason if nothing_ran else f"base, {first['dtype']}: {first.reason}", 160
         )
-    causes = Counter(re.split(r"[:,]| \(", reason)[0].removeprefix("it is ") for reason in skipped.reason)
-    return ", ".join(f"{count} {textwrap.shorten(cause, 40)}" for cause, count in causes.most_common(3))
+    causes = Counter(skipped.cause).most_common(3)
+    return ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in causes)
 
 
 def _failure_text(rows: pd.DataFrame) -> str:
@@ -218,18 +194,3 @@ def _failure_text(rows: pd.DataFrame) -> str:
     ]
     body = textwrap.indent("\n".join(lines), "    ")
     return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
-
-
-def _table(frame: pd.DataFrame) -> str:
-    """Words to the left, where Jupyter would set every cell to the right."""
-    table = frame.to_html(index=False, na_rep="", float_format="{:.2f}".format)
-    return re.sub(
-        r"<(td|th)>(?![\d.]*<|(?:ok|failed|skipped|worst margin)</th)", r'<\1 style="text-align:left">', table
-    )
-
-
-def _image(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=90)
-    data = base64.b64encode(buffer.getvalue()).decode()
-    return f'<img alt="where the wrong elements lie" src="data:image/png;base64,{data}">'

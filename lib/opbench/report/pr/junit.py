@@ -4,12 +4,13 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import NEW_FAILURE, OLD_FAILURE, PASSED, VANISHED, Finding, Outcome
+from opbench.text import printable
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(outcome: Outcome) -> bytes:
-    """It holds a failure or an error exactly when the run did not pass."""
+    """The file's contents. It holds a failure or an error exactly when the run did not pass."""
     root = Element("testsuites", name="opbench pr")
     checks, timings = (SubElement(root, "testsuite", name=name) for name in ("correctness", "timings"))
     backends: dict[tuple[str, str], list[Finding]] = {}
@@ -53,5 +54,5 @@ def _remark(case: Element, tag: str, message: str, *details: str) -> None:
 
 
 def _legal(text: str) -> str:
-    """XML cannot hold most control characters, even escaped."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    """`text` without the control characters that XML cannot hold, even escaped."""
+    return "\n".join(map(printable, text.split("\n")))
