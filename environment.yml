@@ -34,7 +34,6 @@ dependencies:
   - pyarrow
   - pydantic
   - pyyaml
-  - rich
   - scipy
   - submitit>=1.5.2
   - tqdm

@@ -16,7 +16,7 @@ import numpy as np
 
 import opbench
 from opbench.report import page, recent_changes
-from opbench.report.history import Past
+from opbench.report.history import HistoryReport
 from opbench.store.history import load_history
 from opbench.workbench import simulation
 
@@ -41,7 +41,7 @@ def main() -> None:
             timings = simulation.with_medians(real.timings, medians)
             last = simulation.write_night(Path(results), night, real.checks, timings)
         with timed("load every night"):
-            past = Past(load_history(results))
+            past = HistoryReport(load_history(results))
         with timed("find steps and drifting errors"):
             past.events(), past.drift()
         with timed("the last night's page, without drawing its plots"):

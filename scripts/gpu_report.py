@@ -24,10 +24,10 @@ from opbench.dispatch.devices import has_card
 from opbench.machine import host
 from opbench.params import plan
 from opbench.process.workers import WorkerDied, run_in_worker
+from opbench.statuses import FAILURES
 from opbench.store import load_run, writing
 from opbench.store.files import write_atomically
 from opbench.store.journal import Journal, Key, Row, key_of
-from opbench.targets.cases import FAILURES
 from opbench.timing.run import REHEARSED
 from opbench.virtual import activation
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import opbench
+from opbench._compat.validation import DispatchMode
 from opbench.targets.cases import Case
 from opbench.timing import ceilings
 from opbench.timing.backend import TimedBackend
@@ -16,7 +17,6 @@ from opbench.timing.devices import GpuDevice
 from opbench.timing.gpu import Gpu
 from opbench.timing.reference import NotTimed, ReferenceRun
 from opbench.timing.work import Inputs
-from opbench.validation.noise import Watch
 
 pytestmark = pytest.mark.gpu
 
@@ -39,7 +39,7 @@ def test_captured_calls_have_an_output_each():
 def test_the_flush_reads_twice_l2_and_writes_next_to_nothing():
     gpu, traffic = Gpu(), []
 
-    class Traffic(Watch):
+    class Traffic(DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
             traffic.append((args[0].nbytes, result.nbytes))

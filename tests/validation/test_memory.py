@@ -1,14 +1,10 @@
-"""Whoever runs out of memory, the row is skipped and says so: in `check`, `bench` and a side of `pr`."""
+"""Whoever runs out of memory, the row is skipped and says so: in `check`, and in the timing engine."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import opbench
-from opbench.targets.target import resolve_targets
-from opbench.timing.engine import Corner
-from opbench.timing.options import TimingOptions
-from opbench.timing.plan import plan_timings
 from opbench.validation import expected
 
 OPTIONS = {"dtypes": "float32", "device": "cpu", "isolate": False}
@@ -56,23 +52,12 @@ def timed(reference, candidate):
     return timings.frame.set_index("backend").loc["candidate"]
 
 
-def dueled(reference, candidate):
-    (target,) = resolve_targets(reference, candidate, inputs=inputs)
-    options = TimingOptions(dtypes=["float32"], device="cpu")
-    corner = Corner(target, options, 0)
-    try:
-        posed = corner.do("pose", plan_timings(target, options)[0].case, "forward+backward", 1, False)
-        return (corner.do("enter", "candidate") if isinstance(posed, list) else posed).row
-    finally:
-        corner.leave()
-
-
 class ExhaustingBackward(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * x)
     backward = staticmethod(exhaust)
 
 
-@pytest.mark.parametrize("run", [checked, timed, dueled])
+@pytest.mark.parametrize("run", [checked, timed])
 @pytest.mark.parametrize(
     ("reference", "candidate", "who"),
     [
@@ -96,7 +81,7 @@ def test_the_row_is_skipped_with_the_reason(run, reference, candidate, who):
     assert row["status"] == "skipped" and row["reason"].startswith(f"too large for memory: {who}")
 
 
-@pytest.mark.parametrize("run", [checked, timed, dueled])
+@pytest.mark.parametrize("run", [checked, timed])
 def test_so_is_a_comparison_that_does_not_fit(run, monkeypatch):
     monkeypatch.setattr(expected, "Verdict", exhaust)
     row = run(square, inexact)

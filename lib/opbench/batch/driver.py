@@ -18,9 +18,10 @@ from opbench.params import bundled, resolving
 from opbench.params.plan import Plan, Suite, make_plan
 from opbench.process.signals import Interrupted, signals_raise
 from opbench.report import write_report
-from opbench.report.findings import plural, resume_command
+from opbench.report.findings import resume_command
 from opbench.store import Run, load_run, writing
 from opbench.store.journal import Journal
+from opbench.text import plural
 
 # Each phase ends before the next begins: a timing needs its device to itself, and the checks' verdicts.
 PHASES = (("checks", "availability"), ("timings",), (None,))

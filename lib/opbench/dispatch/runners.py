@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opbench.errors import BrokenSource
-from opbench.statuses import Cause
+from opbench.statuses import Cause, disk_full_or
 
 Kernel = Callable[..., Any]
 
@@ -111,7 +111,7 @@ class LazyRunner:
         except BaseException as error:  # a vendor's import may call sys.exit, or raise a Rust panic
             self.failure = f"{type(error).__name__}: {error}"
             is_broken = isinstance(error, (SyntaxError, NameError, BrokenSource))
-            self.cause = Cause.BROKEN_SOURCE if is_broken else Cause.UNAVAILABLE
+            self.cause = disk_full_or(Cause.BROKEN_SOURCE if is_broken else Cause.UNAVAILABLE, self.failure)
         else:
             if callable(runner):
                 self._runner = runner

@@ -17,8 +17,8 @@ from opbench.errors import UsageError
 from opbench.models.case_inference import CaseFinder, NotReproducible
 from opbench.models.signatures import CallCounts, CallSignature, Layout, Recorded, in_words
 from opbench.models.sources import OpSource
-from opbench.report.markdown import plural
 from opbench.store.files import write_atomically
+from opbench.text import plural
 
 MOST_KINDS = 1000  # keeps the file within the limits of a params file
 HEADER = "# Written by opbench capture. The tensors' values come from each op's input factory.\n"

@@ -36,7 +36,7 @@ def tables() -> dict[str, Any]:
         "timings": {"key": list(timing.TIMING_KEY), "columns": type_names(timing.TIMING_COLUMNS) | added},
         "availability": {
             "key": ["op", "backend"],
-            "columns": {"op": "str", "backend": "str", "available": "bool", "reason": "str"},
+            "columns": {"op": "str", "backend": "str", "available": "bool", "reason": "str", "cause": "str"},
         },
     }
 

@@ -158,7 +158,7 @@ class _Comparison:
             head_only=[
                 Timed(**{name: head[name] for name in TIMING_KEY}, head_us=head["median_us"])
                 for head, base in timings
-                if head["status"] == "ok" and not (base and base["status"] == "ok")
+                if head["status"] == "ok" and not head["disturbed"] and not (base and base["status"] == "ok")
             ],
         )
 

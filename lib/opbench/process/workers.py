@@ -15,7 +15,7 @@ from opbench.errors import UsageError, shorten
 from opbench.machine import host
 from opbench.process import pickling, worker_main, worker_start
 from opbench.process.worker_main import HEADER, PHASE, Connection, set_phase
-from opbench.statuses import Cause, Status
+from opbench.statuses import Cause, Status, disk_full_or
 from opbench.virtual import activation
 
 __all__ = ["Worker", "WorkerDied", "activate_virtual_gpu", "run_in_worker", "set_phase"]
@@ -32,7 +32,7 @@ class WorkerDied(Exception):
 
     def __init__(self, cause: Cause, summary: str, log: str, phase: str) -> None:
         self.status = Status.TIMEOUT if cause == Cause.TIMEOUT else Status.CRASHED
-        self.cause, self.summary, self.phase = cause, summary, phase
+        self.cause, self.summary, self.phase = disk_full_or(cause, log), summary, phase
         self.reason = shorten(f"{summary}. The log ends:\n{log}" if log else summary)
         super().__init__(self.reason)
 

@@ -19,8 +19,6 @@ from opbench.virtual import activation
 from opbench.virtual.card import CARD
 
 CASE_KEY = ("op", "backend", "dtype", "device", "shape", "variant")
-STATUSES = ("ok", "wrong", "error", "crashed", "timeout", "skipped")
-FAILURES = ("wrong", "error", "crashed", "timeout")
 VIRTUAL = "virtual"
 DEVICES = ("auto", "cpu", "cuda", VIRTUAL)
 MAX_SHAPES = 10_000

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opbench._compat import MissingFeature
 from opbench.dispatch import Declined, OpsProxy
 from opbench.errors import describe_error
 from opbench.process.workers import set_phase
@@ -21,7 +22,6 @@ from opbench.timing.phases import HARNESS_PHASE
 from opbench.timing.reference import NotTimed
 from opbench.timing.rows import Row
 from opbench.timing.timed_case import CaseFacts, CaseSetup, SharedInputsChanged, TimedCase, WrongAsGraph
-from opbench.timing.work import NoBackward
 from opbench.validation.memory import allocation_failed, cause_of, is_out_of_memory, too_large
 from opbench.validation.state import Guard
 
@@ -109,9 +109,8 @@ def _row_of(error: BaseException, is_too_large: bool) -> Row:
         return rows.failure(error.status, error.cause, error.reason)
     if isinstance(error, CannotCapture):
         return rows.failure(Status.SKIPPED, error.cause, str(error))
-    if isinstance(error, Declined):
-        cause = Cause.NO_BACKWARD if isinstance(error, NoBackward) else Cause.DECLINED
-        return rows.failure(Status.SKIPPED, cause, f"declined: {error}")
+    if isinstance(error, (Declined, MissingFeature)):
+        return rows.failure(Status.SKIPPED, cause_of(error), f"declined: {error}")
     if is_too_large:
         return rows.failure(Status.SKIPPED, Cause.OUT_OF_MEMORY, str(too_large(error)))
     if isinstance(error, SystemExit):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
 from opbench.targets.arguments import Arguments
 from opbench.tensors import map_tensors, memory_bytes, tensors_in
 from opbench.timing.clocks import Thunk
+from opbench.validation.rule import NoBackward
 
 BATCH_BYTES = 64 << 20  # of the copies of inputs, or of the outputs, that one batch may hold
 
@@ -151,10 +151,6 @@ class ForwardBackward(Forward):
 
     def split(self, result: Any) -> tuple[Any, list[Tensor] | None]:
         return result[0], list(result[1])
-
-
-class NoBackward(Declined):
-    """A backend's output does not require grad where the reference's does."""
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 Results go to ordinary outputs and not into widgets, so an executed notebook shows them with no kernel.
 """
 
-import html
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +13,10 @@ from IPython.display import HTML, Image, display
 from opbench import progress
 from opbench.errors import UsageError, find_name
 from opbench.params import parsers
+from opbench.statuses import FAILURES
 from opbench.store import ranking
-from opbench.targets.cases import FAILURES, as_list, dtype_name
+from opbench.table import element, notebook_html
+from opbench.targets.cases import as_list, dtype_name
 from opbench.targets.factories import builtin_ops
 from opbench.targets.target import Target, resolve_targets
 from opbench.timing import Timings, bench
@@ -83,9 +84,8 @@ class Explorer:
             self.run(self.controls.selection(), timed=timed)
         except (Exception, KeyboardInterrupt) as error:
             known = {UsageError: str(error), KeyboardInterrupt: "Interrupted."}
-            text = html.escape(known.get(type(error)) or traceback.format_exc())
-            style = "color:var(--jp-error-color1,#c00);white-space:pre-wrap"
-            self._slots["progress"].update(HTML(f'<pre class="mathjax_ignore" style="{style}">{text}</pre>'))
+            text = known.get(type(error)) or traceback.format_exc()
+            self._slots["progress"].update(HTML(notebook_html(element("pre", text, "failure lines"))))
 
 
 def _picture(figure: Any) -> Image:

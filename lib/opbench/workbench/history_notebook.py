@@ -9,7 +9,7 @@ from typing import Any
 from opbench.changes.unpaired import read_threshold
 from opbench.errors import UsageError, find_name
 from opbench.params import parsers
-from opbench.report.history import Past
+from opbench.report.history import HistoryReport
 from opbench.store import load_run
 from opbench.store.history import History, load_history
 from opbench.targets.cases import as_list
@@ -20,7 +20,7 @@ _PARAMETERS = ("results", "run_folder", "ops", "last", "threshold", "most_cases"
 
 @dataclass(frozen=True)
 class HistoryView:
-    past: Past
+    past: HistoryReport
     ops: list[str]
     most_cases: int | None
 
@@ -35,7 +35,7 @@ def open_history(namespace: Mapping[str, Any]) -> HistoryView:
     wanted = as_list(notebook.parsed({"ops": given["ops"]})["ops"] or known)
     names = [name for each in wanted for name in ([each] if each in known else parsers.names([each]))]
     ops = [find_name("op", name, known) for name in names]
-    return HistoryView(Past(history.of_ops(ops), threshold), ops, most_cases)
+    return HistoryView(HistoryReport(history.of_ops(ops), threshold), ops, most_cases)
 
 
 def _count(name: str, value: Any) -> int | None:

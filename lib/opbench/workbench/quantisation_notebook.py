@@ -109,6 +109,8 @@ class Study:
             timeout=self.timeout,
             seed=self.seed,
         )
+        spoilt = timings.frame["disturbed"]
+        timings.frame.loc[spoilt, ["reason", *_TIMES]] = "disturbed by a busy CPU", *[None] * len(_TIMES)
         return timings.frame.set_index(["backend", "variant"])[["status", "reason", *_TIMES]].to_dict("index")
 
     def _draw(self) -> tuple[Tensor, Tensor]:
