@@ -1,8 +1,6 @@
 # Every op, probe, dtype and backend, forward and backward. Keys: docs/params.md.
 # Widths are those of real models; rows, seq, tokens and m count tokens.
-ops: [rmsnorm, add_rmsnorm, layernorm, silu_and_mul, rope, m_rope, rot_pos_emb, get_rope_index, get_window_index,
-      permute, unpermute, cross_entropy, sdpa, fused_matmul, conv2d, conv2d_input_grad, conv2d_filter_grad,
-      fused_conv2d, graph_conv2d, scaled_fp8_quant, scaled_mm, quant_matmul]
+ops: all    # one that has no shapes below runs at its input factory's defaults
 notebooks: [dispatch, quantisation, history]
 probes: full
 directions: [forward, forward+backward]

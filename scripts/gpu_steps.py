@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
+from opbench import ops as built_in
 from opbench import timing, validation
 from opbench.batch.measuring import device_id
 from opbench.params.selection import backends_of
-from opbench.process.workers import mark
+from opbench.process.workers import set_phase
 from opbench.targets.target import Target, resolve_targets
 from opbench.timing.plan import NOT_TIMED
 
@@ -54,6 +55,7 @@ SHAPES = {
     "get_window_index": IMAGES,
     "get_rope_index": {"batch": [1, 8], "text": 512, "height": 16, "width": 16},
 }
+SHAPES |= {name: {} for name in built_in.__all__ if name not in SHAPES}  # at their factories' defaults
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ class _TestResults:
         self.passed, self.failed, self.skipped = 0, {}, {}
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        mark(report.nodeid)
+        set_phase(report.nodeid)
         self.passed += report.passed and report.when == "call"
         self.pytest_collectreport(report)
 

@@ -4,17 +4,21 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from opbench.dispatch import OpsProxy, op
-from opbench.dispatch.executor import Executor
-from opbench.dispatch.order import always, defaults, merge, use
+from opbench.dispatch.executors.executor import Executor
+from opbench.dispatch.executors.order import always, defaults, merge, use
+from opbench.dispatch.executors.registry import deregister, get, register, registered
+from opbench.dispatch.gradients import Differentiable
 from opbench.dispatch.registration import Options
-from opbench.dispatch.registry import deregister, get, register, registered
-from opbench.dispatch.runners import Descriptor, LazyRunner
+from opbench.dispatch.runners import Descriptor, LazyRunner, NotInstalled, Unavailable
 from opbench.dispatch.signatures import with_signature
 
 __all__ = [
     "Descriptor",
+    "Differentiable",
     "Executor",
     "LazyRunner",
+    "NotInstalled",
+    "Unavailable",
     "always",
     "defaults",
     "deregister",

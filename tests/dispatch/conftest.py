@@ -10,7 +10,7 @@ from opbench import executors
 @pytest.fixture(autouse=True)
 def restored_executors():
     known, defaults, always = executors.registered(), list(executors.defaults), list(executors.always)
-    joined = opbench.dispatch.registry.joined
+    joined = opbench.dispatch.executors.registry.joined
     yield
     for executor in executors.registered():
         executor.fuel = None
@@ -18,7 +18,7 @@ def restored_executors():
             executors.deregister(executor)
     executors.defaults.set([executor for executor in defaults if executor.name not in joined])
     executors.always.set(always)
-    opbench.dispatch.registry.joined = joined
+    opbench.dispatch.executors.registry.joined = joined
     opbench.load_tuning(None)
 
 

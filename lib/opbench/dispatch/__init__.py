@@ -1,5 +1,10 @@
-"""The proxy that picks a backend for each call. Needs torch alone."""
+"""Picks a backend for each call of an op. Needs torch alone.
 
+Start with `proxy.py` and `choice.py`. They use `executors/`, `tuning/` and `torch_library/`, which know an op
+only as `interface.Op`.
+"""
+
+from opbench.dispatch import own_operator  # noqa: F401 - completes `Executor.operator`
 from opbench.dispatch.backend import REFERENCE, Backend, Declined
 from opbench.dispatch.decorator import op
 from opbench.dispatch.devices import default_device

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from opbench._compat.trees import pytree
 from opbench.dispatch.devices import MIXED, missing_device
 from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Unavailable
+from opbench.dispatch.torch_state import SCALAR_TYPES
+from opbench.tensors import tensors_in
 
 __all__ = ["NATIVE", "REFERENCE", "Backend", "Checker", "Declined", "Kernel", "needs_gradient"]
 
@@ -25,6 +26,8 @@ class Declined(RuntimeError):
 
 @dataclass(eq=False)
 class Backend:
+    """A kernel's loader, with the options that it was registered with."""
+
     descriptor: Descriptor
     loader: Callable[[], Kernel]
     checker: Checker | None = None
@@ -33,7 +36,7 @@ class Backend:
     backward: bool = True  # False: for inference only
     compiles_per_shape: bool = False  # every new shape costs seconds, so sweeps give it a budget
     deviations: Mapping[str, str] = field(default_factory=dict)  # probe pattern -> reason
-    static_checker: bool = False  # its answers may be remembered
+    static_checker: bool = False  # its answers may be cached
     origins: tuple[Any, ...] = ()  # the user's functions, the kernel or its loader first
     sources: tuple[Path, ...] = ()  # further files and folders that its fingerprint covers
     joins_defaults: bool = True  # False: it came from an executor, whose place the user sets
@@ -74,8 +77,8 @@ class Backend:
         return f"runs on {' and '.join(self.devices)}, and the tensors are on {where}"
 
     def declines(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
-        """The checker's reason for refusing these arguments, or None when it accepts them."""
-        if not self.backward and needs_gradient((args, dict(kwargs))):
+        """Return the reason for refusing these arguments, or None when it accepts them."""
+        if not self.backward and needs_gradient((*args, *kwargs.values())):
             return "it is forward-only, and an input needs a gradient"
         if self.checker is None:
             return None
@@ -91,6 +94,12 @@ class Backend:
 
 
 def needs_gradient(arguments: Any) -> bool:
-    return torch.is_grad_enabled() and pytree.tree_any_only(
-        torch.Tensor, lambda t: t.requires_grad, arguments
-    )
+    """Whether autograd is on, and a tensor in `arguments`, at any depth, requires a gradient."""
+    if torch.is_grad_enabled():
+        for value in arguments if type(arguments) in (tuple, list) else tensors_in(arguments):
+            if isinstance(value, torch.Tensor):
+                if value.requires_grad:
+                    return True
+            elif type(value) not in SCALAR_TYPES and needs_gradient(value):
+                return True
+    return False

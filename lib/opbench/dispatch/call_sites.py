@@ -22,12 +22,12 @@ def is_users(filename: str) -> bool:
 
 
 def stack_level() -> int:
-    """For the caller's `warnings.warn`."""
+    """Return the `stacklevel` that points the caller's warning at the user's code."""
     return next((n for n, frame in enumerate(_frames(2), 1) if is_users(frame.f_code.co_filename)), 1)
 
 
 def call_site() -> str:
-    """As "file.py:12", followed by the running submodule's name within the outermost module."""
+    """Describe the user's current line as "file.py:12", followed by the running submodule's name."""
     frames = list(_frames(1))
     frame = next((frame for frame in frames if is_users(frame.f_code.co_filename)), frames[-1])
     selves = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")

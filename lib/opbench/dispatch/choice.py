@@ -3,43 +3,48 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opbench.dispatch import order, registry, tuning
+from opbench.dispatch import tuning
 from opbench.dispatch.backend import REFERENCE, Backend
 from opbench.dispatch.devices import default_device, device_of
+from opbench.dispatch.executors import order, registry
 from opbench.dispatch.fallback import report_fallback
+from opbench.dispatch.gradients import Differentiable
+from opbench.dispatch.interface import Op
 from opbench.dispatch.runners import Kernel
-from opbench.dispatch.tuning_table import Entry
-
-if TYPE_CHECKING:
-    from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch.tuning.table import Entry
 
 CHOSEN = "chosen"
 
 
 @dataclass
 class Choice:
-    proxy: "OpsProxy"
+    """The backend chosen for one call, and the kernel to run."""
+
+    proxy: Op
     backend: Backend
     kernel: Kernel
     repeatable: bool  # nothing but the backend's own checker could send a like call elsewhere
 
-    def route(self) -> Kernel | None:
-        """What may serve like calls from now on without choosing again."""
-        if self.repeatable and self.backend.must_be_asked:
-            return functools.partial(_ask_first, self.proxy, self.backend.checker, self.kernel)
-        return self.kernel if self.repeatable else None
+    def for_cache(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Kernel | None:
+        """Return what may serve like calls without choosing again, or None."""
+        if not self.repeatable:
+            return None
+        kernel = (
+            self.kernel.for_call(args, kwargs) if isinstance(self.kernel, Differentiable) else self.kernel
+        )
+        if self.backend.must_be_asked:
+            return functools.partial(_ask_first, self.proxy, self.backend.checker, kernel)
+        return kernel
 
 
-def _ask_first(proxy: "OpsProxy", checker: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+def _ask_first(proxy: Op, checker: Any, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     return (kernel if checker(*args, **kwargs) is True else proxy._dispatch)(*args, **kwargs)
 
 
-def choose(
-    proxy: "OpsProxy", args: tuple[Any, ...], kwargs: Mapping[str, Any], *, spend: bool = False
-) -> Choice:
-    """`spend`: the call will be made, so it takes fuel."""
+def choose(proxy: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, spend: bool = False) -> Choice:
+    """Pick the first candidate that takes the call and loads. With `spend`, use its executor's fuel."""
     device = device_of((*args, *kwargs.values()) if kwargs else args) or default_device()
     repeatable, declined, lost = True, False, []
     for backend in _candidates(proxy, args, kwargs)[0]:
@@ -63,14 +68,15 @@ def choose(
     raise RuntimeError(f"no executor serves this call of {proxy.name}:\n{explain(proxy, args, kwargs)!r}")
 
 
-def _fall_back(proxy: Any, device: str, message: str, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+def _fall_back(proxy: Op, device: str, message: str, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     report_fallback(proxy, device, message)
     return kernel(*args, **kwargs)
 
 
 def _candidates(
-    proxy: "OpsProxy", args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    proxy: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[list[Backend], Entry | None]:
+    """Return the backends to try, in order, and the tuning entry that put one of them first."""
     backends = proxy._in_turn()
     entry = tuning.entry_for(proxy, args, kwargs) if order.pinned.get() is None else None
     if entry:
@@ -89,7 +95,8 @@ class Explanation(dict[str, str]):
         return "\n".join(f"{name:<{width}}  {answer}" for name, answer in self.items())
 
 
-def explain(proxy: "OpsProxy", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Explanation:
+def explain(proxy: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Explanation:
+    """Go through the candidates as `choose` does, and note the answer of each."""
     device = device_of((*args, *kwargs.values())) or default_device()
     candidates, entry = _candidates(proxy, args, kwargs)
     answers = Explanation()

@@ -13,6 +13,8 @@ from opbench.dispatch.spec import FLOAT_DTYPES, OpSpec
 
 
 class FunctionOp(OpsProxy):
+    """An op made of a reference function."""
+
     def __init__(self, reference: Kernel, spec: OpSpec, name: str | None = None) -> None:
         spec.require_arguments_of(reference)
         functools.update_wrapper(self, reference, updated=())

@@ -29,7 +29,7 @@ def has_card() -> bool:
 
 
 def torch_cuda_release() -> str | None:
-    """What torch was built for. The virtual GPU states one in a CPU build too."""
+    """The CUDA release that torch was built for. The virtual GPU states one in a CPU build too."""
     return gpu.torch_cuda_release if (gpu := virtual_device()) else torch.version.cuda
 
 

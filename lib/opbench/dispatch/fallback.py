@@ -3,9 +3,9 @@
 import os
 import threading
 import warnings
-from typing import Any
 
 from opbench.dispatch.call_sites import stack_level
+from opbench.dispatch.interface import Op
 
 _strict: bool | None = None
 _lock = threading.Lock()
@@ -27,7 +27,7 @@ def is_strict_mode() -> bool:
     return os.environ.get("OPBENCH_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def report_fallback(proxy: Any, device: str, message: str) -> None:
+def report_fallback(proxy: Op, device: str, message: str) -> None:
     """Raise in strict mode, and otherwise warn, once for an op and a device."""
     if is_strict_mode():
         raise RuntimeError(f"strict mode: {message}")

@@ -9,13 +9,11 @@ import re
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opbench.dispatch import registry
 from opbench.dispatch.backend import Backend
-
-if TYPE_CHECKING:
-    from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch.executors import registry
+from opbench.dispatch.interface import Op
 
 SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".so", ".ptx")
 
@@ -23,8 +21,8 @@ _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t][^\n(]*(?:\([^)]*)?", re.MULT
 _digests: weakref.WeakKeyDictionary[Backend, str] = weakref.WeakKeyDictionary()
 
 
-def fingerprint(proxy: "OpsProxy", backend: Backend) -> str:
-    """Covers the files of the kernel and the reference, what they name beside them, and the version."""
+def fingerprint(proxy: Op, backend: Backend) -> str:
+    """Hash the files of the kernel and the reference, the neighbours that they name, and the version."""
     if backend not in _digests:
         files = [_file_of(function) for function in (proxy._pytorch_fallback, *backend.origins)]
         files += [file for path in backend.sources for file in (sources_under(path) or [path])]

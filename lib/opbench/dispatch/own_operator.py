@@ -5,20 +5,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-
-from opbench._compat.trees import pytree
+from opbench._compat.dispatcher import maybe_get_fake_mode
 from opbench.dispatch.backend import REFERENCE, Backend
 from opbench.dispatch.decorator import FunctionOp
+from opbench.dispatch.executors.executor import Executor
 from opbench.dispatch.proxy import OpsProxy
 from opbench.dispatch.replacing import replacements
 from opbench.dispatch.runners import Kernel
 from opbench.dispatch.signatures import conform, signature_of
 from opbench.dispatch.spec import OpSpec
+from opbench.tensors import tensors_in
 
 
 class OwnOperator(FunctionOp):
+    """An op whose reference only gives the shapes of its results, and raises on real tensors."""
+
     def __init__(
         self,
         executor: str,
@@ -39,7 +40,7 @@ class OwnOperator(FunctionOp):
 
         @functools.wraps(described)  # its annotations give the op's schema
         def reference(*args: Any, **kwargs: Any) -> Any:
-            if not pytree.tree_any_only(Tensor, lambda t: t.is_meta or is_fake(t), (args, kwargs)):
+            if not any(t.is_meta or maybe_get_fake_mode(t) for t in tensors_in((args, kwargs))):
                 answers = self.explain(*args, **kwargs)
                 raise RuntimeError(
                     f"{name} has no reference, and its executor {executor!r} does not serve this call: "
@@ -49,9 +50,13 @@ class OwnOperator(FunctionOp):
 
         for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(reference, attribute, getattr(kernel, attribute, name))
+        vars(reference)["shapes_only"] = True
         super().__init__(reference, replace(spec, replaces=replacements(replaces)), name)
 
     def _in_turn(self) -> list[Backend]:
-        """Nothing else can run it, so its executor needs no place in any list."""
+        """Ignore the executor lists, since nothing else can run the op."""
         table = self.backends
         return [*(b for b in table.values() if b.automatic and b.name != REFERENCE), table[REFERENCE]]
+
+
+Executor._operator_class = OwnOperator

@@ -1,22 +1,25 @@
-"""The proxy: one callable in front of an op's backends."""
+"""The proxy: one callable in front of an op's backends.
+
+An eager call is looked up in the dispatch cache, and otherwise goes to `choice.choose`. A call under
+torch.compile or a transform becomes a `torch.library` operator, whose kernel comes back to `_dispatch`.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, Unpack
 
 from torch import fx, is_grad_enabled
-from torch._C import _len_torch_dispatch_stack as dispatch_modes
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from opbench.dispatch import choice, order, recording, registry, routes, substitutions
+from opbench._compat.dispatcher import dispatch_modes, dual_level
+from opbench.dispatch import cache, choice, explain_transforms, recording, substitutions
 from opbench.dispatch.backend import REFERENCE, Backend, Declined
 from opbench.dispatch.devices import default_device, device_of
+from opbench.dispatch.executors import order, registry
 from opbench.dispatch.external import ExternalBackend
 from opbench.dispatch.registration import Options, make_backends, require_name
 from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Ready
-from opbench.dispatch.spec import OpSpec
-from opbench.dispatch.transforms import GRAPH_ATTRIBUTE, Transforms, is_transformed
+from opbench.dispatch.torch_library.transforms import GRAPH_ATTRIBUTE, Transforms, is_transformed
 
 F = TypeVar("F", bound=Kernel)
 
@@ -30,11 +33,10 @@ class OpsProxy(Transforms):
     `_external_accel_name` and `_get_cuda_kernel()`.
     """
 
-    spec = OpSpec()
     _external_accel_name: Any = None
     # Made on first use, so that a subclass need not call `__init__`.
     _backends: dict[str, Backend] | None = None  # replaced, never changed in place
-    _routes: routes.Routes = {}  # noqa: RUF012 - this shared one stays empty
+    _cache: cache.Cache = {}  # noqa: RUF012 - this shared one stays empty
     _warned: frozenset[str] = frozenset()
 
     def _pytorch_fallback(self, *args: Any, **kwargs: Any) -> Any:
@@ -48,14 +50,14 @@ class OpsProxy(Transforms):
         # Every eager call pays for this method, so it calls no other until it has to choose.
         if is_dynamo_compiling():
             return self._call_traced(*args, **kwargs)
-        # The key holds what a route's guard cannot see. The usual one is an int, which is quick to hash.
+        # The key holds what an entry's guard cannot see. The usual one is an int, which is quick to hash.
         key: Any = len(args) if is_grad_enabled() else ~len(args)
         values = args
         if kwargs or _pinned() is not None:
             key, values = (key, _pinned(), *kwargs), (*args, *kwargs.values())
-        if dispatch_modes() or forward_ad._current_level >= 0:
-            key = None  # never remembered
-        for pick_tensors, tensors_match, constants, kernel in self._routes.get(key, ()):
+        if dispatch_modes() or dual_level() >= 0:
+            key = None  # never cached
+        for pick_tensors, tensors_match, constants, kernel in self._cache.get(key, ()):
             if tensors_match(*pick_tensors(values)):
                 for position, kind, constant in constants:
                     value = values[position]
@@ -71,28 +73,26 @@ class OpsProxy(Transforms):
         return self._serve(args, kwargs, key)
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The plain choice of backend, for a call that the transforms are done with."""
+        """Choose a backend and run it, without the cache. An operator's kernel calls this."""
         return self._serve(args, kwargs, None)
 
-    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], route_key: Any) -> Any:
-        self.backends  # noqa: B018 - gives this proxy routes of its own
-        known_routes = self._routes  # taken first: whatever changes the choice from here on discards them
-        if (recorder := recording.recorder) is not None:
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Any:
+        """Choose a backend, cache the choice under `key` unless that is None, and run it."""
+        self.backends  # noqa: B018 - gives this proxy a cache of its own
+        own_cache = self._cache  # taken first: whatever changes the choice from here on discards it
+        if (recorder := recording.recorder) is not None:  # opbench.capture
             if recorder.is_listening:
-                return recorder.run(self, args, kwargs, traced=route_key is None)
-            route_key = None
-        tank = substitutions.tank
-        if tank is not None and tank.is_counting and self._stands_in_for_reference(args, kwargs):
-            return tank.run(
+                return recorder.run(self, args, kwargs, traced=key is None)
+            key = None
+        limit = substitutions.active  # opbench.bisect
+        if limit is not None and limit.is_counting and self._choose(args, kwargs).name != REFERENCE:
+            return limit.run(
                 self, args, kwargs, lambda: self._pytorch_fallback(*args, **kwargs), "its reference"
             )
         chosen = choice.choose(self, args, kwargs, spend=True)
-        if route_key is not None and tank is None and (kernel := chosen.route()):
-            routes.remember(known_routes, route_key, args, kwargs, kernel)
+        if key is not None and limit is None and (kernel := chosen.for_cache(args, kwargs)):
+            cache.remember(own_cache, key, args, kwargs, kernel)
         return chosen.kernel(*args, **kwargs)
-
-    def _stands_in_for_reference(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-        return self._choose(args, kwargs).name != REFERENCE
 
     def _choose(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Backend:
         return choice.choose(self, args, kwargs).backend
@@ -109,10 +109,6 @@ class OpsProxy(Transforms):
         backend = (self._backends or {}).get(name) or self._named(name)
         if name != REFERENCE and is_transformed(args, kwargs):
             return self._call_transformed_with(name, args, kwargs)
-        return self._run(backend, args, kwargs)
-
-    def _run(self, backend: Backend, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        name = backend.name
         kernel = backend.runner.try_get()
         if kernel is None:
             raise RuntimeError(
@@ -163,8 +159,12 @@ class OpsProxy(Transforms):
     def explain(self, /, *args: Any, **kwargs: Any) -> choice.Explanation:
         """For each backend, "chosen" or why it would not serve this call. Runs no kernel."""
         if is_transformed(args, kwargs):
-            return self._explain_transformed(args, kwargs)
+            return explain_transforms.for_each_backend(self, args, kwargs)
         return choice.explain(self, args, kwargs)
+
+    def explain_transforms(self, /, *args: Any, **kwargs: Any) -> choice.Explanation:
+        """For each of PyTorch's transforms, what would serve this call under it. Runs the reference."""
+        return explain_transforms.for_each_transform(self, args, kwargs)
 
     def register(self, name: str, **options: Unpack[Options]) -> Callable[[F], F]:
         """Decorator that adds a backend, or replaces the one of that name.
@@ -172,9 +172,11 @@ class OpsProxy(Transforms):
         Args:
             checker: takes the op's arguments; True accepts, and False or a reason declines.
             static_checker: the checker reads only types, dtypes, devices, shapes, strides and scalars,
-                so dispatch may remember its answer.
+                so dispatch may cache its answer.
             transform: takes the op's arguments and returns the kernel's, as a tuple.
             gradient: `gradient(upstream, *args)` returns a gradient or None for each argument.
+            training_kernel: `training_kernel(ctx, *args)` runs in place of the kernel when a gradient is
+                needed. It returns the result, and the arguments to save for `gradient`.
             backward: False for an inference-only kernel; it then declines inputs that need a gradient.
             devices: device types served. Default: cuda for `triton` and `cuda_inline`, cpu for `cpp`,
                 else any.
@@ -200,32 +202,33 @@ class OpsProxy(Transforms):
         self._replace_backends(name, make_backends(self, name, loader, options))
 
     def _add(self, backend: Backend) -> None:
-        with routes.lock:
+        with cache.lock:
             self._adopt([*self._table().values(), backend])
 
     def _replace_backends(self, executor: str, backends: list[Backend]) -> list[Backend]:
-        """Returns those that the executor had."""
+        """Make these the executor's backends for this op. Returns those that it had."""
         for backend in backends:
-            registry.notice(backend)
-        with routes.lock:
+            registry.add_executor_of(backend)
+        with cache.lock:
             before = list(self._table().values())
             kept = [b for b in before if b.executor != executor or b.name in (n.name for n in backends)]
             self._adopt([*kept, *backends])
         return [backend for backend in before if backend.executor == executor]
 
     def _table(self) -> dict[str, Backend]:
-        if self._backends is None or "_routes" not in self.__dict__:  # new, copied or unpickled
+        """Return the backends by name, without loading plugins."""
+        if self._backends is None or "_cache" not in self.__dict__:  # new, copied or unpickled
             for backend in (self._backends or {}).values():
-                registry.notice(backend)
-            with routes.lock:
+                registry.add_executor_of(backend)
+            with cache.lock:
                 self._adopt(list((self._backends or {}).values()) or self._declared_backends())
         assert self._backends is not None
         return self._backends
 
     def _adopt(self, backends: list[Backend]) -> None:
         self._backends = _in_default_order(backends)
-        routes.track(self)
-        self._routes = {}
+        cache.track(self)
+        self._cache = {}
 
     def _declared_backends(self) -> list[Backend]:
         backends = [Backend(Descriptor(REFERENCE), Ready(self._pytorch_fallback))]
@@ -245,7 +248,7 @@ class OpsProxy(Transforms):
         return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_warned", "_routes", GRAPH_ATTRIBUTE)
+        transient = ("_warned", "_cache", GRAPH_ATTRIBUTE)
         return {key: value for key, value in self.__dict__.items() if not key.startswith(transient)}
 
     def __repr__(self) -> str:
@@ -253,7 +256,7 @@ class OpsProxy(Transforms):
 
 
 def _in_default_order(backends: list[Backend]) -> dict[str, Backend]:
-    """The built-in executors, then others as they were registered, then the reference."""
+    """Sort the backends: the built-in executors, then others as they were registered, then the reference."""
 
     def rank(backend: Backend) -> int:
         if backend.executor in registry.DEFAULT_ORDER:

@@ -3,16 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opbench.dispatch import routes
-
-if TYPE_CHECKING:
-    from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch import cache
+from opbench.dispatch.interface import Op
 
 # Takes the op, its arguments, and whether the call came through a compiled graph or a transform.
 # Makes the call with `op._dispatch`, and returns the result.
-Listener = Callable[["OpsProxy", tuple[Any, ...], dict[str, Any], bool], Any]
+Listener = Callable[[Any, tuple[Any, ...], dict[str, Any], bool], Any]
 
 
 class Recorder:
@@ -22,10 +20,10 @@ class Recorder:
 
     @property
     def is_listening(self) -> bool:
-        """False within an op: whatever its backend calls is part of its time."""
+        """Whether to report a call. Those that an op's backend makes are part of that op."""
         return not getattr(self._thread, "inside", False)
 
-    def run(self, proxy: "OpsProxy", args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
+    def run(self, proxy: Op, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
         self._thread.inside = True
         try:
             return self._listener(proxy, args, kwargs, traced)
@@ -40,12 +38,13 @@ _in_use = threading.Lock()
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """Hand every thread's calls of ops to `listener` within the block."""
     global recorder
     if not _in_use.acquire(blocking=False):
         raise RuntimeError("another capture is running in this process")
     try:
         recorder = Recorder(listener)
-        routes.forget_all()  # a remembered route goes straight to its kernel
+        cache.forget_all()  # a cached call goes straight to its kernel
         yield
     finally:
         recorder = None

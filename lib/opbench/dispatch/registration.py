@@ -1,19 +1,17 @@
-"""From what a user registers to an op's backends."""
+"""Checks the options of `register`, and makes backends of them."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import Signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
-from opbench.dispatch.adapters import Differentiable, GradientRule, Transformed
 from opbench.dispatch.backend import NATIVE, REFERENCE, Backend, Checker
+from opbench.dispatch.gradients import Differentiable
+from opbench.dispatch.interface import Op
 from opbench.dispatch.runners import Descriptor, Kernel, Ready
 from opbench.dispatch.signatures import conform, signature_of
-
-if TYPE_CHECKING:
-    from opbench.dispatch.proxy import OpsProxy
 
 _DEVICES_BY_NAME = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
 _ON_REQUEST_ONLY = ("torch_compile", NATIVE, "liger")
@@ -26,6 +24,7 @@ class Options(TypedDict, total=False):
     static_checker: bool
     transform: Callable[..., tuple[Any, ...]] | None
     gradient: Callable[..., Any] | None
+    training_kernel: Kernel | None
     backward: bool
     devices: str | Sequence[str] | None
     automatic: bool | None
@@ -43,21 +42,24 @@ def require_name(name: object) -> None:
 
 
 def make_backends(
-    proxy: "OpsProxy", name: str, loader: Callable[..., Kernel], options: Options, *, checked: bool = True
+    proxy: Op, name: str, loader: Callable[..., Kernel], options: Options, *, checked: bool = True
 ) -> list[Backend]:
-    """The backend, then one for each of its launch configurations. `checked`: against the op's signature."""
+    """Make the backend, and one for each launch configuration. If `checked`, signatures must fit the op."""
     require_name(name)
     what = f"backend {name!r} of {proxy.name}"
     _require_valid(options, what, proxy, loader)
     reference = signature_of(proxy._pytorch_fallback) if checked else None
     checker, transform, gradient = options.get("checker"), options.get("transform"), options.get("gradient")
+    training_kernel = options.get("training_kernel")
     adapted = _Loader(
         loader,
         what,
         reference,
         transform and conform(transform, reference, f"the transform of {what}"),
-        gradient and GradientRule(gradient, reference, f"the gradient rule of {what}"),
+        _Gradient(proxy, gradient, training_kernel, what) if gradient else None,
     )
+    if adapted.gradient:
+        adapted.gradient.attach(proxy)  # checks the rule's signature now, even if the kernel is lazy
     if isinstance(loader, Ready):
         adapted()  # a kernel that is at hand is checked now
     devices, automatic = options.get("devices"), options.get("automatic")
@@ -71,7 +73,12 @@ def make_backends(
         compiles_per_shape=options.get("compiles_per_shape", False),
         deviations=dict(options.get("deviations") or {}),
         static_checker=options.get("static_checker", False),
-        origins=(loader.kernel if isinstance(loader, Ready) else loader, transform, gradient),
+        origins=(
+            loader.kernel if isinstance(loader, Ready) else loader,
+            transform,
+            gradient,
+            training_kernel,
+        ),
         sources=tuple(Path(path).resolve() for path in _as_tuple(options.get("sources", ()))),
     )
     return [plain, *(_configured(plain, adapted, config) for config in options.get("configs", ()))]
@@ -90,7 +97,7 @@ def _configured(plain: Backend, loader: "_Loader", config: Mapping[str, Any]) ->
     return replace(plain, descriptor=descriptor, loader=configured, automatic=False)
 
 
-def _require_valid(options: Options, what: str, proxy: "OpsProxy", loader: Callable[..., Kernel]) -> None:
+def _require_valid(options: Options, what: str, proxy: Op, loader: Callable[..., Kernel]) -> None:
     if unknown := set(options) - set(Options.__annotations__):
         raise TypeError(
             f"{what}: no option {min(unknown)!r}; there are: {', '.join(Options.__annotations__)}"
@@ -104,6 +111,8 @@ def _require_valid(options: Options, what: str, proxy: "OpsProxy", loader: Calla
         raise TypeError(f"{what}: configs go with a loader that takes them; use register_lazy")
     if options.get("gradient") and (proxy.spec.mutates or not options.get("backward", True)):
         raise ValueError(f"{what}: a gradient rule goes with neither backward=False nor an in-place op")
+    if options.get("training_kernel") and not options.get("gradient"):
+        raise ValueError(f"{what}: a training kernel needs a gradient rule")
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -111,16 +120,44 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
+class _Transformed:
+    kernel: Kernel
+    transform: Callable[..., tuple[Any, ...]]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        adapted = self.transform(*args, **kwargs)
+        if not isinstance(adapted, tuple):
+            raise TypeError(
+                f"a transform returns the kernel's arguments as a tuple, not {type(adapted).__name__}"
+            )
+        return self.kernel(*adapted)
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    proxy: Op  # not its reference, which pickle cannot find by name
+    rule: Callable[..., Any]
+    training_kernel: Kernel | None
+    what: str
+
+    def attach(self, kernel: Kernel) -> Kernel:
+        reference = self.proxy._pytorch_fallback
+        return Differentiable(kernel, self.rule, reference, self.training_kernel, self.what)
+
+
+@dataclass(frozen=True)
 class _Loader:
+    """Loads a kernel, and wraps its transform and its gradient rule around it."""
+
     load: Callable[..., Kernel]
     what: str
     reference: Signature | None
     transform: Callable[..., tuple[Any, ...]] | None
-    gradient: GradientRule | None
+    gradient: _Gradient | None
     config: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> Kernel:
         kernel = conform(self.load(**self.config), None if self.transform else self.reference, self.what)
         if self.transform:
-            kernel = Transformed(kernel, self.transform)
-        return Differentiable(kernel, self.gradient) if self.gradient else kernel
+            kernel = _Transformed(kernel, self.transform)
+        return self.gradient.attach(kernel) if self.gradient else kernel

@@ -1,16 +1,15 @@
 """`opbench.replacing`: a block in which ops take over the torch functions that they declare."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from opbench._compat.dispatcher import OpOverload, OpOverloadPacket, required
+from opbench.dispatch.interface import Op
 from opbench.dispatch.signatures import bind, signature_of
 from opbench.dispatch.substitutions import substitute
-
-if TYPE_CHECKING:
-    from opbench.dispatch.proxy import OpsProxy
 
 # Takes the torch function's arguments. Returns the op's, or None to leave the call alone.
 Adapter = Callable[..., tuple[Any, ...] | None]
@@ -20,7 +19,7 @@ _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autogr
 
 
 def replacements(given: Any) -> Replacements:
-    """From a function, a list of them, or a mapping of each to its adapter."""
+    """Turn the `replaces` option, a function, a list or a mapping, into a mapping to adapters."""
     if not isinstance(given, Mapping):
         given = dict.fromkeys(given if isinstance(given, (list, tuple)) else [] if given is None else [given])
     for function, adapter in given.items():
@@ -39,8 +38,9 @@ def function_name(function: Any) -> str:
 class Takeover:
     """One op standing in for one torch function."""
 
-    def __init__(self, proxy: "OpsProxy", function: Callable[..., Any]) -> None:
-        self.proxy, self.name = proxy, function_name(function)
+    def __init__(self, proxy: Op, function: Callable[..., Any]) -> None:
+        self.proxy: Any = proxy
+        self.name = function_name(function)
         self._adapter = proxy.spec.replaces[function]
         self._takes = signature_of(self._adapter or proxy._pytorch_fallback)
         self._defaults = signature_of(function)
@@ -67,7 +67,7 @@ class Takeover:
         }
 
 
-def takeovers(proxies: Iterable["OpsProxy"]) -> dict[Any, list[Takeover]]:
+def takeovers(proxies: Iterable[Op]) -> dict[Any, list[Takeover]]:
     found: dict[Any, list[Takeover]] = {}
     for proxy in proxies:
         for function in proxy.spec.replaces:
@@ -76,7 +76,7 @@ def takeovers(proxies: Iterable["OpsProxy"]) -> dict[Any, list[Takeover]]:
 
 
 class _Replacing(TorchFunctionMode):
-    def __init__(self, proxies: tuple["OpsProxy", ...]) -> None:
+    def __init__(self, proxies: tuple[Op, ...]) -> None:
         super().__init__()
         self.takeovers = takeovers(proxies)
 
@@ -91,7 +91,7 @@ class _Replacing(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def replacing(*ops: "OpsProxy") -> TorchFunctionMode:
+def replacing(*ops: Op) -> TorchFunctionMode:
     """A `with` block in which these ops serve this thread's calls of the functions that they replace."""
     if not ops:
         raise TypeError("name the ops that take over, as in opbench.replacing(ops.rmsnorm)")
@@ -107,6 +107,6 @@ def replacing(*ops: "OpsProxy") -> TorchFunctionMode:
 
 
 def _can_be_replaced(function: Any) -> bool:
-    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if isinstance(function, (required(OpOverload), required(OpOverloadPacket))):
         return True
     return any(function in group for group in torch.overrides.get_overridable_functions().values())

@@ -11,7 +11,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def signature_of(function: Callable[..., Any]) -> Signature | None:
-    """Without annotations, which need not pickle. None for a builtin that does not tell."""
+    """Return the signature without annotations, which need not pickle. None for a builtin that has none."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -20,7 +20,7 @@ def signature_of(function: Callable[..., Any]) -> Signature | None:
 
 
 def with_signature(function: Callable[..., Any], like: Callable[..., Any]) -> Callable[..., Any]:
-    """A builtin that does not tell its signature gets that of `like`, and optional arguments by name."""
+    """Give a builtin that has no signature that of `like`. Its optional arguments then go by name."""
     signature = signature_of(like)
     if (
         signature_of(function)
@@ -39,11 +39,13 @@ def with_signature(function: Callable[..., Any], like: Callable[..., Any]) -> Ca
     return described
 
 
-def conform(function: Callable[..., Any], reference: Signature | None, what: str) -> Callable[..., Any]:
-    """`function`, callable in every way that the reference is. TypeError when it cannot be made so.
+def conform(
+    function: Callable[..., Any], reference: Signature | None, what: str, bound: bool = False
+) -> Callable[..., Any]:
+    """Make `function` callable in every way that the reference is, or raise TypeError.
 
     It may rename parameters and leave out defaults. It may not lack, reorder or require more of them,
-    or give one another default.
+    or give one another default. `bound`: its calls will come from `bind`.
     """
     if not callable(function):
         raise TypeError(f"{what} must be callable, not {type(function).__name__}")
@@ -59,7 +61,8 @@ def conform(function: Callable[..., Any], reference: Signature | None, what: str
         by_position = min(by_position, len(slots))
     if problem := _mismatch(own, wanted, slots, by_position):
         raise TypeError(f"{what} takes {own}, but the op takes {reference}: {problem}")
-    if list(own.parameters.values())[: len(wanted)] == wanted:
+    takes_bound = bound and by_position == sum(parameter.kind in _POSITIONAL for parameter in wanted)
+    if takes_bound or list(own.parameters.values())[: len(wanted)] == wanted:
         return function
     return _Rebound(function, reference, by_position)
 
@@ -92,10 +95,19 @@ def _defaults_differ(ours: Any, theirs: Any) -> bool:
 
 
 def bind(signature: Signature, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The call with its defaults filled in, and by position wherever it can be."""
+    """Fill in a call's defaults, and pass its arguments by position wherever possible."""
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.args, bound.kwargs
+
+
+def defaults_by_count(signature: Signature | None) -> dict[int, tuple[Any, ...]]:
+    """Map each valid number of positional arguments to the defaults that follow. It is faster than `bind`."""
+    parameters = list(signature.parameters.values()) if signature else []
+    if any(parameter.kind not in _POSITIONAL for parameter in parameters):
+        return {}
+    required = sum(parameter.default is Parameter.empty for parameter in parameters)
+    return {n: tuple(p.default for p in parameters[n:]) for n in range(required, len(parameters) + 1)}
 
 
 class _Rebound:
@@ -103,11 +115,11 @@ class _Rebound:
 
     def __init__(self, function: Callable[..., Any], reference: Signature, by_position: int) -> None:
         self.function, self.reference, self.by_position = function, reference, by_position
-        self.whole = by_position if by_position == len(reference.parameters) else None
+        self.defaults = defaults_by_count(reference) if by_position == len(reference.parameters) else {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == self.whole and not kwargs:
-            return self.function(*args)
+        if not kwargs and (defaults := self.defaults.get(len(args))) is not None:
+            return self.function(*args, *defaults)
         args, kwargs = bind(self.reference, args, kwargs)
         named = dict(list(zip(self.reference.parameters, args, strict=False))[self.by_position :])
         return self.function(*args[: self.by_position], **named, **kwargs)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from opbench.dispatch.signatures import signature_of
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -57,10 +59,7 @@ class OpSpec:
 
 
 def argument_names(function: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # builtins such as torch.relu have no signature
-        return []
+    parameters = signature.parameters.values() if (signature := signature_of(function)) else ()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 

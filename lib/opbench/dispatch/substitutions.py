@@ -1,20 +1,17 @@
-"""One tank of fuel for all executors, which `opbench.bisect` fills anew for each run of a model."""
+"""Counts and limits the calls that executors serve in place of PyTorch, for `opbench.bisect`."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from opbench._compat.trees import pytree
-from opbench.dispatch import routes
+from opbench.dispatch import cache
 from opbench.dispatch.call_sites import call_site
-
-if TYPE_CHECKING:
-    from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch.interface import Op
+from opbench.tensors import tensors_in
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,9 @@ class Substitution:
     dtypes: tuple[torch.dtype, ...]
 
 
-class Tank:
+class Limit:
+    """Allows `fuel` substitutions across all executors, or any number for None, and lists those made."""
+
     def __init__(self, fuel: int | None) -> None:
         self.fuel = fuel
         self.made: list[Substitution] = []
@@ -38,7 +37,7 @@ class Tank:
 
     @property
     def is_counting(self) -> bool:
-        """False within a substitution: whatever its kernel calls is part of it."""
+        """Whether to count a call. Those that a substitution's kernel makes are part of it."""
         return not getattr(self._thread, "inside", False)
 
     @property
@@ -47,18 +46,18 @@ class Tank:
 
     def run(
         self,
-        proxy: "OpsProxy",
+        proxy: Op,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         original: Callable[[], Any],
         in_place_of: str,
         site: str = "",
     ) -> Any:
-        """The op while there is fuel, and after that what it stands in for."""
+        """Call the op while there is fuel, and `original` after that."""
         with self._lock:
             allowed = not self.is_empty
             if allowed:
-                tensors = [v for v in pytree.tree_leaves((args, dict(kwargs))) if isinstance(v, Tensor)]
+                tensors = tensors_in((args, dict(kwargs)))
                 shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
                 backend = proxy._choose(args, kwargs).name
                 self.made.append(
@@ -73,31 +72,32 @@ class Tank:
             self._thread.inside = False
 
 
-tank: Tank | None = None  # for every thread, since a backward pass on a GPU runs in another
+active: Limit | None = None  # for every thread, since a backward pass on a GPU runs in another
 
-_filling = threading.Lock()
+_in_use = threading.Lock()
 
 
 @contextlib.contextmanager
-def limited(fuel: int | None) -> Iterator[Tank]:
-    global tank
-    if not _filling.acquire(blocking=False):
+def limited(fuel: int | None) -> Iterator[Limit]:
+    """Apply a new limit to every thread within the block."""
+    global active
+    if not _in_use.acquire(blocking=False):
         raise RuntimeError("another bisection is running in this process")
     try:
-        tank = filled = Tank(fuel)
-        routes.forget_all()
-        yield filled
+        active = limit = Limit(fuel)
+        cache.forget_all()
+        yield limit
     finally:
-        tank = None
-        _filling.release()
+        active = None
+        _in_use.release()
 
 
 def is_out_of_fuel() -> bool:
-    return not torch.compiler.is_compiling() and (current := tank) is not None and current.is_empty
+    return not torch.compiler.is_compiling() and (current := active) is not None and current.is_empty
 
 
 def substitute(
-    proxy: "OpsProxy",
+    proxy: Op,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     original: Callable[[], Any],
@@ -105,6 +105,6 @@ def substitute(
     site: str = "",
 ) -> Any:
     """Call the op, unless a bisection has run out of fuel."""
-    if torch.compiler.is_compiling() or (current := tank) is None or not current.is_counting:
+    if torch.compiler.is_compiling() or (current := active) is None or not current.is_counting:
         return proxy(*args, **kwargs)
     return current.run(proxy, args, kwargs, original, in_place_of, site)

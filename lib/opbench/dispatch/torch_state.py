@@ -1,35 +1,71 @@
-"""What PyTorch is doing around a call, and how to step out of it. Most of this has no public name."""
+"""Tells which tracers and transforms are active around a call, and runs code outside them."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls, maybe_get_fake_mode
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.compiler import is_dynamo_compiling
 
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # fake, proxy, functional
-_ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+from opbench._compat import dispatcher
+from opbench._compat.dispatcher import (
+    DispatchKey,
+    DispatchKeySet,
+    FakeTensor,
+    FunctionalTensor,
+    ModeKey,
+    dispatch_modes,
+    dual_level,
+    in_func_transform,
+    in_jit_trace,
+    in_pre_dispatch,
+    required,
+)
 
-_in_func_transform = torch._C._are_functorch_transforms_active
-_in_jit_trace = torch._C._is_tracing
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+SCALAR_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
+LEAF_TYPES = SCALAR_TYPES.union(PLAIN_TENSORS)
+AUTOCAST_KEYS = [
+    key for name, key in getattr(DispatchKey, "__members__", {}).items() if name.startswith("Autocast")
+]
 
 
 def transform_is_active() -> bool:
+    """Whether a tracer, a torch.func transform or forward-mode autograd is active. Dynamo is not counted."""
     return (
-        _in_func_transform()
-        or _in_jit_trace()
-        or in_forward_mode()
-        or _is_included(DispatchKey.PreDispatch)
-        or (_dispatch_modes() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
+        in_func_transform()
+        or in_jit_trace()
+        or dual_level() >= 0
+        or in_pre_dispatch()
+        # The modes that have keys are the fake, proxy and functional ones.
+        or (dispatch_modes() > 0 and any(map(dispatcher.mode_of_key, required(ModeKey).__members__.values())))
     )
+
+
+def why_not_plain(tensor: Any) -> str | None:
+    """Say why a kernel cannot read this value through its address, or return None."""
+    if type(tensor) not in PLAIN_TENSORS:
+        return f"needs plain tensors, not {type(tensor).__name__}"
+    try:
+        if not (tensor.is_nested or tensor.is_neg()):
+            return None if tensor.data_ptr() or not tensor.numel() else "a tensor has no memory behind it"
+    except RuntimeError:  # it has no storage
+        pass
+    return "needs dense tensors, not sparse, nested, batched or lazily negated ones"
+
+
+def kernels_can_read(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether nothing is tracing, and these are plain tensors or None."""
+    if is_dynamo_compiling() or in_func_transform() or in_jit_trace() or dual_level() >= 0:
+        return False
+    if dispatch_modes() and transform_is_active():
+        return False
+    for tensor in tensors:  # noqa: SIM110 - every backward pass runs this, and a generator is slower
+        if tensor is not None and why_not_plain(tensor):
+            return False
+    return True
 
 
 def holds_no_data(values: Any) -> bool:
@@ -43,102 +79,87 @@ def holds_no_data(values: Any) -> bool:
     return False
 
 
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def func_transforms() -> set[str]:
-    """The active `torch.func` transforms, out of Vmap, Grad, Jvp and Functionalize."""
-    return {layer.key().name for layer in _functorch.get_interpreter_stack() or ()}
+    """Return the active `torch.func` transforms, out of Vmap, Grad, Jvp and Functionalize."""
+    return {layer.key().name for layer in dispatcher.transform_stack() or ()}
 
 
 def opaque_to_operators() -> str | None:
-    """The active transform that only plain PyTorch can serve, if any."""
-    if in_forward_mode():
+    """Name the active transform that only plain PyTorch can serve, if any."""
+    if dispatcher.in_forward_mode():
         return "forward-mode autograd"
-    if _in_jit_trace():
+    if in_jit_trace():
         return "torch.jit.trace"
     return "torch.func.functionalize" if "Functionalize" in func_transforms() else None
 
 
-def innermost(tensor: Tensor) -> Tensor:
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
-
-
 def is_batched(tensor: Tensor) -> bool:
-    if not _functorch.is_functorch_wrapped_tensor(tensor):
+    """Whether any level of vmap has batched it."""
+    if not dispatcher.is_wrapper(tensor):
         return False
-    return _functorch.is_batchedtensor(tensor) or is_batched(_functorch.get_unwrapped(tensor))
+    return dispatcher.is_vmap_wrapper(tensor) or is_batched(dispatcher.unwrap(tensor))
 
 
 def one_sample(tensor: Tensor) -> Tensor:
-    """The values that the first iteration of a loop would see, in place of vmap."""
-    if isinstance(tensor, FunctionalTensor):
+    """Unwrap a tensor from every transform. Of a vmap's batch, take the first sample."""
+    if isinstance(tensor, required(FunctionalTensor)):
         return one_sample(tensor.from_functional())
-    if not _functorch.is_functorch_wrapped_tensor(tensor):
+    if not dispatcher.is_wrapper(tensor):
         return tensor.detach()
-    inner = one_sample(_functorch.get_unwrapped(tensor))
-    if not _functorch.is_batchedtensor(tensor):
+    inner = one_sample(dispatcher.unwrap(tensor))
+    if not dispatcher.is_vmap_wrapper(tensor):
         return inner
-    dim = _functorch.maybe_get_bdim(tensor)
+    dim = dispatcher.batch_dim_of(tensor)
     return inner.select(dim, 0) if inner.shape[dim] else inner.new_zeros(tensor.shape)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Dense, and of no subclass that has its own idea of each operator."""
-    tensor = innermost(tensor)
-    return type(tensor) in _ORDINARY_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    """Whether it is dense, and of no subclass that overrides operators. Tracers' tensors count."""
+    while dispatcher.is_wrapper(tensor):
+        tensor = dispatcher.unwrap(tensor)
+    kinds = (*PLAIN_TENSORS, required(FakeTensor), required(FunctionalTensor))
+    return type(tensor) in kinds and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def fake_mode_of(tensors: list[Tensor]) -> FakeTensorMode | None:
-    active: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return active or next(filter(None, map(maybe_get_fake_mode, tensors)), None)
+def fake_mode_of(tensors: list[Tensor]) -> Any:
+    """Return the active FakeTensorMode, or else that of these tensors, or None."""
+    active = dispatcher.mode_of_key(dispatcher.ModeKey.FAKE)
+    return active or next(filter(None, map(dispatcher.maybe_get_fake_mode, tensors)), None)
 
 
 @contextlib.contextmanager
-def lenient(mode: FakeTensorMode | None) -> Iterator[None]:
-    """Lets a reference use real constants, and sizes that never reach its results, among fake tensors."""
-    shapes = mode and mode.shape_env
-    before, fake_tensor_tls.allow_non_fake_inputs_override = (
-        fake_tensor_tls.allow_non_fake_inputs_override,
-        True,
-    )
+def lenient(mode: Any) -> Iterator[None]:
+    """Let a reference use real constants, and sizes that never reach its results, among fake tensors."""
+    shapes, state = mode and mode.shape_env, dispatcher.fake_tensor_tls
+    before, state.allow_non_fake_inputs_override = state.allow_non_fake_inputs_override, True
     try:
         with shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext():
             yield
     finally:
-        fake_tensor_tls.allow_non_fake_inputs_override = before
+        state.allow_non_fake_inputs_override = before
 
 
-def _keys(*keys: DispatchKey) -> DispatchKeySet:
-    result = DispatchKeySet(keys[0])
-    for key in keys[1:]:
-        result = result.add(key)
-    return result
-
-
-_AT_FIRST = _keys(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
-_FOR_MODES = _keys(DispatchKey.Python, DispatchKey.PythonTLSSnapshot, DispatchKey.PythonDispatcher)
-AUTOCAST_KEYS = [key for name, key in DispatchKey.__members__.items() if name.startswith("Autocast")]
-_AUTOCAST = _keys(*AUTOCAST_KEYS)
+@functools.cache
+def _key_set(*keys: Any) -> Any:
+    return functools.reduce(DispatchKeySet.add, keys, DispatchKeySet(keys[0]))
 
 
 def dispatch_afresh() -> contextlib.AbstractContextManager[None]:
-    """Within an operator's kernel, autograd and more are switched off. This restores a new thread's state."""
-    included = _AT_FIRST | (torch._C._dispatch_tls_local_include_set() & _FOR_MODES)
-    return torch._C._ForceDispatchKeyGuard(included, _AUTOCAST)
+    """Restore a new thread's dispatch keys. Within an operator's kernel, autograd and more are off."""
+    for_modes = _key_set(DispatchKey.Python, DispatchKey.PythonTLSSnapshot, DispatchKey.PythonDispatcher)
+    at_first = _key_set(DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView)
+    included = at_first | (dispatcher.included_keys() & for_modes)
+    return dispatcher.forcing_keys(included, _key_set(*AUTOCAST_KEYS))
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """No transform, tracer or mode sees what runs inside."""
+    """Run a block that no transform, tracer or mode sees."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(temporarily_clear_interpreter_stack())
-        if _dispatch_modes() or _is_included(DispatchKey.PreDispatch):  # it imports the tracer, which is slow
-            stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(dispatcher.without_transforms())
+        if dispatch_modes() or in_pre_dispatch():  # it imports the tracer, which is slow
+            stack.enter_context(dispatcher.without_modes())
+        stack.enter_context(dispatcher.without_torch_function())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(dispatch_afresh())
         stack.enter_context(torch.no_grad())

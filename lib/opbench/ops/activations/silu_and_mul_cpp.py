@@ -22,11 +22,6 @@ BACKWARD = CppKernel(
 )
 
 
-def build() -> None:
-    FORWARD.build()
-    BACKWARD.build()
-
-
 def forward(gate: Tensor, *rest: Any) -> None:
     FORWARD(gate, *rest, torch.get_num_threads(), template=(gate.dtype,))
 

@@ -20,11 +20,6 @@ BACKWARD = CudaKernel(
 )
 
 
-def build() -> None:
-    FORWARD.build()
-    BACKWARD.build()
-
-
 def forward(gate: Tensor, up: Tensor, out: Tensor, *sizes: int) -> None:
     _launch(FORWARD, (gate, up, out), *sizes)
 

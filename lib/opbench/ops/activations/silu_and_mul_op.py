@@ -1,15 +1,18 @@
 """SwiGLU's activation: the op, its inputs and its backends."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.nn import functional
 
 from opbench.dispatch import op
-from opbench.ops.activations import silu_and_mul_fused
-from opbench.ops.common.arguments import require_floating, require_sizes, widened
-from opbench.ops.common.backends import register_backends
+from opbench.ops.activations.silu_and_mul_host import accepts, gradient, run
+from opbench.ops.common.arguments import is_trained, require_floating, require_sizes, widened
+from opbench.ops.common.backends import register_backends, register_liger, register_native, too_wide_for_liger
 from opbench.ops.common.batching import batch_first, fold_rows
+from opbench.ops.common.layout import contiguous_copy
 
 
 def inputs(
@@ -47,7 +50,7 @@ def silu_and_mul(gate: Tensor, up: Tensor | None = None) -> Tensor:
     if up is None:
         half = gate.shape[-1] // 2
         gate, up = gate.split((half, half), dim=-1)
-    result = torch.nn.functional.silu(widened(gate)) * widened(up)
+    result = functional.silu(widened(gate)) * widened(up)
     return result.to(torch.promote_types(gate.dtype, up.dtype))
 
 
@@ -68,10 +71,30 @@ def _batched(info: Any, in_dims: Any, gate: Tensor, up: Tensor | None) -> tuple[
     return result.reshape(*gate.shape[:-1], result.shape[-1]), 0
 
 
-register_backends(
-    silu_and_mul,
-    "opbench.ops.activations.silu_and_mul",
-    silu_and_mul_fused.run,
-    silu_and_mul_fused.accepts,
-    silu_and_mul_fused.gradients,
-)
+def _native(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        gate, up = gate.split([gate.shape[-1] // 2] * 2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def _liger(liger: Any, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        return liger.swiglu.LigerFusedGateUpSiLUMulFunction.apply(gate, False)
+    if not is_trained(gate, up):
+        return liger.LigerSiLUMulFunction.apply(gate, up)
+    result = liger.LigerSiLUMulFunction.apply(contiguous_copy(gate), contiguous_copy(up))
+    passes = itertools.count()
+
+    def refuse_a_second_pass(upstream: Any) -> None:
+        if next(passes):
+            raise RuntimeError(
+                "Liger's SwiGLU writes its gradients over its inputs, so backward can run only once"
+            )
+
+    result.grad_fn.register_prehook(refuse_a_second_pass)
+    return result
+
+
+register_backends(silu_and_mul, "silu_and_mul", run, accepts, gradient)
+register_liger(silu_and_mul, _liger, accepts, too_wide_for_liger)
+register_native(silu_and_mul, _native, accepts)

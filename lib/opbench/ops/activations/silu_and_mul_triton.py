@@ -8,9 +8,7 @@ from torch import Tensor
 
 from opbench.ops.common import gpu
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver, tile
-
-build = require_driver
+from opbench.ops.common.triton_launch import launch, tile
 
 
 @triton.jit

@@ -13,13 +13,16 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from opbench._compat import dispatcher
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.devices import virtual_device
-from opbench.dispatch.runners import Unavailable
+from opbench.executors import Unavailable
 from opbench.ops.attention.shapes import require_valid
-from opbench.ops.common.arguments import unreadable
-from opbench.ops.common.gpu import ACCESS_BYTES
-from opbench.ops.common.products import objection, unlike, without_autocast
+from opbench.ops.common.arguments import is_trained, unreadable
+from opbench.ops.common.backends import register_native
+from opbench.ops.common.gpu import ACCESS_BYTES, ceil_div
+from opbench.ops.common.layout import contiguous_copy
+from opbench.ops.common.products import MOST_TERMS, objection, unlike, without_autocast
 
 _FUSED = {
     "flash": (SDPBackend.FLASH_ATTENTION, cuda.can_use_flash_attention),
@@ -31,6 +34,7 @@ _DEVIATIONS = {
     "values.nan": "a query whose scores are all NaN may count as masked, and give zeros",
     "values.huge": "backward takes the weights from a float32 log-sum-exp, too coarse for huge scores",
 }
+_NATIVE_DEVIATIONS = _DEVIATIONS | {"values.nan": "on the CPU, a query whose scores are all NaN gives zeros"}
 
 _switches = threading.RLock()  # PyTorch's switches for its GPU kernels belong to the whole process
 
@@ -47,6 +51,12 @@ def register(proxy: OpsProxy) -> None:
         )
 
 
+def register_default(proxy: OpsProxy) -> None:
+    """Register `F.scaled_dot_product_attention`, which picks its own kernel, as `torch_native`."""
+    checker = functools.partial(accepts, "torch_native")
+    register_native(proxy, _native, checker, _native_objection, _NATIVE_DEVIATIONS)
+
+
 def _load(name: str) -> Callable[..., Tensor]:
     if name in ("efficient", "cudnn") and not torch.cuda.is_available():
         raise Unavailable("PyTorch has this kernel for CUDA devices only")
@@ -54,13 +64,7 @@ def _load(name: str) -> Callable[..., Tensor]:
 
 
 def accepts(
-    name: str,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
+    name: str, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, scale: Any
 ) -> bool | str:
     additive = attn_mask if isinstance(attn_mask, Tensor) and attn_mask.dtype is not torch.bool else None
     if reason := unlike(query, key, value) or (additive is not None and unreadable(additive)):
@@ -73,8 +77,8 @@ def accepts(
         return "needs tensors that are not empty"
     if scale is not None and not (isinstance(scale, (int, float)) and scale > 0):
         return f"needs a positive scale, not {scale!r}"  # the kernels scale after they mask
-    if name == "math":
-        return True
+    if name not in _FUSED:
+        return name != "math" or dispatcher.why_missing(dispatcher.math_attention) or True
     if query.is_cuda and virtual_device():
         return "the virtual GPU has none of PyTorch's fused attention kernels"
     if query.is_cuda:
@@ -84,7 +88,7 @@ def accepts(
         return "on the CPU it needs one head_dim for query, key and value"
     if additive is not None and additive.requires_grad and torch.is_grad_enabled():
         return "it has no gradient for attn_mask"
-    return True
+    return dispatcher.why_missing(dispatcher.cpu_flash_attention) or True
 
 
 def gpu_calls(
@@ -124,7 +128,7 @@ def run(
 ) -> Tensor:
     with without_autocast(query):
         if name == "math":
-            return torch._scaled_dot_product_attention_math(
+            return dispatcher.math_attention(
                 query, key, value, _additive(attn_mask, query), 0.0, is_causal, scale=scale, enable_gqa=True
             )[0]
         query, key, value, mask = _for_fused(name, query, key, value, attn_mask)
@@ -132,15 +136,15 @@ def run(
             calls = gpu_calls(name, query, key, value, mask, is_causal)
             results = [forced(name, *call, scale) for call in calls]
             return results[0] if len(results) == 1 else torch.cat(results, dim=2)
-        return torch._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale
-        )[0]
+        return dispatcher.cpu_flash_attention(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[
+            0
+        ]
 
 
 def forced(
     name: str, query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, scale: float | None
 ) -> Tensor:
-    """Through the public function, which pads heads and masks as the GPU's kernels need."""
+    """Run one GPU kernel through the public function, which pads heads and masks as that kernel needs."""
     with _switches, sdpa_kernel(_FUSED[name][0]):
         result = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
@@ -150,10 +154,35 @@ def forced(
     return result
 
 
+def _native(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, scale: Any) -> Tensor:
+    if query.is_cuda:  # PyTorch would hand its fused kernels rows that they cannot read
+        query, key, value = (t if rows_are_aligned(t) else contiguous_copy(t) for t in (query, key, value))
+    if attn_mask is not None and attn_mask.ndim < 2:
+        attn_mask = attn_mask.expand(query.shape[2], key.shape[2])
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
+    )
+
+
+def _native_objection(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> str | None:
+    if not _trains_in_16_bits_on_the_cpu(key, value):
+        return None
+    # A key's gradient gets a term from each block of queries, in each head that shares it.
+    seq = query.shape[2]
+    blocks = ceil_div(seq, 256 if seq >= 768 else 64 if seq >= 192 else 32)
+    if (terms := blocks * query.shape[1] // key.shape[1]) > MOST_TERMS:
+        return f"on the CPU, it adds up a group's gradients in 16 bits: too coarse for {terms} terms"
+    return None
+
+
+def _trains_in_16_bits_on_the_cpu(key: Tensor, value: Tensor) -> bool:
+    return key.is_cpu and key.itemsize == 2 and is_trained(key, value)
+
+
 def _for_fused(
     name: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """A copy of what a fused kernel cannot read in place costs less than attention without one."""
+    """Copy what a fused kernel cannot read in place. That costs less than attention without such a kernel."""
     if (group := query.shape[1] // key.shape[1]) > 1 and not _shares_heads(name, key, value):
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     if (mask := _additive(mask, query)) is not None:
@@ -164,19 +193,18 @@ def _for_fused(
 
 def _shares_heads(name: str, key: Tensor, value: Tensor) -> bool:
     """Whether the kernel is given grouped heads as they are."""
-    training = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
     # The CPU's backward would add up a group's gradients in 16 bits.
-    return name != "efficient" and not (key.is_cpu and key.itemsize == 2 and training)
+    return name != "efficient" and not _trains_in_16_bits_on_the_cpu(key, value)
 
 
 def _readable(tensor: Tensor) -> Tensor:
     if tensor.stride(3) == 1 and (tensor.is_cpu or rows_are_aligned(tensor)):
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return contiguous_copy(tensor)
 
 
 def _readable_gradient(upstream: Tensor | None) -> Tensor | None:
-    """The backward kernels read the upstream gradient as they read the inputs."""
+    """Copy an upstream gradient that the backward kernels cannot read in place."""
     return upstream if upstream is None or unreadable(upstream) else _readable(upstream)
 
 

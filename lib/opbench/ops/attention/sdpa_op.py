@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opbench.dispatch import op
-from opbench.dispatch.tuning_table import by_dimension
+from opbench.dispatch.tuning.table import by_dimension
 from opbench.jit import register_torch_compile
 from opbench.ops.attention import sdpa_kernels
 from opbench.ops.attention.shapes import require_mask_shape, require_valid
@@ -49,7 +49,7 @@ def inputs(
 def flops(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, is_causal: bool = False, *_: Any
 ) -> int:
-    """Of the two products. What causality rules out is not counted."""
+    """Count the two matrix products, less what causality rules out."""
     batch, heads, seq, head_dim = query.shape
     kv_seq, square = key.shape[2], min(seq, key.shape[2])
     pairs = square * (square + 1) // 2 + (seq - square) * kv_seq if is_causal else seq * kv_seq
@@ -126,3 +126,4 @@ def _batched(
 
 sdpa_kernels.register(sdpa)
 register_torch_compile(sdpa)
+sdpa_kernels.register_default(sdpa)

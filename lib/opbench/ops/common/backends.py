@@ -1,49 +1,171 @@
-"""Registration of an op's backends."""
+"""Shorthands for the `register_lazy` calls that the built-in ops have in common."""
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opbench.dispatch import OpsProxy
-from opbench.jit import register_torch_compile
-from opbench.jit.source import INCLUDE
+import torch
+from torch import Tensor
 
-_PACKAGES = Path(__file__).parents[3]
+from opbench._compat.dispatcher import autocast_is_on
+from opbench.dispatch import OpsProxy
+from opbench.executors import NotInstalled
+from opbench.jit import CppKernel, CudaKernel, register_torch_compile
+from opbench.jit.source import INCLUDE
+from opbench.ops.common.products import without_autocast
+
+LIGER_MAX_COLS = 65536  # it holds a whole row in one block
+
+_COMMON = Path(__file__).parent
 _MODULE_SUFFIXES = {"cuda_inline": "cuda", "triton": "triton", "cpp": "cpp"}
+
+Function = Callable[..., Any]
 
 
 def register_backends(
     proxy: OpsProxy,
     kernels: str,
-    run: Callable[..., Any],
-    checker: Callable[..., bool | str],
-    gradients: Callable[..., Any] | None = None,
+    run: Function,
+    checker: Function,
+    gradient: Function | None = None,
+    training_kernel: Function | None = None,
     backends: Sequence[str] = tuple(_MODULE_SUFFIXES),
 ) -> None:
     """Register `torch_compile`, and `backends` from the modules `<kernels>_cuda`, `_triton` and `_cpp`.
 
-    A module is imported on first need, and its `build()` called. The op is then `run(module, *args)`.
-    `gradients(module, upstream, *args)` spares a compiled backward pass from repeating the forward one.
+    A module lies beside the op. It is loaded on first need. `run`, `gradient` and `training_kernel`
+    are as in `register`, with that module as a further first argument.
     """
+    package = proxy.__module__.rpartition(".")[0]
     for backend in backends:
-        module = f"{kernels}_{_MODULE_SUFFIXES[backend]}"
+        module = _LazyModule(f"{package}.{kernels}_{_MODULE_SUFFIXES[backend]}")
         proxy.register_lazy(
             backend,
-            functools.partial(_load, module, run, gradients),
+            functools.partial(_load, module.name, run),
             checker=checker,
             static_checker=True,
-            sources=[_PACKAGES / f"{module.replace('.', '/')}.py", Path(__file__).parent, INCLUDE],
+            gradient=functools.partial(gradient, module) if gradient else None,
+            training_kernel=functools.partial(training_kernel, module) if training_kernel else None,
+            sources=[_COMMON.parents[2] / f"{module.name.replace('.', '/')}.py", _COMMON, INCLUDE],
         )
     register_torch_compile(proxy)
 
 
-def _load(
-    module_name: str, run: Callable[..., Any], gradients: Callable[..., Any] | None
-) -> Callable[..., Any]:
+class _LazyModule:
+    """Imports a module when one of its attributes is first read."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # copy and pickle look for their hooks
+            raise AttributeError(attribute)
+        return vars(self).setdefault(attribute, getattr(importlib.import_module(self.name), attribute))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LazyModule, (self.name,)
+
+
+def load_kernels(module_name: str) -> Any:
+    """Import a backend's module and build its C++ and CUDA kernels. Raise now if they cannot run here."""
     module = importlib.import_module(module_name)
-    module.build()
-    kernel: Any = functools.partial(run, module)
-    kernel.gradient_rule = gradients and functools.partial(gradients, module)
-    return kernel
+    if module_name.endswith("_triton"):
+        importlib.import_module("opbench.ops.common.triton_launch").require_driver()
+    for kernel in vars(module).values():
+        if isinstance(kernel, (CppKernel, CudaKernel)):
+            kernel.build()
+    return module
+
+
+def _load(module_name: str, run: Function) -> Function:
+    return functools.partial(run, load_kernels(module_name))
+
+
+def register_native(
+    proxy: OpsProxy,
+    run: Function,
+    checker: Function,
+    objection: Function | None = None,
+    deviations: Mapping[str, str] | None = None,
+    backward: bool = True,
+) -> None:
+    """Register `run`, a call of PyTorch's own function in the inputs' dtype, as `torch_native`.
+
+    It takes what `checker` accepts, unless `objection(*args)` gives a reason. Timing allows no deviation, so
+    object to what PyTorch gets wrong on ordinary values, and keep `deviations` for the other probes.
+    """
+    proxy.register_lazy(
+        "torch_native",
+        functools.partial(_load_native, run),
+        checker=functools.partial(_accepts, checker, objection),
+        static_checker=True,
+        backward=backward,
+        deviations=deviations,
+    )
+
+
+def _load_native(run: Function) -> Function:
+    @functools.wraps(run)
+    def in_the_inputs_dtype(*args: Any, **kwargs: Any) -> Any:
+        if not autocast_is_on():
+            return run(*args, **kwargs)
+        with without_autocast(_tensors(args, kwargs)[0]):
+            return run(*args, **kwargs)
+
+    return in_the_inputs_dtype
+
+
+def register_liger(
+    proxy: OpsProxy, run: Function, checker: Function, objection: Function | None = None
+) -> None:
+    """Register `run(liger_kernel.ops, *args)`, written against Liger-Kernel 0.8.7, as `liger`.
+
+    It takes what `checker` accepts, unless a tensor is empty or `objection(*args)` gives a reason. Liger
+    overwrites inputs and upstream gradients, so where it has no switch for that, `run` must give it copies.
+    """
+    proxy.register_lazy(
+        "liger",
+        functools.partial(_load_liger, run),
+        checker=functools.partial(_accepts, checker, functools.partial(_liger_objection, objection)),
+        static_checker=True,
+        devices="cuda",
+    )
+
+
+def too_wide_for_liger(first: Tensor, *rest: Any) -> str | None:
+    """The objection of an op that works on the rows of its first tensor."""
+    return f"Liger takes at most {LIGER_MAX_COLS} columns" if first.shape[-1] > LIGER_MAX_COLS else None
+
+
+def _load_liger(run: Function) -> Function:
+    if importlib.util.find_spec("liger_kernel") is None:
+        raise NotInstalled("Liger-Kernel is not installed: pip install liger-kernel")
+    kernel = functools.partial(run, importlib.import_module("liger_kernel.ops"))
+
+    @functools.wraps(kernel)
+    def on_its_device(*args: Any, **kwargs: Any) -> Any:
+        # Most of Liger's kernels launch on the current device.
+        with torch.cuda.device(_tensors(args, kwargs)[0].get_device()):
+            return kernel(*args, **kwargs)
+
+    return on_its_device
+
+
+def _liger_objection(objection: Function | None, /, *args: Any, **kwargs: Any) -> str | None:
+    if not all(tensor.numel() for tensor in _tensors(args, kwargs)):
+        return "Liger takes no empty tensors"
+    return objection(*args, **kwargs) if objection else None
+
+
+def _accepts(checker: Function, objection: Any, first: Any, /, *args: Any, **kwargs: Any) -> bool | str:
+    # Since it names a parameter, `register` hands it every argument by position, with the defaults.
+    if (answer := checker(first, *args, **kwargs)) is not True:
+        return answer
+    return (objection and objection(first, *args, **kwargs)) or True
+
+
+def _tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]

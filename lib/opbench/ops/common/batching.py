@@ -1,10 +1,10 @@
-"""For batch rules. They fold the batch into a leading dimension, so backends meet no unusual ranks."""
+"""Helpers for batch rules, which fold the batch into a leading dimension, so that ranks stay usual."""
 
 from torch import Size, Tensor
 
 
 def batch_first(tensor: Tensor, dim: int | None, batch_size: int) -> Tensor:
-    """With the batch as its first dimension. A tensor that has none is repeated, as a view."""
+    """Move the batch to the first dimension. A tensor that has none is repeated, as a view."""
     return tensor.expand(batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
@@ -18,7 +18,7 @@ def fold_rows(batch: Tensor) -> Tensor:
 
 
 def aligned(tensor: Tensor, dim: int | None, shape: Size) -> Tensor:
-    """So that it broadcasts against a batch of samples of this shape."""
+    """Reshape a tensor to broadcast against a batch of samples of this shape."""
     if dim is None:
         return tensor
     tensor = tensor.movedim(dim, 0)

@@ -16,7 +16,7 @@ OUT_OF_RANGE = "grid_thw holds a negative size, or 2^31 patches or more"
 
 
 def make_grids(device: str, images: int, frames: int, height: int, width: int) -> Tensor:
-    """For input factories. Sizes count merged tokens. Every second image is turned, and one row taller."""
+    """Make a `grid_thw` from sizes in merged tokens. Every second image is turned, and one row taller."""
     require_sizes(images=images, frames=frames, height=height, width=width)
     both = torch.tensor(
         [[frames, height * MERGE, width * MERGE], [frames, (width + 1) * MERGE, height * MERGE]]
@@ -44,7 +44,7 @@ def unreadable_grids(grid_thw: Tensor, **sizes: Any) -> str | None:
 
 
 def checked_grids(grid_thw: Tensor, **sizes: Any) -> tuple[Tensor, ...]:
-    """For references: the frames, heights and widths."""
+    """Check the grids, and return their frames, heights and widths as tensors."""
     if reason := malformed(grid_thw, **sizes):
         raise ValueError(reason)
     require_values((grid_thw >= 0).all() & (grid_thw.double().prod(1).sum() <= MAX_PATCHES), OUT_OF_RANGE)
@@ -52,7 +52,7 @@ def checked_grids(grid_thw: Tensor, **sizes: Any) -> tuple[Tensor, ...]:
 
 
 def grids_on_host(grid_thw: Tensor) -> list[list[int]]:
-    """For kernels, whose results' sizes depend on them."""
+    """Check the grids, and return them as lists. The sizes of a kernel's results depend on them."""
     grids, patches = grid_thw.tolist(), 0
     for frames, height, width in grids:
         patches += frames * height * width
@@ -62,16 +62,16 @@ def grids_on_host(grid_thw: Tensor) -> list[list[int]]:
 
 
 def number_within(sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """For references: of items in groups of these sizes, each one's group and its number there."""
+    """For items in groups of these sizes, return each one's group and its number within that group."""
     group = torch.repeat_interleave(sizes)
     return group, torch.arange(group.shape[0], device=sizes.device) - (sizes.cumsum(0) - sizes)[group]
 
 
 def table_on_host(rows: Sequence[Sequence[int]]) -> "array.array[int]":
-    """For a C++ kernel, which takes its address. Making a tensor would double the time of a small call."""
+    """Pack a table for a C++ kernel. Making a tensor would double the time of a small call."""
     return array.array("q", itertools.chain(*rows))
 
 
 def table_beside(tensor: Tensor, rows: Sequence[Sequence[int]]) -> Tensor:
-    """For a GPU kernel, which finds its image there by bisection."""
+    """Copy a table to this tensor's device, for a GPU kernel."""
     return torch.tensor(rows, dtype=torch.int64, device=tensor.device)

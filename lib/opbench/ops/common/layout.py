@@ -1,4 +1,4 @@
-"""Kernels take rows: adjacent elements within a row, and any distance between rows."""
+"""Lays tensors out as kernels take them: adjacent elements within a row, and any distance between rows."""
 
 import torch
 from torch import Tensor
@@ -14,12 +14,21 @@ def as_rows(tensor: Tensor, cols: int) -> tuple[Tensor, int]:
     return rows.contiguous(), cols
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Fold the leading dimensions into rows."""
+    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
 def empty_contiguous(like: Tensor) -> Tensor:
     if like.is_contiguous():  # spares the parsing of a keyword, a fifth of this call
         return torch.empty_like(like)
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
+def contiguous_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def as_int64(tensor: Tensor) -> Tensor:
-    """Contiguous too."""
+    """Convert to contiguous int64."""
     return (tensor if tensor.dtype is torch.int64 else tensor.long()).contiguous()

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opbench._compat.dispatcher import autocast_is_on, onednn_has_bfloat16, onednn_has_float16
 from opbench.ops.common.arguments import unreadable
 
+MOST_TERMS = 64  # of a sum in 16 bits that stays within what rounding explains
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu,
@@ -27,8 +29,8 @@ def activation_named(name: str) -> Callable[[Tensor], Tensor]:
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Built-in ops keep their inputs' dtype, and autocast would narrow their products."""
-    if torch._C._is_any_autocast_enabled() and not tensor.is_meta:
+    """Switch autocast off for this tensor's device, since built-in ops keep their inputs' dtype."""
+    if autocast_is_on() and not tensor.is_meta:
         return torch.autocast(tensor.device.type, enabled=False)
     return contextlib.nullcontext()
 
@@ -48,10 +50,7 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
         return True
     if not torch.backends.mkldnn.is_available():
         return False
-    onednn = torch.ops.mkldnn
-    return (
-        onednn._is_mkldnn_bf16_supported if dtype is torch.bfloat16 else onednn._is_mkldnn_fp16_supported
-    )()
+    return onednn_has_bfloat16() if dtype is torch.bfloat16 else onednn_has_float16()
 
 
 def unlike(*tensors: Tensor | None) -> str | None:
@@ -65,7 +64,7 @@ def unlike(*tensors: Tensor | None) -> str | None:
 
 
 def objection(require: Callable[..., Any], *args: Any) -> str | None:
-    """For checkers: what the reference would raise as it checks its arguments, or None."""
+    """Return the message that `require(*args)` raises, or None. A checker declines with it."""
     try:
         require(*args)
     except (TypeError, ValueError) as error:

@@ -15,7 +15,7 @@ LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
 class Algorithm:
-    """Whichever one runs, the result has the same dtype and memory format, so tuning changes neither."""
+    """A way to convolve. All give the same dtype and memory format, so tuning changes neither."""
 
     def forward(self, sizes: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._run(self._forward, sizes, x, weight, bias)
@@ -34,7 +34,7 @@ class Algorithm:
         return _converted(result, a.dtype, wanted)
 
     def _memory_format(self) -> torch.memory_format | None:
-        """The one that it works in. None: that of the operands."""
+        """Return the memory format that it works in, or None for that of the operands."""
         raise NotImplementedError
 
     def _forward(self, sizes: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -80,10 +80,11 @@ class Vendor(Algorithm):
 
 
 def _unread(shape: tuple[int, ...], like: Tensor, other: Tensor) -> Tensor:
-    """The library takes a gradient's sizes and memory format from a tensor whose values it does not use."""
+    """Make the empty tensor from which the library takes a gradient's sizes and memory format."""
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format(like, other))
 
 
+@dataclass(frozen=True)
 class Im2col(Algorithm):
     """Each position of the filter becomes a column, and the convolution one matrix product for each group."""
 

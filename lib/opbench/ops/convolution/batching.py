@@ -10,7 +10,7 @@ from opbench.ops.convolution.geometry import geometry, require_bias, require_bro
 
 
 class Folding:
-    """Samples that share their filters and bias join the batch. Otherwise each gets groups of its own."""
+    """Folds a vmap's samples into the batch if they share filters and bias, and otherwise into groups."""
 
     def __init__(
         self, size: int, x: Tensor, weight: Tensor, bias: Tensor | None, dims: Sequence[Any], window: Any
@@ -29,7 +29,7 @@ class Folding:
             self.window = (*sizes.window[:3], sizes.groups * size)
 
     def operand(self, name: str, tensor: Tensor, dim: int | None) -> Tensor:
-        """One that broadcasts to a sample's result."""
+        """Fold an operand that broadcasts to a sample's result."""
         shape = sample_shape(tensor, dim)
         require_broadcast(name, shape, self._sizes)
         samples = batch_first(tensor, dim, self._size).reshape(self._size, *[1] * (4 - len(shape)), *shape)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbench._compat.dispatcher import constant_under_dynamo
 from opbench.ops.common.products import ACTIVATIONS
 
 MAX_STEPS = 64
@@ -33,16 +34,14 @@ _OPERAND = re.compile(r"\$\d{1,3}", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
 
+@constant_under_dynamo  # Dynamo runs it while tracing
 def parse(text: str, operands: int) -> tuple[Step, ...]:
-    """For a call with this many operands. ValueError names the step at fault."""
+    """Parse the graph of a call with this many operands. ValueError names the step at fault."""
     if not isinstance(text, str):
         raise TypeError(f'graph must be text such as "add($0); relu", not {type(text).__name__}')
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"graph has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
     return _parse(text, operands)
-
-
-parse._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo runs it while tracing
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
+from opbench.ops.common.backends import register_native
 from opbench.ops.common.products import ACTIVATIONS, activation_named
 from opbench.ops.convolution.algorithms import Algorithm
-from opbench.ops.convolution.autograd import convolve
-from opbench.ops.convolution.backends import register_algorithms
+from opbench.ops.convolution.backends import register_algorithms, vendor_checker
 from opbench.ops.convolution.batching import Folding
-from opbench.ops.convolution.conv2d_op import exact_convolution
+from opbench.ops.convolution.conv2d_op import convolve, exact_convolution, native_objection
 from opbench.ops.convolution.factory import LAYOUT_VARIANT, Layer, factory
 from opbench.ops.convolution.geometry import (
     Geometry,
@@ -44,11 +45,7 @@ def _measure(
     return sizes
 
 
-@op(
-    inputs=inputs,
-    variants=LAYOUT_VARIANT,
-    **measured_by(_measure),
-)
+@op(inputs=inputs, variants=LAYOUT_VARIANT, **measured_by(_measure))
 def fused_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -91,7 +88,7 @@ def _run(
     algorithm: Algorithm, sizes: Geometry, x: Tensor, weight: Tensor, bias: Any, side: Any,
     conv_scale: float, side_scale: float, activation: str, *_: Any,
 ) -> Tensor:  # fmt: skip
-    """The convolution's result is this call's own, so the rest works in place."""
+    """Convolve, then apply the rest in place, since that result is this call's own."""
     total = convolve(algorithm, sizes, x, weight).float()
     if conv_scale != 1:
         total.mul_(conv_scale)
@@ -102,5 +99,16 @@ def _run(
     return (total.relu_() if activation == "relu" else ACTIVATIONS[activation](total)).to(x.dtype)
 
 
+def _native(x: Tensor, weight: Tensor, bias: Any, side: Any, *options: Any) -> Tensor:
+    conv_scale, side_scale, activation, *window = options
+    if conv_scale == 1:
+        total = functional.conv2d(x, weight, bias, *window)
+    else:
+        total = conv_scale * functional.conv2d(x, weight, None, *window)
+        total = total if bias is None else total + bias[:, None, None]
+    return ACTIVATIONS[activation](total if side is None else total.add(side, alpha=side_scale))
+
+
 register_algorithms(fused_conv2d, _run, _measure)
 register_torch_compile(fused_conv2d)
+register_native(fused_conv2d, _native, vendor_checker(_measure), native_objection)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbench.dispatch.tuning_table import by_dimension
+from opbench.dispatch.tuning.table import by_dimension
 
 if TYPE_CHECKING:
     Pair = int | Sequence[int]  # one number, or one for the height and one for the width
@@ -28,23 +28,23 @@ class Geometry(NamedTuple):
 
     @property
     def window(self) -> tuple[Any, Any, Any, int]:
-        """As PyTorch's convolutions take it."""
+        """Stride, padding, dilation and groups, as PyTorch's convolutions take them."""
         return self.stride, self.padding, self.dilation, self.groups
 
     @property
     def flops(self) -> int:
-        """Of the convolution, or of either gradient."""
+        """The FLOPs of the convolution, or of either gradient."""
         return 2 * math.prod(self.result) * math.prod(self.weight[1:])
 
     def bytes_moved(self, *args: Any) -> int:
-        """Of a call with these arguments. A stride wider than the filter leaves part of `x` unread."""
+        """Count the bytes of a call. A stride wider than the filter leaves part of `x` unread."""
         axes = zip(self.x[2:], self.result[2:], self.weight[2:], strict=True)
         read = math.prod(self.x[:2]) * math.prod(min(size, places * taps) for size, places, taps in axes)
         elements = read + math.prod(self.weight) + math.prod(self.result)
         return elements * args[0].itemsize + sum(tensor.nbytes for tensor in tensors_among(args[2:]))
 
     def bucket(self, first: Tensor, second: Tensor) -> str:
-        """However the window was spelt. The best algorithm depends on the memory format too."""
+        """Name the tuning bucket by the sizes, the memory format and the window, however that was spelt."""
         kernel, stride, dilation = (f"{a}x{b}" for a, b in (self.weight[2:], self.stride, self.dilation))
         layout = "nhwc" if memory_format(first, second) is torch.channels_last else "nchw"
         return (
@@ -61,7 +61,7 @@ def geometry(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Geometry:
-    """Raises an error that names what does not fit."""
+    """Check the shapes and the window, and work out the result's shape. ValueError says what is wrong."""
     x, weight = tuple(x), tuple(weight)
     if len(x) != 4 or len(weight) != 4:
         raise ValueError(
@@ -115,13 +115,13 @@ def require_broadcast(name: str, shape: Sequence[int], sizes: Geometry) -> None:
 
 
 def memory_format(*tensors: Tensor) -> torch.memory_format:
-    """That of the result: as in PyTorch, channels-last if either operand is."""
+    """Return the result's memory format: as in PyTorch, channels-last if either operand is."""
     last = any(not t.is_contiguous() and t.is_contiguous(memory_format=torch.channels_last) for t in tensors)
     return torch.channels_last if last else torch.contiguous_format
 
 
 def tensors_among(args: Sequence[Any]) -> list[Tensor]:
-    """Those in lists too."""
+    """Return the tensors among the arguments, and in their lists."""
     values = [value for arg in args for value in (arg if isinstance(arg, (list, tuple)) else [arg])]
     return [value for value in values if isinstance(value, Tensor)]
 

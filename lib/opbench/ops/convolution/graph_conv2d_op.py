@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
+from opbench.ops.common.backends import register_native
 from opbench.ops.convolution import chain
 from opbench.ops.convolution.algorithms import Algorithm
-from opbench.ops.convolution.autograd import convolve
-from opbench.ops.convolution.backends import register_algorithms
+from opbench.ops.convolution.backends import register_algorithms, vendor_checker
 from opbench.ops.convolution.batching import Folding
-from opbench.ops.convolution.conv2d_op import exact_convolution
+from opbench.ops.convolution.conv2d_op import convolve, exact_convolution, native_objection
 from opbench.ops.convolution.factory import LAYOUT_VARIANT, Layer, factory
 from opbench.ops.convolution.geometry import Geometry, Pair, geometry, measured_by, require_broadcast
 
@@ -35,11 +36,7 @@ def _measure(x: Tensor, weight: Tensor, graph: str, operands: Sequence[Tensor], 
     return sizes
 
 
-@op(
-    inputs=inputs,
-    variants=LAYOUT_VARIANT,
-    **measured_by(_measure),
-)
+@op(inputs=inputs, variants=LAYOUT_VARIANT, **measured_by(_measure))
 def graph_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -79,5 +76,14 @@ def _run(
     return _finish(convolve(algorithm, sizes, x, weight), graph, operands)
 
 
+def _native(x: Tensor, weight: Tensor, graph: str, operands: Sequence[Tensor], *window: Any) -> Tensor:
+    convolved = functional.conv2d(x, weight, None, *window)
+    return chain.apply(chain.parse(graph, len(operands)), convolved, operands)
+
+
+_NATIVE_DEVIATIONS = {
+    "values.large_mean": "each step rounds to 16 bits, which an activation's exponential tail magnifies"
+}
 register_algorithms(graph_conv2d, _run, _measure)
 register_torch_compile(graph_conv2d)
+register_native(graph_conv2d, _native, vendor_checker(_measure), native_objection, _NATIVE_DEVIATIONS)

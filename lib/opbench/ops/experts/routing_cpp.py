@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opbench.jit import CppKernel
 from opbench.ops.common.arguments import DTYPE_PAIRS, FLOATS
-from opbench.ops.experts.routing_fused import COMBINE_PARAMETERS, SIZES, SPREAD_PARAMETERS, template_of
+from opbench.ops.experts.routing_host import COMBINE_PARAMETERS, SIZES, SPREAD_PARAMETERS, template_of
 
 SOURCE = Path(__file__).with_name("routing.cpp")
 PERMUTE = CppKernel(
@@ -19,11 +19,6 @@ PERMUTE = CppKernel(
 )
 SPREAD = CppKernel(SOURCE, "routing_spread", f"{SPREAD_PARAMETERS}, int threads", templates=DTYPE_PAIRS)
 COMBINE = CppKernel(SOURCE, "routing_combine", f"{COMBINE_PARAMETERS}, int threads", templates=DTYPE_PAIRS)
-
-
-def build() -> None:
-    for kernel in (PERMUTE, SPREAD, COMBINE):
-        kernel.build()
 
 
 def sort_and_spread(source: Tensor, *rest: Any) -> None:

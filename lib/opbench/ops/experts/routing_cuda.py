@@ -6,7 +6,7 @@ from typing import Any
 
 from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
-from opbench.ops.experts.routing_fused import (
+from opbench.ops.experts.routing_host import (
     COMBINE_PARAMETERS,
     SPREAD_PARAMETERS,
     sort_then,
@@ -17,11 +17,6 @@ from opbench.ops.experts.routing_fused import (
 SOURCE = Path(__file__).with_name("routing.cu")
 SPREAD = CudaKernel(SOURCE, "routing_spread", SPREAD_PARAMETERS, templates=gpu.DTYPES_AND_WIDTH)
 COMBINE = CudaKernel(SOURCE, "routing_combine", COMBINE_PARAMETERS, templates=gpu.DTYPES_AND_WIDTH)
-
-
-def build() -> None:
-    SPREAD.build()
-    COMBINE.build()
 
 
 def _launch(kernel: CudaKernel, tensors: tuple[Any, ...], sizes: tuple[int, ...]) -> None:

@@ -8,10 +8,8 @@ import triton.language as tl
 
 from opbench.ops.common import gpu
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver, tile
-from opbench.ops.experts.routing_fused import sort_then, with_places
-
-build = require_driver
+from opbench.ops.common.triton_launch import launch, tile
+from opbench.ops.experts.routing_host import sort_then, with_places
 
 
 @triton.jit

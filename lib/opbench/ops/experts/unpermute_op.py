@@ -1,12 +1,16 @@
 """Bringing the experts' results back to their tokens: the op, its inputs and its backends."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opbench.dispatch import op
-from opbench.ops.common.arguments import require_sizes, widened
+from opbench.ops.common.arguments import INDICES, require_sizes, unreadable, unreadable_indices, widened
 from opbench.ops.common.backends import register_backends
-from opbench.ops.experts import permute_op, routing_fused, unpermute_fused
+from opbench.ops.common.layout import as_int64, as_rows, empty_contiguous
+from opbench.ops.experts import permute_op
+from opbench.ops.experts.routing_host import Kernels, combine, topk_of
 
 
 def inputs(
@@ -47,16 +51,65 @@ def unpermute(permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None = N
     With `probs`, (tokens, topk), each token's rows are weighted and summed, and dropped ones count as zero.
     Without, the rows are only put back in order.
     """
-    if reason := unpermute_fused.malformed(permuted, sorted_indices, probs):
+    if reason := _malformed(permuted, sorted_indices, probs):
         raise ValueError(reason)
     order = sorted_indices.long()
     if probs is None:
         return torch.zeros_like(permuted).index_copy(0, order, permuted)
     weighted = widened(permuted) * widened(probs).flatten()[order, None]
     slots = weighted.new_zeros(probs.numel(), permuted.shape[1]).index_copy(0, order, weighted)
-    return slots.view(len(probs), routing_fused.topk_of(probs), permuted.shape[1]).sum(1).to(permuted.dtype)
+    return slots.view(len(probs), topk_of(probs), permuted.shape[1]).sum(1).to(permuted.dtype)
 
 
-register_backends(
-    unpermute, routing_fused.KERNELS, unpermute_fused.run, unpermute_fused.accepts, unpermute_fused.gradients
-)
+def _malformed(permuted: Tensor, order: Tensor, probs: Tensor | None) -> str | None:
+    if permuted.ndim != 2 or order.shape != permuted.shape[:1] or order.dtype not in INDICES:
+        return (
+            "permuted must be (rows, cols), and sorted_indices integers of shape (rows,); "
+            f"got {tuple(permuted.shape)} and {order.dtype} {tuple(order.shape)}"
+        )
+    if probs is not None and (probs.ndim not in (1, 2) or probs.numel() < order.shape[0]):
+        return f"probs {tuple(probs.shape)} must be (tokens, topk), with at least {len(order)} entries"
+    return None
+
+
+def _accepts(permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None = None) -> bool | str:
+    reason = unreadable(permuted) if probs is None else unreadable(permuted, probs)
+    reason = reason or unreadable_indices(sorted_indices, permuted)
+    if reason := reason or _malformed(permuted, sorted_indices, probs):
+        return reason
+    if probs is not None and probs.dtype is not permuted.dtype and probs.dtype is not torch.float32:
+        return f"probs must be float32 or have the dtype of permuted, {permuted.dtype}, not {probs.dtype}"
+    return True
+
+
+def _run(kernels: Kernels, permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None = None) -> Tensor:
+    order = as_int64(sorted_indices)
+    if probs is None:
+        return combine(kernels, permuted, order, None, permuted.shape[0], 1)
+    return combine(kernels, permuted, order, probs.contiguous(), probs.shape[0], topk_of(probs))
+
+
+def _run_for_training(kernels: Kernels, ctx: Any, permuted: Tensor, order: Tensor, probs: Any) -> Any:
+    """Save the rows only for the gradient of `probs`, which alone needs them."""
+    saved = permuted if probs is not None and probs.requires_grad else None
+    return _run(kernels, permuted, order, probs), (saved, order, probs)
+
+
+def _gradient(
+    kernels: Kernels, grad_out: Tensor, permuted: Any, order: Tensor, probs: Any
+) -> tuple[Tensor, None, Tensor | None]:
+    order, permuted = as_int64(order), permuted if probs is not None and probs.requires_grad else None
+    (tokens, cols), kept = grad_out.shape, order.shape[0]
+    grad_permuted, grad_probs, partner_stride = grad_out.new_empty(kept, cols), None, 0
+    if not (kept and cols):
+        return grad_permuted, None, None if permuted is None else torch.zeros_like(probs)
+    if permuted is not None:
+        grad_probs, (permuted, partner_stride) = empty_contiguous(probs), as_rows(permuted, cols)
+    grad_out, stride = as_rows(grad_out, cols)
+    topk, probs = (1, None) if probs is None else (topk_of(probs), probs.contiguous())
+    tensors = (grad_out, order, probs, grad_permuted, permuted, grad_probs)
+    kernels.spread(tensors, (tokens, topk, kept, cols, stride, partner_stride))
+    return grad_permuted, None, grad_probs
+
+
+register_backends(unpermute, "routing", _run, _accepts, _gradient, _run_for_training)

@@ -4,11 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from opbench.jit import CppKernel
-from opbench.ops.indices.rope_index_fused import C_PARAMETERS
+from opbench.ops.indices.rope_index_host import C_PARAMETERS
 
 FILL = CppKernel(Path(__file__).with_name("rope_index.cpp"), "rope_index", C_PARAMETERS)
-
-build = FILL.build
 
 
 def fill(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> bool:

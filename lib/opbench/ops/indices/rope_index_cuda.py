@@ -7,7 +7,7 @@ import torch
 
 from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
-from opbench.ops.indices.rope_index_fused import C_PARAMETERS
+from opbench.ops.indices.rope_index_host import C_PARAMETERS
 
 FILL = CudaKernel(
     Path(__file__).with_name("rope_index.cu"),
@@ -15,8 +15,6 @@ FILL = CudaKernel(
     f"{C_PARAMETERS}, int64_t* counts, bool* misfit",
     templates=[True, False],
 )
-
-build = FILL.build
 
 
 def fill(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> bool:

@@ -10,8 +10,8 @@ from opbench.dispatch import op
 from opbench.ops.common.arguments import index_dtype, require_sizes, require_values
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.grids import MERGE, checked_grids, make_grids
-from opbench.ops.indices import rope_index_fused
-from opbench.ops.indices.rope_index_fused import MISMATCH
+from opbench.ops.indices import rope_index_host
+from opbench.ops.indices.rope_index_host import MISMATCH
 
 TEXT, IMAGE, VIDEO = 0, 1, 2
 
@@ -79,7 +79,7 @@ def get_rope_index(
     Masked tokens are passed over, and get position 0.
     """
     args = (mm_token_type_ids, image_grid_thw, video_grid_thw, second_per_grid_ts, attention_mask)
-    if reason := rope_index_fused.malformed(*args, spatial_merge_size, tokens_per_second):
+    if reason := rope_index_host.malformed(*args, spatial_merge_size, tokens_per_second):
         raise ValueError(reason)
     kept = (
         torch.ones_like(mm_token_type_ids, dtype=torch.bool)
@@ -126,7 +126,7 @@ def get_rope_index(
 
 
 def _kind_before(kinds: Tensor, kept: Tensor) -> Tensor:
-    """That of the nearest earlier token that is not masked. Text where there is none."""
+    """Return the kind of the nearest earlier token that is not masked, or text where there is none."""
     columns = torch.arange(1, kinds.shape[1] + 1, device=kinds.device)
     latest = pad(columns * kept, (1, 0)).cummax(1).values[:, :-1]
     return pad(kinds, (1, 0), value=TEXT).gather(1, latest)
@@ -134,8 +134,8 @@ def _kind_before(kinds: Tensor, kept: Tensor) -> Tensor:
 
 register_backends(
     get_rope_index,
-    "opbench.ops.indices.rope_index",
-    rope_index_fused.run,
-    rope_index_fused.accepts,
+    "rope_index",
+    rope_index_host.run,
+    rope_index_host.accepts,
     backends=("cuda_inline", "cpp"),
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opbench.jit import CppKernel
 from opbench.ops.common.grids import table_on_host
-from opbench.ops.indices.window_index_fused import Table
+from opbench.ops.indices.window_index_host import Table
 
 FILL = CppKernel(
     Path(__file__).with_name("window_index.cpp"),
@@ -14,8 +14,6 @@ FILL = CppKernel(
     "int64_t* order, int32_t* bounds, uint64_t table, int64_t images, "
     "int64_t tokens, int64_t side, int64_t merge",
 )
-
-build = FILL.build
 
 
 def fill(order: Tensor, bounds: Tensor, table: Table, tokens: int, side: int, merge: int) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
 from opbench.ops.common.grids import table_beside
-from opbench.ops.indices.window_index_fused import Table
+from opbench.ops.indices.window_index_host import Table
 
 FILL = CudaKernel(
     Path(__file__).with_name("window_index.cu"),
@@ -16,17 +16,7 @@ FILL = CudaKernel(
     "int64_t tokens, int64_t side, int64_t merge",
 )
 
-build = FILL.build
-
 
 def fill(order: Tensor, bounds: Tensor, table: Table, tokens: int, side: int, merge: int) -> None:
-    FILL(
-        order,
-        bounds,
-        table_beside(order, table),
-        len(table),
-        tokens,
-        side,
-        merge,
-        **gpu.one_thread_each(tokens),
-    )
+    launch = gpu.one_thread_each(tokens)
+    FILL(order, bounds, table_beside(order, table), len(table), tokens, side, merge, **launch)

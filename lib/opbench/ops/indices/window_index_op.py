@@ -7,7 +7,7 @@ from opbench.dispatch import op
 from opbench.ops.common.arguments import index_dtype
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.grids import MERGE, checked_grids, make_grids, number_within
-from opbench.ops.indices import window_index_fused
+from opbench.ops.indices.window_index_host import TOO_SMALL, accepts, count, run
 
 
 def inputs(
@@ -20,7 +20,7 @@ def bytes_moved(
     grid_thw: Tensor, spatial_merge_size: int = MERGE, window_size: int = 112, patch_size: int = 14
 ) -> int:
     side = window_size // spatial_merge_size // patch_size
-    _, tokens, windows = window_index_fused.count(grid_thw, spatial_merge_size, side)
+    _, tokens, windows = count(grid_thw, spatial_merge_size, side)
     return grid_thw.nbytes + 8 * tokens + 4 * (windows + 1)
 
 
@@ -43,7 +43,7 @@ def get_window_index(
         grid_thw, spatial_merge_size=merge, window_size=window_size, patch_size=patch_size
     )
     if not (side := window_size // merge // patch_size):
-        raise ValueError(window_index_fused.TOO_SMALL)
+        raise ValueError(TOO_SMALL)
     rows, cols = height // merge, width // merge
     image, number = number_within(frames * rows * cols)
     rows, cols = rows[image], cols[image]
@@ -55,10 +55,4 @@ def get_window_index(
     return order, bounds.int()
 
 
-register_backends(
-    get_window_index,
-    "opbench.ops.indices.window_index",
-    window_index_fused.run,
-    window_index_fused.accepts,
-    backends=("cuda_inline", "cpp"),
-)
+register_backends(get_window_index, "window_index", run, accepts, backends=("cuda_inline", "cpp"))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opbench.jit import CppKernel
 from opbench.ops.common.arguments import FLOATS
-from opbench.ops.loss.cross_entropy_fused import REDUCTIONS
+from opbench.ops.loss.cross_entropy_host import REDUCTIONS
 
 SOURCE = Path(__file__).with_name("cross_entropy.cpp")
 NUMBERS = "int64_t rows, int64_t classes, int64_t stride, int64_t ignore_index, int reduction, int threads"
@@ -23,11 +23,6 @@ BACKWARD = CppKernel(
     f"T* logits, int64_t* target, float* stats, T* grad_out, T* grad_logits, {NUMBERS}",
     templates=FLOATS,
 )
-
-
-def build() -> None:
-    FORWARD.build()
-    BACKWARD.build()
 
 
 def forward(

@@ -4,13 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from opbench.dispatch import op
-from opbench.ops.common.arguments import require_floating, require_sizes, widened
-from opbench.ops.common.backends import register_backends
+from opbench.ops.common.arguments import is_trained, require_floating, require_sizes, widened
+from opbench.ops.common.backends import register_backends, register_liger, register_native
 from opbench.ops.common.batching import batch_first
-from opbench.ops.loss import cross_entropy_fused
-from opbench.ops.loss.cross_entropy_fused import malformed
+from opbench.ops.common.layout import as_matrix, contiguous_copy
+from opbench.ops.loss.cross_entropy_host import accepts, gradient, malformed, run, run_for_training
+
+_MOST_ROWS = 4096  # times a loss of 16 is the end of float16's range
+_NATIVE_DEVIATIONS = dict.fromkeys(
+    ("shape.odd", "shape.block", "shape.long", "shape.mixed", "shape.given"),
+    "a 16-bit mean's backward rounds 1 / rows, which biases every gradient alike",
+)
 
 
 def inputs(
@@ -36,7 +43,7 @@ def bytes_moved(logits: Tensor, target: Tensor, ignore_index: int = -100, reduct
 
 
 def _counted(logits: Tensor, target: Tensor, ignore_index: int) -> int:
-    """An ignored row need not be read."""
+    """Count the logits of the rows that are not ignored, since only those must be read."""
     return int((target != ignore_index).sum()) * logits.shape[-1]
 
 
@@ -58,7 +65,7 @@ def cross_entropy(
     if reason := malformed(logits.shape, target.shape, target.dtype, ignore_index, reduction):
         raise ValueError(reason)
     rows, labels = widened(logits).reshape(-1, logits.shape[-1]), target.long().flatten()
-    loss = torch.nn.functional.cross_entropy(rows, labels, ignore_index=ignore_index, reduction=reduction)
+    loss = functional.cross_entropy(rows, labels, ignore_index=ignore_index, reduction=reduction)
     return (loss.view(target.shape) if reduction == "none" else loss).to(logits.dtype)
 
 
@@ -80,10 +87,31 @@ def _batched(
     return loss.to(logits.dtype), 0
 
 
-register_backends(
-    cross_entropy,
-    "opbench.ops.loss.cross_entropy",
-    cross_entropy_fused.run,
-    cross_entropy_fused.accepts,
-    backends=("triton", "cpp"),
-)
+def _native(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    if logits.ndim != 2:  # PyTorch takes the classes from the second dimension
+        loss = _native(as_matrix(logits), target.flatten(), ignore_index, reduction)
+        return loss.view(target.shape) if reduction == "none" else loss
+    return functional.cross_entropy(logits, target.long(), ignore_index=ignore_index, reduction=reduction)
+
+
+def _native_objection(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> str | None:
+    is_half_on_cpu = logits.is_cpu and logits.dtype is torch.float16
+    if is_half_on_cpu and reduction == "mean" and target.numel() > _MOST_ROWS:
+        return f"on the CPU, a float16 sum of more than {_MOST_ROWS} losses can overflow before it is divided"
+    return None
+
+
+def _liger(
+    liger: Any, logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    rows = logits.reshape(-1, logits.shape[-1])
+    # Its forward writes the gradient over the logits whenever they require one.
+    rows = contiguous_copy(rows) if is_trained(rows) else rows.detach()
+    labels = target.long().flatten()
+    loss = liger.LigerCrossEntropyFunction.apply(rows, labels, None, ignore_index, 0.0, 0.0, reduction)[0]
+    return (loss.view(target.shape) if reduction == "none" else loss).to(logits.dtype)
+
+
+register_backends(cross_entropy, "cross_entropy", run, accepts, gradient, run_for_training, ("triton", "cpp"))
+register_liger(cross_entropy, _liger, accepts)
+register_native(cross_entropy, _native, accepts, _native_objection, _NATIVE_DEVIATIONS)

@@ -7,12 +7,10 @@ from torch import Tensor
 
 from opbench.ops.common import gpu
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver, tile
-from opbench.ops.loss.cross_entropy_fused import MEAN, NONE
+from opbench.ops.common.triton_launch import launch, tile
+from opbench.ops.loss.cross_entropy_host import MEAN, NONE
 
 MAX_BLOCK_COLS = 8192
-
-build = require_driver
 
 
 @triton.jit(do_not_specialize=["ignore_index"])

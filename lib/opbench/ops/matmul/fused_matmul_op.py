@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from opbench.dispatch import op, tuning_table
+from opbench.dispatch import op
+from opbench.dispatch.tuning import table
+from opbench.executors import Differentiable
 from opbench.jit import register_torch_compile
-from opbench.ops.common.arguments import require_floating, require_sizes, widened
+from opbench.ops.common.arguments import is_trained, require_floating, require_sizes, widened
+from opbench.ops.common.backends import load_kernels, register_native
 from opbench.ops.common.batching import batch_first, sample_shape
 from opbench.ops.common.products import (
     ACTIVATIONS,
@@ -47,8 +51,8 @@ def bytes_moved(a: Tensor, b: Tensor, bias: Tensor | None = None, *_: Any) -> in
 
 
 def bucket(a: Tensor, b: Tensor, *_: Any) -> str:
-    """The product decides which kernel is fastest, whatever follows it."""
-    return tuning_table.contiguous(tuning_table.bucket((a, b), {}))
+    """Name the bucket by the product alone, which decides which kernel is fastest."""
+    return table.contiguous(table.bucket((a, b), {}))
 
 
 @op(
@@ -112,19 +116,25 @@ def _by_library(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: st
     if wide is not dtype and not _is_decoding(a, b):
         a, b, bias = a.to(wide), b.to(wide), None if bias is None else bias.to(wide)
     with without_autocast(a):
-        return ACTIVATIONS[activation](torch.nn.functional.linear(a, b.T, bias)).to(dtype)
+        return ACTIVATIONS[activation](functional.linear(a, b.T, bias)).to(dtype)
 
 
 def _is_decoding(a: Tensor, b: Tensor) -> bool:
-    training = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    return a.numel() <= _FEW_ROWS * a.shape[-1] and b.stride(0) == 1 and not training
+    return a.numel() <= _FEW_ROWS * a.shape[-1] and b.stride(0) == 1 and not is_trained(a, b)
+
+
+def _native(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    return ACTIVATIONS[activation](functional.linear(a, b.T, bias))
 
 
 def _load_triton(**config: int) -> Callable[..., Tensor]:
-    from opbench.ops.matmul import fused_matmul_triton
-
-    fused_matmul_triton.require_driver()
-    return functools.partial(fused_matmul_triton.run, config)
+    kernels = load_kernels(f"{__package__}.fused_matmul_triton")
+    return Differentiable(
+        functools.partial(kernels.run, config),
+        functools.partial(kernels.gradient, config),
+        fused_matmul.__wrapped__,  # type: ignore[attr-defined]
+        functools.partial(kernels.run_for_training, config),
+    )
 
 
 # An untuned tile can be far behind the vendor's library, so it serves only when pinned or tuned.
@@ -135,6 +145,7 @@ fused_matmul.register_lazy(
     static_checker=True,
     automatic=False,
     configs=CONFIGS,
-    sources=[Path(__file__).parents[1] / "common"],
+    sources=[Path(__file__).parent, Path(__file__).parents[1] / "common"],
 )
 register_torch_compile(fused_matmul)
+register_native(fused_matmul, _native, _accepts)

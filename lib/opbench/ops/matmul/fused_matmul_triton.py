@@ -1,6 +1,5 @@
 """The matmul in Triton: a program accumulates one tile in float32, and applies the bias and activation."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +8,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opbench.ops.common.arguments import unreadable
 from opbench.ops.common.gpu import ceil_div
-from opbench.ops.common.products import ACTIVATIONS, without_autocast
+from opbench.ops.common.layout import as_matrix
+from opbench.ops.common.products import ACTIVATIONS
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver
+from opbench.ops.common.triton_launch import launch
 from opbench.ops.matmul.tiles import default_tile
 
-__all__ = ["require_driver", "run"]
-
 BAND = tl.constexpr(8)  # rows of tiles that run together, so that they find `b` in L2
+
+_ACTIVATION_GRADIENTS: dict[str, Any] = {
+    "relu": lambda upstream, x: torch.ops.aten.threshold_backward(upstream, x, 0),
+    "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": lambda upstream, x: torch.ops.aten.gelu_backward(upstream, x, approximate="tanh"),
+    "silu": torch.ops.aten.silu_backward,
+}
 
 
 @triton.jit
@@ -70,48 +74,9 @@ def matmul(  # type: ignore[no-untyped-def]
 def run(
     config: Mapping[str, int], a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str = "none"
 ) -> Tensor:
-    rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (a, b, bias)):
-        # Backward needs what went into the activation, so that has to be stored anyway.
-        result = ACTIVATIONS[activation](Affine.apply(rows, b, bias, config))
-    else:
-        result = _multiply(config, rows, b, bias, activation)
-    return result.view(*a.shape[:-1], b.shape[1])
-
-
-class Affine(torch.autograd.Function):
-    """`a @ b + bias`. Its gradients are two more products by the same kernel."""
-
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, config: Mapping[str, int]) -> Tensor:
-        ctx.save_for_backward(a, b)
-        ctx.config = config
-        return _multiply(config, a, b, bias, "none")
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-
-        def product(left: Tensor, right: Tensor) -> Tensor:
-            if unreadable(upstream):  # batched gradients
-                with without_autocast(left):
-                    return left @ right
-            return run(ctx.config, left, right)
-
-        return (
-            product(upstream, b.T) if ctx.needs_input_grad[0] else None,
-            product(upstream.T, a).T if ctx.needs_input_grad[1] else None,  # laid out as a weight's transpose
-            upstream.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
-        )
-
-
-def _multiply(
-    config: Mapping[str, int], a: Tensor, b: Tensor, bias: Tensor | None, activation: str
-) -> Tensor:
+    out, a = a.new_empty(*a.shape[:-1], b.shape[1]), as_matrix(a)
     (m, k), n = a.shape, b.shape[1]
     tile = config or default_tile(m, n)
-    out = a.new_empty(m, n)
     if not out.numel():
         return out
     # Tensor cores take float32 only as TF32, so that follows PyTorch's switch for its own products.
@@ -129,3 +94,32 @@ def _multiply(
         num_stages=tile["stages"],
     )
     return out
+
+
+def run_for_training(
+    config: Mapping[str, int], ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, activation: str
+) -> tuple[Any, ...]:
+    """Apply the activation apart, and save its input, which the gradient needs."""
+    affine = run(config, a, b, bias, "none")
+    return ACTIVATIONS[activation](affine), (a, b, bias, activation, None if activation == "none" else affine)
+
+
+def gradient(
+    config: Mapping[str, int],
+    upstream: Tensor,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    affine: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Go back through the activation, then take two more products by the same kernel."""
+    if activation != "none":
+        affine = run(config, a, b, bias, "none") if affine is None else affine
+        upstream = _ACTIVATION_GRADIENTS[activation](upstream, affine)
+    rows = as_matrix(upstream)
+    return (
+        run(config, upstream, b.T) if a.requires_grad else None,
+        run(config, rows.T, as_matrix(a)).T if b.requires_grad else None,  # laid out as a weight's transpose
+        rows.sum(0) if bias is not None and bias.requires_grad else None,
+    )

@@ -12,7 +12,7 @@ CONFIGS = [
 
 
 def default_tile(m: int, n: int) -> dict[str, int]:
-    """As large as the result and the registers allow: 128 by 256 spills."""
+    """Choose a tile as large as the result and the registers allow: 128 by 256 spills."""
     block_m, block_n = (min(max(next_power_of_2(size), 16), 128) for size in (m, n))
     # Where Triton cannot see that rows are aligned, it holds an address for each element that it stores.
     if n % 16 and block_m >= 64:

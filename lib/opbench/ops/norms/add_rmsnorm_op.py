@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.nn import functional
 
 from opbench.dispatch import REFERENCE, op
-from opbench.ops.common.backends import register_backends
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.backends import register_backends, register_liger, register_native, too_wide_for_liger
 from opbench.ops.common.batching import batch_first, fold_rows
-from opbench.ops.norms import add_rmsnorm_fused, norm_fused, rmsnorm_op
+from opbench.ops.common.layout import as_rows, empty_contiguous
+from opbench.ops.norms import norm_host, rmsnorm_op
+from opbench.ops.norms.norm_host import Kernels
 from opbench.ops.norms.rmsnorm_op import norm_of_batch, rmsnorm
 
 
@@ -65,10 +69,62 @@ def _batched(
     return (total, norm_of_batch(norm, size, (0, *in_dims[2:]), total, weight, eps)), 0
 
 
-register_backends(
-    add_rmsnorm,
-    norm_fused.KERNELS,
-    add_rmsnorm_fused.run,
-    add_rmsnorm_fused.accepts,
-    add_rmsnorm_fused.gradients,
-)
+def _accepts(residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> bool | str:
+    if reason := unreadable(residual, x):
+        return reason
+    if residual.shape != x.shape or residual.dtype is not x.dtype:
+        return "residual and x must have the same shape and dtype"
+    return norm_host.accepts(x, weight, eps)
+
+
+def _run(
+    kernels: Kernels, residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    total, out = empty_contiguous(x), empty_contiguous(x)
+    if elements := x.numel():
+        cols = weight.numel()
+        (residual, residual_stride), (x, x_stride) = as_rows(residual, cols), as_rows(x, cols)
+        sizes = (elements // cols, cols, x_stride, residual_stride)
+        kernels.forward((x, residual, weight.contiguous(), None, total, out), sizes, float(eps), False)
+    return total, out
+
+
+def _run_for_training(
+    kernels: Kernels, ctx: Any, residual: Tensor, x: Tensor, weight: Tensor, eps: float
+) -> tuple[Any, ...]:
+    """Save the sum as `x`, with no residual: the gradients depend on nothing else of the two."""
+    total, normed = _run(kernels, residual, x, weight, eps)
+    ctx.set_materialize_grads(False)  # a model's last sum goes unused
+    if not (residual.requires_grad or x.requires_grad):
+        ctx.mark_non_differentiable(total)
+    return (total, normed), (None, total, weight, eps)
+
+
+def _gradient(
+    kernels: Kernels, upstream: Any, residual: Tensor | None, x: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor | None, ...]:
+    grad_sum, grad_out = upstream
+    if grad_out is None:
+        return grad_sum, grad_sum, None
+    total = x if residual is None else residual + x
+    grad_x, grad_weight, _ = norm_host.gradient(kernels, grad_out, total, weight, eps, grad_sum=grad_sum)
+    return grad_x, grad_x, grad_weight, None
+
+
+def _native(residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    total = residual + x
+    return total, functional.rms_norm(total, weight.shape, weight, eps)
+
+
+def _liger(
+    liger: Any, residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    normed, total = liger.LigerFusedAddRMSNormFunction.apply(
+        x, residual, weight, float(eps), 0.0, norm_host.LIGER_ROUNDS_ONCE, False
+    )
+    return total, normed
+
+
+register_backends(add_rmsnorm, "norm", _run, _accepts, _gradient, _run_for_training)
+register_liger(add_rmsnorm, _liger, _accepts, too_wide_for_liger)
+register_native(add_rmsnorm, _native, _accepts)

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.nn import functional
 
 from opbench.dispatch import op
-from opbench.ops.common.arguments import widened
-from opbench.ops.common.backends import register_backends
+from opbench.ops.common.arguments import is_trained, unreadable, widened
+from opbench.ops.common.backends import register_backends, register_liger, register_native, too_wide_for_liger
 from opbench.ops.common.batching import aligned, fold_rows, sample_shape
-from opbench.ops.norms import layernorm_fused, norm_fused, rmsnorm_op
+from opbench.ops.norms import norm_host, rmsnorm_op
+from opbench.ops.norms.norm_host import Kernels
 
 
 def inputs(
@@ -71,6 +73,44 @@ def _batched(
     return (result if bias is None else result + widened(aligned(bias, bias_dim, shape))).to(x.dtype), 0
 
 
-register_backends(
-    layernorm, norm_fused.KERNELS, layernorm_fused.run, layernorm_fused.accepts, layernorm_fused.gradients
-)
+def _accepts(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> bool | str:
+    if bias is not None:
+        if reason := unreadable(weight, bias):
+            return reason
+        if bias.shape != weight.shape or bias.dtype is not weight.dtype:
+            return "weight and bias must have the same shape and dtype"
+    return norm_host.accepts(x, weight, eps)
+
+
+def _run(
+    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    return norm_host.run(kernels, x, weight, eps, bias, True)
+
+
+def _gradient(
+    kernels: Kernels, upstream: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor | None, ...]:
+    return norm_host.gradient(kernels, upstream, x, weight, eps, bias, True)
+
+
+def _native(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def _native_objection(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> str | None:
+    if x.is_cpu and x.itemsize == 2 and is_trained(weight, bias):
+        return "on the CPU, layer_norm adds up the gradients of weight and bias in 16 bits"
+    if x.is_cuda and weight.dtype != x.dtype:
+        return "on a GPU, layer_norm needs a weight of the dtype of x"
+    return None
+
+
+def _liger(liger: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    bias = torch.zeros_like(weight) if bias is None else bias
+    return liger.LigerLayerNormFunction.apply(x, weight, bias, float(eps))
+
+
+register_backends(layernorm, "norm", _run, _accepts, _gradient)
+register_liger(layernorm, _liger, _accepts, too_wide_for_liger)
+register_native(layernorm, _native, _accepts, _native_objection)

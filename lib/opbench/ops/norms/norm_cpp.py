@@ -7,16 +7,11 @@ import torch
 
 from opbench.jit import CppKernel
 from opbench.ops.common.arguments import DTYPE_PAIRS
-from opbench.ops.norms.norm_fused import BACKWARD_PARAMETERS, FORWARD_PARAMETERS
+from opbench.ops.norms.norm_host import BACKWARD_PARAMETERS, FORWARD_PARAMETERS
 
 SOURCE = Path(__file__).with_name("norm.cpp")
 FORWARD = CppKernel(SOURCE, "norm_forward", f"{FORWARD_PARAMETERS}, int threads", templates=DTYPE_PAIRS)
 BACKWARD = CppKernel(SOURCE, "norm_backward", f"{BACKWARD_PARAMETERS}, int threads", templates=DTYPE_PAIRS)
-
-
-def build() -> None:
-    FORWARD.build()
-    BACKWARD.build()
 
 
 def forward(tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, centered: bool) -> None:

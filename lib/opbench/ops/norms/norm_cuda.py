@@ -5,16 +5,11 @@ from typing import Any
 
 from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
-from opbench.ops.norms.norm_fused import BACKWARD_PARAMETERS, FORWARD_PARAMETERS, with_partial_sums
+from opbench.ops.norms.norm_host import BACKWARD_PARAMETERS, FORWARD_PARAMETERS, with_partial_sums
 
 SOURCE = Path(__file__).with_name("norm.cu")
 FORWARD = CudaKernel(SOURCE, "norm_forward", FORWARD_PARAMETERS, templates=gpu.DTYPES_AND_WIDTH)
 BACKWARD = CudaKernel(SOURCE, "norm_backward", BACKWARD_PARAMETERS, templates=gpu.DTYPES_AND_WIDTH)
-
-
-def build() -> None:
-    FORWARD.build()
-    BACKWARD.build()
 
 
 def forward(tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, centered: bool) -> None:

@@ -7,13 +7,11 @@ import triton.language as tl
 
 from opbench.ops.common import gpu
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver, tile
-from opbench.ops.norms.norm_fused import with_partial_sums
+from opbench.ops.common.triton_launch import launch, tile
+from opbench.ops.norms.norm_host import with_partial_sums
 
 MAX_BLOCK_COLS = 8192
 STEP_COLS, STEP_WARPS = 4096, 16  # with more columns a thread, backward spills registers
-
-build = require_driver
 
 
 @triton.jit

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.nn import functional
 
 from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
-from opbench.ops.common.backends import register_backends
+from opbench.ops.common.backends import register_backends, register_liger, register_native, too_wide_for_liger
 from opbench.ops.common.batching import aligned, batch_first, fold_rows, sample_shape
-from opbench.ops.norms import norm_fused, rmsnorm_fused
+from opbench.ops.norms import norm_host
 
 
 def inputs(
@@ -34,6 +35,7 @@ def bytes_moved(x: Tensor, weight: Tensor, eps: float = 1e-6) -> int:
 def from_torch(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> tuple[Tensor, Tensor, float] | None:
+    """Turn the arguments of `F.rms_norm` into the op's, or return None for a call that it cannot take."""
     if weight is None or weight.dtype != input.dtype or not input.is_floating_point() or weight.ndim != 1:
         return None
     if not tuple(normalized_shape) == tuple(weight.shape) == tuple(input.shape[-1:]):
@@ -51,7 +53,7 @@ def from_torch(
     flops=flops,
     bytes_moved=bytes_moved,
     replaces=dict.fromkeys(
-        (torch.nn.functional.rms_norm, torch.rms_norm, torch.ops.aten.rms_norm.default), from_torch
+        (functional.rms_norm, torch.rms_norm, torch.ops.aten.rms_norm.default), from_torch
     ),
     external_accel="rmsnorm",
 )
@@ -79,7 +81,7 @@ def _batched(info: Any, in_dims: Any, x: Tensor, weight: Tensor, eps: Any) -> tu
 def norm_of_batch(
     norm: Callable[..., Tensor], size: int, in_dims: Any, x: Tensor, weight: Tensor, eps: Any
 ) -> Tensor:
-    """With one call of `norm`, and the batch first."""
+    """Normalise a vmap's batch with one call of `norm`. The result has the batch first."""
     x_dim, weight_dim, eps_dim = in_dims
     shape = sample_shape(x, x_dim)
     _require_matching(shape, sample_shape(weight, weight_dim))
@@ -96,6 +98,14 @@ def norm_of_batch(
     return (normed * widened(aligned(weight, weight_dim, shape))).to(x.dtype)
 
 
-register_backends(
-    rmsnorm, norm_fused.KERNELS, rmsnorm_fused.run, rmsnorm_fused.accepts, rmsnorm_fused.gradients
-)
+def _native(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def _liger(liger: Any, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return liger.LigerRMSNormFunction.apply(x, weight, float(eps), 0.0, norm_host.LIGER_ROUNDS_ONCE, False)
+
+
+register_backends(rmsnorm, "norm", norm_host.run, norm_host.accepts, norm_host.gradient)
+register_liger(rmsnorm, _liger, norm_host.accepts, too_wide_for_liger)
+register_native(rmsnorm, _native, norm_host.accepts)

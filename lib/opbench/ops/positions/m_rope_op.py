@@ -1,5 +1,6 @@
 """Qwen2.5-VL's multimodal rotary position embedding: the op, its inputs and its backends."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,11 @@ import torch
 from torch import Size, Tensor
 
 from opbench.dispatch import REFERENCE, op
-from opbench.ops.common.backends import register_backends
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.backends import register_backends, register_liger
 from opbench.ops.common.batching import batch_first
-from opbench.ops.positions import m_rope_fused, rope_op
-from opbench.ops.positions.rope_fused import by_section
+from opbench.ops.positions import rope_host, rope_op
+from opbench.ops.positions.rope_host import Kernels
 
 
 def inputs(
@@ -55,13 +57,33 @@ def m_rope(
     order, take their angle from each of the three axes.
     """
     _require_matching(q.shape, k.shape, cos.shape, sin.shape, mrope_section)
-    angles = by_section(cos, mrope_section), by_section(sin, mrope_section)
+    angles = _by_section(cos, mrope_section), _by_section(sin, mrope_section)
     return rope_op.rope.call_with_backend(REFERENCE, q, k, *angles)
+
+
+def _by_section(angles: Tensor, sections: Sequence[int]) -> Tensor:
+    """Turn M-RoPE's angles into RoPE's, by taking each section of the pairs from its own axis."""
+    return torch.cat([part[axis] for axis, part in enumerate(angles.split(list(sections), -1))], -1)
+
+
+def _shape_mismatch(x: Size, cos: Size, sin: Size, sections: Any) -> str | None:
+    if len(x) != 4 or len(cos) != 4 or cos[0] != 3 or cos != sin:
+        return (
+            "q and k must be (batch, seq, heads, head_dim), "
+            "and cos and sin both (3, batch, seq, head_dim / 2); "
+            f"got {tuple(x)} with cos {tuple(cos)} and sin {tuple(sin)}"
+        )
+    are_sizes = isinstance(sections, (list, tuple)) and all(
+        isinstance(size, (int, torch.SymInt)) and size >= 0 for size in sections
+    )
+    if not are_sizes or len(sections) != 3 or sum(sections) != cos[3]:
+        return f"mrope_section must be three sizes that add up to the {cos[3]} angles, not {sections!r}"
+    return rope_host.shape_mismatch(x, Size(cos[1:]), Size(sin[1:]))
 
 
 def _require_matching(q: Size, k: Size, cos: Size, sin: Size, sections: Sequence[int]) -> None:
     for x in (q, k):
-        if reason := m_rope_fused.shape_mismatch(x, cos, sin, sections):
+        if reason := _shape_mismatch(x, cos, sin, sections):
             raise ValueError(reason)
 
 
@@ -81,6 +103,36 @@ def _batched(
     return rotated(q, k) if q.shape[:3] == k.shape[:3] else (rotated(q, q)[0], rotated(k, k)[0]), 0
 
 
-register_backends(
-    m_rope, "opbench.ops.positions.rope", m_rope_fused.run, m_rope_fused.accepts, m_rope_fused.gradients
-)
+def _accepts(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int]) -> bool | str:
+    reason = unreadable(q, k, cos, sin) or _shape_mismatch(q.shape, cos.shape, sin.shape, mrope_section)
+    return reason or rope_host.fits_one_launch(q, k, cos, sin)
+
+
+def _run(
+    kernels: Kernels, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    return rope_host.run(kernels, q, k, cos, sin, False, mrope_section)
+
+
+def _gradient(
+    kernels: Kernels, upstream: Any, q: Any, k: Any, cos: Tensor, sin: Tensor, mrope_section: Sequence[int]
+) -> tuple[Tensor | None, ...]:
+    return rope_host.gradient(kernels, upstream, q, k, cos, sin, False, mrope_section)
+
+
+def _liger(
+    liger: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    cos, sin = (t.expand(3, *q.shape[:2], -1).repeat(1, 1, 1, 2) for t in (cos, sin))
+    return rope_op.rotate_by_liger(liger.LigerQwen2VLMRopeFunction.apply, q, k, cos, sin, mrope_section)
+
+
+def _liger_objection(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Any) -> str | None:
+    if 2 * cos.shape[-1] != q.shape[-1]:
+        return "Liger's M-RoPE rotates whole heads"
+    return rope_op.liger_objection(q, k, cos, sin)
+
+
+_run_for_training = functools.partial(rope_host.run_for_training, _run)
+register_backends(m_rope, "rope", _run, _accepts, _gradient, _run_for_training)
+register_liger(m_rope, _liger, _accepts, _liger_objection)

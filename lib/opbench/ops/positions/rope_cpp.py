@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opbench.jit import CppKernel
 from opbench.ops.common.arguments import FLOATS
-from opbench.ops.positions.rope_fused import C_PARAMETERS, Layout
+from opbench.ops.positions.rope_host import C_PARAMETERS, Layout
 
 ROPE = CppKernel(
     Path(__file__).with_name("rope.cpp"),
@@ -15,8 +15,6 @@ ROPE = CppKernel(
     f"{C_PARAMETERS}, bool interleave, int threads",
     templates=FLOATS,
 )
-
-build = ROPE.build
 
 
 def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direction: float) -> None:

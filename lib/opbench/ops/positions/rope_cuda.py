@@ -6,12 +6,10 @@ from torch import Tensor
 
 from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
-from opbench.ops.positions.rope_fused import C_PARAMETERS, Layout
+from opbench.ops.positions.rope_host import C_PARAMETERS, Layout
 
 TEMPLATES = [(*pair, interleave) for pair in gpu.DTYPE_AND_WIDTH for interleave in (False, True)]
 ROPE = CudaKernel(Path(__file__).with_name("rope.cu"), "rope", C_PARAMETERS, templates=TEMPLATES)
-
-build = ROPE.build
 
 
 def rotate(tensors: tuple[Tensor, ...], layout: Layout, interleave: bool, direction: float) -> None:

@@ -1,5 +1,7 @@
 """Rotary position embedding: the op, its inputs and its backends."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,9 +9,10 @@ from torch import Size, Tensor
 
 from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
-from opbench.ops.common.backends import register_backends
+from opbench.ops.common.backends import LIGER_MAX_COLS, register_backends, register_liger
 from opbench.ops.common.batching import batch_first
-from opbench.ops.positions import rope_fused
+from opbench.ops.common.layout import contiguous_copy
+from opbench.ops.positions import rope_host
 
 
 def inputs(
@@ -67,7 +70,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = Fals
 
 def _require_matching(q: Size, k: Size, cos: Size, sin: Size) -> None:
     for x in (q, k):
-        if reason := rope_fused.shape_mismatch(x, cos, sin):
+        if reason := rope_host.shape_mismatch(x, cos, sin):
             raise ValueError(reason)
 
 
@@ -115,6 +118,33 @@ def _rotate_batch(q: Tensor, k: Tensor, angles: list[Tensor], interleave: bool) 
     return rotated[0].reshape(q.shape), rotated[1].reshape(k.shape)
 
 
-register_backends(
-    rope, "opbench.ops.positions.rope", rope_fused.run, rope_fused.accepts, rope_fused.gradients
-)
+def _liger(
+    liger: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False
+) -> tuple[Tensor, Tensor]:
+    cos, sin = (t.expand(*t.shape[:-2], q.shape[1], -1) for t in (cos, sin))
+    return rotate_by_liger(liger.LigerRopeFunction.apply, q, k, cos, sin, None, 1, 2 * cos.shape[-1])
+
+
+def rotate_by_liger(rotate: Callable[..., Any], q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Call Liger on copies of (batch, heads, seq, head_dim), since it rotates in place both ways."""
+    results = rotate(contiguous_copy(q).transpose(1, 2), contiguous_copy(k).transpose(1, 2), *rest)
+    q, k = (result.transpose(1, 2) for result in results)
+    for result in (q, k):
+        if result.requires_grad:
+            result.register_hook(lambda gradient: None if gradient is None else contiguous_copy(gradient))
+    return q, k
+
+
+def liger_objection(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False) -> str | None:
+    if interleave:
+        return "Liger's RoPE does not interleave"
+    if q.ndim != 4:
+        return "Liger takes (batch, seq, heads, head_dim)"
+    if (per_token := max(q.shape[2], k.shape[2]) * q.shape[3]) > LIGER_MAX_COLS:
+        return f"Liger holds a token's heads in one block, and these have {per_token} features"
+    return None
+
+
+_run_for_training = functools.partial(rope_host.run_for_training, rope_host.run)
+register_backends(rope, "rope", rope_host.run, rope_host.accepts, rope_host.gradient, _run_for_training)
+register_liger(rope, _liger, rope_host.accepts, liger_objection)

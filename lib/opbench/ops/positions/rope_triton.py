@@ -8,10 +8,8 @@ from torch import Tensor
 
 from opbench.ops.common import gpu
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver, tile
-from opbench.ops.positions.rope_fused import Layout
-
-build = require_driver
+from opbench.ops.common.triton_launch import launch, tile
+from opbench.ops.positions.rope_host import Layout
 
 
 @triton.jit

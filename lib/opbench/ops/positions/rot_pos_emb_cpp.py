@@ -8,7 +8,7 @@ from torch import Tensor
 from opbench.jit import CppKernel
 from opbench.ops.common.arguments import FLOATS
 from opbench.ops.common.grids import table_on_host
-from opbench.ops.positions.rot_pos_emb_fused import Table
+from opbench.ops.positions.rot_pos_emb_host import Table
 
 ANGLES = CppKernel(
     Path(__file__).with_name("rot_pos_emb.cpp"),
@@ -17,8 +17,6 @@ ANGLES = CppKernel(
     "int threads",
     templates=FLOATS,
 )
-
-build = ANGLES.build
 
 
 def angles(inv_freq: Tensor, out: Tensor, table: Table, merge: int) -> None:

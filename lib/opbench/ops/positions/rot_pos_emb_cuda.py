@@ -7,7 +7,7 @@ from torch import Tensor
 from opbench.jit import CudaKernel
 from opbench.ops.common import gpu
 from opbench.ops.common.grids import table_beside
-from opbench.ops.positions.rot_pos_emb_fused import Table
+from opbench.ops.positions.rot_pos_emb_host import Table
 
 ANGLES = CudaKernel(
     Path(__file__).with_name("rot_pos_emb.cu"),
@@ -15,8 +15,6 @@ ANGLES = CudaKernel(
     "T* inv_freq, T* out, int64_t* table, int64_t images, int64_t patches, int64_t width, int64_t merge",
     templates=gpu.DTYPE_AND_WIDTH,
 )
-
-build = ANGLES.build
 
 
 def angles(inv_freq: Tensor, out: Tensor, table: Table, merge: int) -> None:

@@ -7,7 +7,8 @@ from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, require_values, widened
 from opbench.ops.common.backends import register_backends
 from opbench.ops.common.grids import MERGE, checked_grids, make_grids, number_within
-from opbench.ops.positions import rope_op, rot_pos_emb_fused
+from opbench.ops.positions import rope_op
+from opbench.ops.positions.rot_pos_emb_host import INDIVISIBLE, accepts, gradient, run, run_for_training
 
 
 def inputs(
@@ -44,7 +45,7 @@ def rot_pos_emb(inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = ME
         raise ValueError(f"inv_freq must have one dimension, not the shape {tuple(inv_freq.shape)}")
     merge = spatial_merge_size
     frames, height, width = checked_grids(grid_thw, spatial_merge_size=merge)
-    require_values((height % merge == 0) & (width % merge == 0), rot_pos_emb_fused.INDIVISIBLE)
+    require_values((height % merge == 0) & (width % merge == 0), INDIVISIBLE)
     image, number = number_within(frames * height * width)
     number, across = number % (height * width)[image], (width // merge)[image]
     square, corner = number // merge**2, number % merge**2
@@ -55,6 +56,4 @@ def rot_pos_emb(inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = ME
     return angles.flatten(1).to(inv_freq.dtype)
 
 
-register_backends(
-    rot_pos_emb, "opbench.ops.positions.rot_pos_emb", rot_pos_emb_fused.run, rot_pos_emb_fused.accepts
-)
+register_backends(rot_pos_emb, "rot_pos_emb", run, accepts, gradient, run_for_training)

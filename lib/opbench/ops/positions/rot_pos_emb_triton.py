@@ -7,10 +7,8 @@ from torch import Tensor
 from opbench.ops.common import gpu
 from opbench.ops.common.grids import table_beside
 from opbench.ops.common.triton_blocks import indices, load_float32
-from opbench.ops.common.triton_launch import launch, require_driver, tile
-from opbench.ops.positions.rot_pos_emb_fused import Table
-
-build = require_driver
+from opbench.ops.common.triton_launch import launch, tile
+from opbench.ops.positions.rot_pos_emb_host import Table
 
 
 @triton.jit(do_not_specialize=["images", "bisections", "patches"])

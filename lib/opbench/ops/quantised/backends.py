@@ -1,12 +1,12 @@
 """Registration of the quantised ops' backends. All are for inference."""
 
 import functools
-import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from opbench.dispatch import OpsProxy
+from opbench.ops.common.backends import load_kernels
 from opbench.ops.quantised import vllm_install
 from opbench.ops.quantised.operands import capability
 
@@ -15,7 +15,7 @@ _SOURCES = [_FOLDER, _FOLDER.parent / "common"]
 
 
 def register_triton(proxy: OpsProxy, checker: Callable[..., bool | str]) -> None:
-    """The kernel is `run` in the module `<op>_triton`, imported on first need."""
+    """Register `run` of the module `<op>_triton`, which is imported on first need."""
     loader = functools.partial(_load_triton, f"{__package__}.{proxy.name}_triton")
     proxy.register_lazy(
         "triton", loader, checker=checker, static_checker=True, backward=False, sources=_SOURCES
@@ -50,10 +50,7 @@ def too_old_for_triton(tensor: Any, fp8: bool) -> str | None:
 
 
 def _load_triton(module_name: str) -> Callable[..., Any]:
-    from opbench.ops.common.triton_launch import require_driver
-
-    require_driver()
-    return importlib.import_module(module_name).run
+    return load_kernels(module_name).run
 
 
 def _load_vllm(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -53,7 +53,7 @@ def pack(
     zeros: Tensor | None = None,
     group_scales: Tensor | None = None,
 ) -> PackedWeight:
-    """From integer `codes`, `(k, n)`, and for gptq and awq the true zero points, `(groups, n)`."""
+    """Pack integer `codes`, `(k, n)`, and for gptq and awq the true zero points, `(groups, n)`."""
     require_scheme(scheme)
     _require_codes("codes", codes, scheme)
     if scheme == "w8a16":

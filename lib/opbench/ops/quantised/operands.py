@@ -72,23 +72,18 @@ def unfit(require: Callable[..., None], *args: Any) -> str | None:
 
 
 def may_overflow(b: Tensor) -> str | None:
-    """Tensor cores sum int8 products, of up to 2^14 each, in int32."""
+    """Say so if the sum of int8 products, of up to 2^14 each, could overflow a tensor core's int32."""
     if b.dtype == torch.int8 and b.shape[0] >= 2**17:
         return f"a sum of {b.shape[0]} int8 products could overflow int32"
     return None
 
 
 def capability(tensor: Tensor) -> int | None:
-    """Of its GPU, as 90 for 9.0. None on the CPU."""
+    """Return the compute capability of its GPU, as 90 for 9.0. None on the CPU."""
     if not tensor.is_cuda:
         return None
     major, minor = torch.cuda.get_device_capability(tensor.device)
     return 10 * major + minor
-
-
-def as_matrix(tensor: Tensor) -> Tensor:
-    """With its leading dimensions folded into rows."""
-    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
 def total_bytes(*parts: Any) -> int:
@@ -103,7 +98,7 @@ def _require_float(name: str, tensor: Tensor) -> None:
 
 
 def _require_scale(name: str, scale: Tensor, per_channel: tuple[int, ...] | None) -> None:
-    """A bare vector is refused: on a square matrix it would pass for the other axis."""
+    """Check a scale's shape. A bare vector is refused: on a square matrix it would fit the other axis too."""
     _require_float(name, scale)
     if scale.numel() != 1 and scale.shape != per_channel:
         other = f" or have the shape {per_channel}" if per_channel else ""

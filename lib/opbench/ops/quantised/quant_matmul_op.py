@@ -74,21 +74,13 @@ def quant_matmul(
     return result.to(dtype)
 
 
-def _triton_accepts(
-    x: Tensor,
-    qweight: Tensor,
-    scales: Tensor,
-    qzeros: Tensor | None = None,
-    group_scales: Tensor | None = None,
-    scheme: str = "gptq",
-    x_scale: Tensor | None = None,
-) -> bool | str:
-    packed = PackedWeight(qweight, scales, qzeros, group_scales, scheme)
+def _triton_accepts(x: Tensor, *rest: Any) -> bool | str:
+    packed, x_scale = PackedWeight(*rest[:-1]), rest[-1]
     if reason := unfit(require_quant_matmul, x, packed, x_scale):
         return reason
     if packed.groups > 1 and (packed.group_size % SMALLEST_GROUP or not packed.group_size):
         return f"needs one group, or groups of a multiple of {SMALLEST_GROUP} rows, not {packed.group_size}"
-    return backends.too_old_for_triton(x, fp8=scheme == "w4a8") or True
+    return backends.too_old_for_triton(x, fp8=packed.scheme == "w4a8") or True
 
 
 backends.register_triton(quant_matmul, _triton_accepts)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opbench.ops.common.layout import as_matrix
 from opbench.ops.quantised import vllm_install
 from opbench.ops.quantised.formats import PackedWeight, to_words, unpack
-from opbench.ops.quantised.operands import as_matrix, require_quant_matmul, result_dtype, unfit
+from opbench.ops.quantised.operands import require_quant_matmul, result_dtype, unfit
 from opbench.ops.quantised.vllm_install import wrappers
 from opbench.ops.quantised.vllm_tensors import HALVES, dense, gpu_of, repacked, too_large
 
@@ -147,17 +148,9 @@ class Adapters:
     def __init__(self, by_scheme: dict[str, Adapter]) -> None:
         self.by_scheme = by_scheme
 
-    def accepts(
-        self,
-        x: Tensor,
-        qweight: Tensor,
-        scales: Tensor,
-        qzeros: Tensor | None = None,
-        group_scales: Tensor | None = None,
-        scheme: str = "gptq",
-        x_scale: Tensor | None = None,
-    ) -> bool | str:
-        packed = PackedWeight(qweight, scales, qzeros, group_scales, scheme)
+    def accepts(self, x: Tensor, *rest: Any) -> bool | str:
+        packed, x_scale = PackedWeight(*rest[:-1]), rest[-1]
+        scheme, scales = packed.scheme, packed.scales
         if reason := unfit(require_quant_matmul, x, packed, x_scale):
             return reason
         if scheme not in self.by_scheme:
@@ -175,18 +168,9 @@ class Adapters:
         sizes = x.numel(), k * n, x.numel() // k * n
         return too_large(*sizes) or vllm_install.cannot_call(adapter.calls, gpu_of(x)[0]) or True
 
-    def run(
-        self,
-        x: Tensor,
-        qweight: Tensor,
-        scales: Tensor,
-        qzeros: Tensor | None = None,
-        group_scales: Tensor | None = None,
-        scheme: str = "gptq",
-        x_scale: Tensor | None = None,
-    ) -> Tensor:
-        packed = PackedWeight(qweight, scales, qzeros, group_scales, scheme)
-        out = self.by_scheme[scheme].multiply(dense(as_matrix(x)), packed, x_scale)
+    def run(self, x: Tensor, *rest: Any) -> Tensor:
+        packed, x_scale = PackedWeight(*rest[:-1]), rest[-1]
+        out = self.by_scheme[packed.scheme].multiply(dense(as_matrix(x)), packed, x_scale)
         return out.view(*x.shape[:-1], packed.shape[1])
 
 

@@ -9,7 +9,7 @@ _BAND = 32  # rows of a weight that share a spread: the smallest usual group
 
 
 def activations(dtype: torch.dtype, device: str, rows: int, cols: int) -> Tensor:
-    """Tokens differ in size, so that a scale taken from the wrong row shows."""
+    """Draw rows that differ in magnitude, so that a scale taken from the wrong row shows."""
     require_floating(dtype)
     require_sizes(rows=rows, cols=cols)
     return (torch.randn(rows, cols, device=device) * _spreads(rows, 1, device)).to(dtype)

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from opbench.ops.common.layout import as_matrix
 from opbench.ops.quantised import vllm_install
-from opbench.ops.quantised.operands import as_matrix, require_fp8_quant, unfit
+from opbench.ops.quantised.operands import require_fp8_quant, unfit
 from opbench.ops.quantised.vllm_tensors import dense, gpu_of, too_large
 
 _NO_FLOOR = "vLLM puts no floor under a per-tensor scale"

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbench._compat import dispatcher
 from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
+from opbench.ops.common.backends import register_native
+from opbench.ops.common.layout import as_matrix
 from opbench.ops.common.products import without_autocast
 from opbench.ops.quantised import backends, samples, scaled_mm_vllm
 from opbench.ops.quantised.formats import FP8
@@ -86,12 +89,7 @@ def scaled_mm(
 
 
 def _triton_accepts(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    out_dtype: torch.dtype = torch.bfloat16,
-    bias: Tensor | None = None,
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any
 ) -> bool | str:
     if reason := unfit(require_scaled_mm, a, b, scale_a, scale_b, out_dtype, bias):
         return reason
@@ -100,6 +98,45 @@ def _triton_accepts(
     return may_overflow(b) or backends.too_old_for_triton(a, fp8=a.dtype == FP8) or True
 
 
+def _native(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any
+) -> Tensor:
+    rows, columns = as_matrix(a).contiguous(), b.T.contiguous().T
+    scale_a, scale_b = scale_a.reshape(-1, 1).float(), scale_b.reshape(1, -1).float()
+    if a.dtype == torch.int8:
+        result = dispatcher.int_mm(rows, columns) * scale_a * scale_b
+        result = (result if bias is None else result + bias).to(out_dtype)
+    else:
+        if scale_a.numel() > 1 or scale_b.numel() > 1:  # both are per tensor, or neither is
+            scale_a, scale_b = scale_a.expand(len(rows), 1), scale_b.expand(1, b.shape[1])
+        bias = None if bias is None else bias.contiguous()
+        result = dispatcher.scaled_mm(
+            rows, columns, scale_a.contiguous(), scale_b.contiguous(), bias, out_dtype=out_dtype
+        )
+    return result.view(*a.shape[:-1], b.shape[1])
+
+
+def _native_objection(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any
+) -> str | None:
+    if reason := dispatcher.why_missing(dispatcher.int_mm if a.dtype == torch.int8 else dispatcher.scaled_mm):
+        return reason
+    if not (a.numel() and b.numel()):
+        return "needs tensors that are not empty"
+    if a.dtype == torch.int8:
+        if a.is_cuda and (a.shape[:-1].numel() <= 16 or b.shape[0] % 8 or b.shape[1] % 8):
+            return "on a GPU, _int_mm needs more than 16 rows, and k and n in multiples of 8"
+        return None
+    if bias is not None and (bias.dtype != out_dtype or out_dtype.itemsize > 2):
+        return "_scaled_mm adds a bias only to a 16-bit result of the same dtype"
+    if a.is_cuda and (b.shape[0] % 16 or b.shape[1] % 16):
+        return "on a GPU, _scaled_mm needs k and n in multiples of 16"
+    if a.is_cuda and scale_a.numel() * scale_b.numel() > 1 and out_dtype != torch.bfloat16:
+        return "on a GPU, _scaled_mm with a scale for each row needs a bfloat16 result"
+    return None
+
+
 backends.register_triton(scaled_mm, _triton_accepts)
 register_torch_compile(scaled_mm)
 backends.register_vllm(scaled_mm, scaled_mm_vllm.run, scaled_mm_vllm.accepts)
+register_native(scaled_mm, _native, _triton_accepts, _native_objection, backward=False)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from opbench.ops.common.layout import as_matrix
 from opbench.ops.common.triton_blocks import indices, load_float32
 from opbench.ops.common.triton_launch import launch
-from opbench.ops.quantised.operands import as_matrix
 from opbench.ops.quantised.triton_tiles import add_fp8_product, fitted, tile_position, tiling, vector
 
 

@@ -1,22 +1,20 @@
 """`scaled_mm` by vLLM's `cutlass_scaled_mm`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from opbench.ops.common.layout import as_matrix
 from opbench.ops.quantised import vllm_install
-from opbench.ops.quantised.operands import as_matrix, may_overflow, require_scaled_mm, unfit
+from opbench.ops.quantised.operands import may_overflow, require_scaled_mm, unfit
 from opbench.ops.quantised.vllm_tensors import HALVES, dense, gpu_of
 
 _CALLS = {"cutlass_scaled_mm": "a b scale_a scale_b out_dtype bias"}
 
 
 def accepts(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    out_dtype: torch.dtype = torch.bfloat16,
-    bias: Tensor | None = None,
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any
 ) -> bool | str:
     if reason := unfit(require_scaled_mm, a, b, scale_a, scale_b, out_dtype, bias):
         return reason
@@ -32,14 +30,7 @@ def accepts(
     return may_overflow(b) or vllm_install.cannot_call(_CALLS, capability) or True
 
 
-def run(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    out_dtype: torch.dtype = torch.bfloat16,
-    bias: Tensor | None = None,
-) -> Tensor:
+def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any) -> Tensor:
     out = vllm_install.wrappers().cutlass_scaled_mm(
         a=dense(as_matrix(a)),
         b=dense(b.T).T,

@@ -11,8 +11,9 @@ from types import ModuleType
 
 import torch
 
+from opbench._compat.dispatcher import has_kernel_for
 from opbench.dispatch.devices import missing_device, virtual_device
-from opbench.dispatch.runners import NotInstalled, Unavailable
+from opbench.executors import NotInstalled, Unavailable
 from opbench.ops.quantised.vllm_kernels import KERNELS, RELEASE
 
 WRAPPERS = "vllm._custom_ops"
@@ -38,7 +39,7 @@ def missing_card() -> str | None:
 
 
 def require_usable() -> None:
-    """For a backend's loader. A build for another torch can abort as it loads, so a child tries first."""
+    """Import vLLM or raise. A build for another torch can abort as it loads, so a child tries first."""
     require_installed()
     if reason := missing_card():
         raise Unavailable(reason)
@@ -90,7 +91,7 @@ def locate(name: str) -> tuple[str, str | None]:
 def _not_compiled(operator: str) -> str | None:
     if not hasattr(torch.ops._C, operator):
         return f"torch.ops._C has no {operator}: vLLM's extension did not load, or was built without it"
-    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"_C::{operator}", "CUDA"):
+    if not has_kernel_for(f"_C::{operator}", "CUDA"):
         return f"this build of vLLM declares {operator}, but holds no CUDA kernel for it"
     return None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from opbench._compat.dispatcher import write_count
 from opbench.ops.common.gpu import ACCESS_BYTES
 from opbench.ops.quantised.formats import PackedWeight
 
@@ -17,14 +18,14 @@ _repacked = WeakIdKeyDictionary()  # qweight -> {repacking: (stamp, the other pa
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """Row-major and aligned. Copies only if it must."""
+    """Make a tensor row-major and aligned. Copies only if it must."""
     if tensor.is_contiguous() and tensor.data_ptr() % ACCESS_BYTES == 0:
         return tensor.view(-1).view(tensor.shape)  # a dimension of 1 may have had any stride
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def gpu_of(tensor: Tensor) -> tuple[int, int]:
-    """Its compute capability, as 90 for 9.0, and its number of multiprocessors."""
+    """Return its GPU's compute capability, as 90 for 9.0, and number of multiprocessors."""
     card = torch.cuda.get_device_properties(tensor.device)
     return 10 * card.major + card.minor, card.multi_processor_count
 
@@ -41,7 +42,7 @@ def repacked(repack: Callable[[PackedWeight], T], packed: PackedWeight) -> T:
     tensors = packed.tensors
     if any(tensor.is_inference() for tensor in tensors):  # these do not count their writes
         return repack(packed)
-    stamp = packed.scheme, [(id(t), t.data_ptr(), t._version, t.shape, t.stride()) for t in tensors]
+    stamp = packed.scheme, [(id(t), t.data_ptr(), write_count(t), t.shape, t.stride()) for t in tensors]
     kept: dict[Any, tuple[Any, Any, T]] = _repacked.setdefault(packed.qweight, {})
     if repack not in kept or kept[repack][0] != stamp:
         kept[repack] = stamp, tensors[1:], repack(packed)  # held, so that their ids are not used again

@@ -1,0 +1,176 @@
+"""The private torch names that `dispatch/` and `ops/` use.
+
+Those that a plain eager call needs have a slower substitute. Any other raises MissingFeature when it is used.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from opbench._compat import Missing, MissingFeature, private
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def required(found: Any) -> Any:
+    """Return what `private` found, or raise the MissingFeature of a name that is gone."""
+    return found() if isinstance(found, Missing) else found
+
+
+def why_missing(found: Any) -> str | None:
+    """Return the message for a name that is gone, or None. A checker declines with it."""
+    try:
+        required(found)
+    except MissingFeature as error:
+        return str(error)
+    return None
+
+
+def _base_class(path: str, feature: str) -> Any:
+    """Look up a class. If it is gone, the stand-in can be subclassed and caught, but not used."""
+    found = private(path, feature)
+    return found or type("Absent", (Exception,), {"__init__": found, "apply": found})
+
+
+def _attribute(value: Any, name: str) -> Any:
+    return getattr(value, name, None) or Missing(f"torch.{type(value).__name__}.{name}", _TRACED)()
+
+
+_TRACED = "an op under torch.compile, a tracer or a torch.func transform"
+_FUNC = "an op under a torch.func transform"
+_FAKE = "an op under torch.compile or on fake tensors"
+_MODES = "an op under a dispatch mode"
+
+# PyTorch's dispatcher.
+DispatchKey = private("torch._C.DispatchKey", _TRACED)
+DispatchKeySet = private("torch._C.DispatchKeySet", _TRACED)
+OpOverload = private("torch._ops.OpOverload", _TRACED)
+OpOverloadPacket = private("torch._ops.OpOverloadPacket", "opbench.replacing")
+after_autograd_keys = private("torch._C._after_autograd_keyset", _TRACED)
+below_autograd = private("torch._C._AutoDispatchBelowAutograd", _TRACED)
+excluding_keys = private("torch._C._ExcludeDispatchKeyGuard", _TRACED)
+forcing_keys = private("torch._C._ForceDispatchKeyGuard", _TRACED)
+included_keys = private("torch._C._dispatch_tls_local_include_set", _TRACED)
+without_torch_function = private("torch._C.DisableTorchFunction", _TRACED)
+has_kernel_for = private("torch._C._dispatch_has_computed_kernel_for_dispatch_key", "a vLLM backend")
+assert_async = private("torch._assert_async", "compiling a reference that checks its inputs' values")
+
+# Dispatch modes and fake tensors.
+ModeKey = private("torch._C._TorchDispatchModeKey", _MODES)
+mode_of_key = private("torch._C._get_dispatch_mode", _MODES)
+TorchDispatchMode: Any = _base_class("torch.utils._python_dispatch.TorchDispatchMode", _TRACED)
+without_modes = private("torch.utils._python_dispatch._disable_current_modes", _MODES)
+FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _FAKE)
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", _FAKE)
+FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", _TRACED)
+fake_tensor_tls = private("torch._subclasses.fake_tensor.fake_tensor_tls", _FAKE)
+maybe_get_fake_mode = private("torch._subclasses.fake_tensor.maybe_get_fake_mode", _TRACED)
+DataDependentOutput = _base_class("torch._subclasses.fake_tensor.DataDependentOutputException", _FAKE)
+DynamicOutputShape = _base_class("torch._subclasses.fake_tensor.DynamicOutputShapeException", _FAKE)
+
+# torch.func.
+transform_stack = private("torch._C._functorch.get_interpreter_stack", _TRACED)
+innermost_transform = private("torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter", _FUNC)
+without_transforms = private("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack", _TRACED)
+is_wrapper = private("torch._C._functorch.is_functorch_wrapped_tensor", _TRACED)
+unwrap = private("torch._C._functorch.get_unwrapped", _FUNC)
+unwrap_dead_wrappers = private("torch._functorch.utils.unwrap_dead_wrappers", _TRACED)
+is_vmap_wrapper = private("torch._C._functorch.is_batchedtensor", _FUNC)
+is_legacy_vmap_wrapper = private("torch._C._functorch.is_legacy_batchedtensor", _TRACED)
+batch_dim_of = private("torch._C._functorch.maybe_get_bdim", _FUNC)
+add_batch_dim = private("torch._C._functorch._add_batch_dim", _FUNC)
+unwrap_batched = private("torch._C._functorch._unwrap_batched", _FUNC)
+VmapInfo = private("torch._functorch.autograd_function.VmapInfo", _FUNC)
+SingleLevelFunction = _base_class("torch.autograd.function._SingleLevelFunction", _TRACED)
+allowing_single_level = private("torch._functorch.utils.enable_single_level_autograd_function", _TRACED)
+
+# Kernels. A backend that needs one declines calls without it.
+int_mm = private("torch._int_mm", "torch_native on int8")
+scaled_mm = private("torch._scaled_mm", "torch_native on fp8")
+math_attention = private("torch._scaled_dot_product_attention_math", "the backend math")
+cpu_flash_attention = private("torch._scaled_dot_product_flash_attention_for_cpu", "flash on the CPU")
+
+
+def _probed_dual_level() -> int:
+    """`unpack_dual` returns its argument outside forward mode, and a view inside."""
+    tensor = torch.empty(0)
+    return -1 if forward_ad.unpack_dual(tensor).primal is tensor else 0
+
+
+# What an eager call needs, each with its substitute.
+TensorGuards = private("torch._C._dynamo.guards.TensorGuards", "") or None  # no choice is cached
+dispatch_modes = private("torch._C._len_torch_dispatch_stack", "") or (lambda: 1)  # likewise
+autocast_is_on = private("torch._C._is_any_autocast_enabled", "") or (lambda: True)
+in_jit_trace = private("torch._C._is_tracing", "") or (lambda: torch.jit.is_tracing())
+onednn_has_bfloat16 = private("torch.ops.mkldnn._is_mkldnn_bf16_supported", "") or (lambda: False)
+onednn_has_float16 = private("torch.ops.mkldnn._is_mkldnn_fp16_supported", "") or (lambda: False)
+_is_included = private("torch._C._dispatch_tls_is_dispatch_key_included", "") or (
+    lambda key: included_keys().has(key)
+)
+in_func_transform = private("torch._C._are_functorch_transforms_active", "") or (
+    lambda: _is_included(DispatchKey.FuncTorchDynamicLayerFrontMode)
+)
+_PRE_DISPATCH = private("torch._C.DispatchKey.PreDispatch", "")
+in_pre_dispatch: Callable[[], bool] = (
+    functools.partial(_is_included, _PRE_DISPATCH) if _PRE_DISPATCH else torch.compiler.is_exporting
+)
+_HAS_LEVEL = not isinstance(private("torch.autograd.forward_ad._current_level", ""), Missing)
+# The level of forward-mode autograd, or -1. A partial, as the hot path can afford no Python frame.
+dual_level: Callable[[], int] = (
+    functools.partial(getattr, forward_ad, "_current_level") if _HAS_LEVEL else _probed_dual_level
+)
+_FunctionBase = private("torch._C._FunctionBase", "")
+
+
+def direct_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """Make an autograd.Function, and return its `apply`. `backward` must be a plain function.
+
+    Where it can, this skips torch's Python wrappers both ways, so it must not run under torch.func.
+    """
+    function: Any = type(name, (torch.autograd.Function,), {"forward": forward, "backward": backward})
+    if _FunctionBase:
+        function.apply = vars(_FunctionBase)["apply"]
+    if node_class := getattr(function, "_backward_cls", None):
+        node_class.apply = backward
+    return function.apply
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode autograd is on, in a form that Dynamo can trace."""
+    return (forward_ad._current_level if _HAS_LEVEL else _probed_dual_level()) >= 0
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that tensors share if they share memory. It works on fake tensors too."""
+    return _attribute(tensor.untyped_storage(), "_cdata")
+
+
+def write_count(tensor: torch.Tensor) -> object:
+    """Return the tensor's version counter, or without one a value that never equals an earlier answer."""
+    return getattr(tensor, "_version", object())
+
+
+def arguments_of(operator: Any) -> list[Any]:
+    """Return the arguments in the schema of a `torch.ops` overload."""
+    return _attribute(operator, "_schema").arguments
+
+
+def is_dynamo_error(error: Exception) -> bool:
+    return type(error).__module__.startswith("torch._dynamo")
+
+
+def constant_under_dynamo(function: F) -> F:
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

@@ -1,0 +1,1 @@
+"""Executors: their registry, and the order in which they are tried."""

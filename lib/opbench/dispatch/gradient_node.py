@@ -1,0 +1,146 @@
+"""The autograd node of a kernel with a gradient rule. Every training call runs this, so it is kept flat."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd.function import once_differentiable
+
+from opbench._compat.dispatcher import autocast_is_on, direct_function
+from opbench._compat.trees import pytree
+from opbench.dispatch.cache import picker
+from opbench.dispatch.runners import Kernel
+from opbench.dispatch.torch_library.calls import Call, autocast_dtype
+from opbench.dispatch.torch_state import kernels_can_read
+
+
+@dataclass
+class GradientNode:
+    """Takes positional arguments only, with no tensor inside a container."""
+
+    name: str  # by which profiles and autograd's errors know it
+    what: str
+    kernel: Kernel
+    training_kernel: Kernel | None
+    rule: Callable[..., Any]
+    wants_result: bool
+    reference: Kernel
+    can_use_reference: Callable[..., bool]  # takes the arguments
+
+    @functools.cached_property
+    def apply(self) -> Callable[..., Any]:
+        """Does what `run` does, if the result is a tensor or a tuple of them."""
+        return direct_function(self.name, self._forward, self._backward)
+
+    def run(self, *args: Any) -> Any:
+        """Run the kernel, and add the node to autograd's graph."""
+        outputs = self.apply(*args)
+        if type(outputs) is tuple and not isinstance(outputs[-1], Tensor):
+            return pytree.tree_unflatten(outputs[:-1], outputs[-1])
+        return outputs
+
+    def _forward(self, ctx: Any, *args: Any) -> Any:
+        kernel = self.training_kernel
+        result, saved = (self.kernel(*args), args) if kernel is None else kernel(ctx, *args)
+        nesting = None
+        if not isinstance(result, Tensor):
+            nesting = tuple
+            if type(result) is not tuple or {*map(type, result)} != {Tensor}:
+                outputs, nesting = pytree.tree_flatten(result)
+                result = (*outputs, nesting)  # `run` nests them again
+        if self.wants_result:
+            saved = (*saved, *(result if nesting else [result]))
+        pick_tensors, pick_others, merge, nones = _layout(*map(type, saved))
+        ctx.save_for_backward(*pick_tensors(saved))
+        unsaved: tuple[Any, ...] = ()
+        for index in nones:
+            if index < len(args) and (arg := args[index]) is not None:
+                unsaved += ((index, arg.shape, arg.dtype, arg.device),)
+        autocast = autocast_dtype(Call(args).device_type) if autocast_is_on() else None
+        ctx.state = self, merge, pick_others(saved), nesting, unsaved, autocast
+        return result
+
+    @staticmethod
+    def _backward(ctx: Any, *upstream: Any) -> Any:
+        self, merge, others, nesting, _, _ = ctx.state
+        saved = merge((*ctx.saved_tensors, *others))
+        if is_grad_enabled() or not kernels_can_read(upstream):
+            return self._by_reference(ctx, saved, upstream)
+        if self.wants_result or (nesting is not None and nesting is not tuple):
+            return self._by_rule(ctx, saved, *upstream)
+        found, needed = self.rule(upstream if nesting else upstream[0], *saved), ctx.needs_input_grad
+        return found if type(found) is tuple and len(found) == len(needed) else self.checked(found, needed)
+
+    def _by_rule(self, ctx: Any, saved: Sequence[Any], *upstream: Any) -> tuple[Any, ...]:
+        nesting, count, result = ctx.state[3], len(upstream), {}
+        if self.wants_result:
+            saved, result["result"] = saved[:-count], _nested(saved[-count:], nesting)
+        return self.checked(self.rule(_nested(upstream, nesting), *saved, **result), ctx.needs_input_grad)
+
+    def checked(self, found: Any, needed: Sequence[bool]) -> tuple[Any, ...]:
+        """Turn what the rule returned into one gradient or None for each argument."""
+        found = found if isinstance(found, tuple) else (found,)
+        if (count := len(found)) > len(needed):
+            raise TypeError(f"{self.what} returned {count} gradients for {len(needed)} arguments")
+        if True in needed[count:]:
+            position = needed.index(True, count) + 1
+            raise TypeError(f"{self.what} returned no gradient for argument {position}, which needs one")
+        return found + (None,) * (len(needed) - count)
+
+    def _by_reference(self, ctx: Any, saved: Sequence[Any], upstream: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Differentiate the reference, for a second derivative or an upstream that no kernel can read."""
+        needed, create_graph = ctx.needs_input_grad, is_grad_enabled()
+        args, (*_, unsaved, autocast) = list(saved[: len(needed)]), ctx.state
+        for index, shape, dtype, device in unsaved:  # no gradient depends on their values
+            args[index] = torch.zeros(shape, dtype=dtype, device=device, requires_grad=needed[index])
+        if not Call(tuple(args), autocast=autocast).run(self.can_use_reference):
+            return once_differentiable(self._by_rule)(ctx, saved, *upstream)
+        with torch.enable_grad():
+            # A view for each argument, so that one tensor passed twice gets two separate gradients.
+            args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needed, strict=True)]
+            results = pytree.tree_leaves(Call(tuple(args), autocast=autocast).run(self.reference))
+            return autograd_gradients(results, upstream, args, needed, create_graph) or (None,) * len(args)
+
+
+def autograd_gradients(
+    results: Sequence[Any],
+    upstream: Sequence[Tensor | None],
+    inputs: Sequence[Any],
+    needed: Sequence[bool],
+    create_graph: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """Return autograd's gradient for each input that is `needed`, or () if no result has a gradient."""
+    pairs = [(r, g) for r, g in zip(results, upstream, strict=False) if g is not None and r.requires_grad]
+    if not pairs:
+        return ()
+    outputs, gradients = zip(*pairs, strict=True)
+    wanted = [value for value, need in zip(inputs, needed, strict=True) if need]
+    found = iter(torch.autograd.grad(outputs, wanted, gradients, None, create_graph, allow_unused=True))
+    return tuple(next(found) if need else None for need in needed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(*kinds: type) -> tuple[Any, ...]:
+    """Plan how to save values of these types. Autograd holds the tensors, and the node holds the others.
+
+    Returns functions that pick the tensors, pick the others and merge the two again, and the places of None.
+    """
+    tensors = [index for index, kind in enumerate(kinds) if issubclass(kind, Tensor)]
+    others = [index for index in range(len(kinds)) if index not in tensors]
+
+    def copy_others(saved: Sequence[Any]) -> list[Any]:  # the caller may change a list before backward
+        return [saved[index][:] if kinds[index] is list else saved[index] for index in others]
+
+    merge = picker([(tensors + others).index(index) for index in range(len(kinds))])
+    nones = [index for index in others if kinds[index] is type(None)]
+    return picker(tensors), copy_others if list in kinds else picker(others), merge, nones
+
+
+def _nested(values: Sequence[Any], nesting: Any) -> Any:
+    """Arrange one value for each output of the node as the op's result is arranged."""
+    if nesting is None:
+        return values[0]
+    return tuple(values) if nesting is tuple else pytree.tree_unflatten(values[:-1], nesting)

@@ -1,0 +1,5 @@
+"""Tuning tables: their file format, and the look-up of a call in the loaded one."""
+
+from opbench.dispatch.tuning.lookup import TuningWarning, bucket_of, entry_for, load_tuning, untuned
+
+__all__ = ["TuningWarning", "bucket_of", "entry_for", "load_tuning", "untuned"]

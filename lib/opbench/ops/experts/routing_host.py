@@ -1,0 +1,68 @@
+"""The two kernels behind `permute` and `unpermute`, each the other's backward pass.
+
+A token has `topk` slots, and row i of the sorted tokens belongs to slot `order[i]`. `spread` copies each
+token to the rows of its slots. `combine` sums those rows. Both may weight a slot by its probability.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from opbench.ops.common.layout import as_rows
+
+SIZES = "int64_t tokens, int64_t topk, int64_t kept, int64_t cols, int64_t stride"
+SPREAD_PARAMETERS = (
+    f"T* source, int64_t* order, W* probs, T* out, T* partner, W* dots, {SIZES}, int64_t partner_stride"
+)
+COMBINE_PARAMETERS = f"T* source, int64_t* order, W* probs, T* out, {SIZES}"
+
+
+class Kernels(Protocol):
+    """A backend's module. `stride` is that of `source`. Tensors with no stride are contiguous, or None."""
+
+    def sort_and_spread(
+        self, source: Tensor, indices: Tensor, order: Tensor, out: Tensor, *sizes: int
+    ) -> None:
+        """Writes `order` too."""
+
+    def spread(self, tensors: tuple[Any, ...], sizes: tuple[int, ...]) -> None:
+        """Takes SPREAD_PARAMETERS. A slot's entry of `dots` is its token times its row of `partner`, or 0."""
+
+    def combine(self, tensors: tuple[Any, ...], sizes: tuple[int, ...]) -> None:
+        """Takes COMBINE_PARAMETERS."""
+
+
+def topk_of(slots: Tensor) -> int:
+    return slots.shape[1] if slots.ndim == 2 else 1
+
+
+def combine(
+    kernels: Kernels, source: Tensor, order: Tensor, probs: Tensor | None, tokens: int, topk: int
+) -> Tensor:
+    kept, cols = source.shape
+    if not (kept and cols and tokens):
+        return source.new_zeros(tokens, cols)
+    out = source.new_empty(tokens, cols)
+    source, stride = as_rows(source, cols)
+    kernels.combine((source, order, probs, out), (tokens, topk, kept, cols, stride))
+    return out
+
+
+def template_of(tensors: tuple[Any, ...]) -> tuple[torch.dtype, torch.dtype]:
+    source, _, probs, *_ = tensors
+    return source.dtype, (source if probs is None else probs).dtype
+
+
+def with_places(tensors: tuple[Any, ...], sizes: tuple[int, ...]) -> tuple[Any, ...]:
+    """Replace `order` by what the GPU kernels take: each slot's row, or -1 for a dropped one."""
+    (source, order, *rest), (tokens, topk, kept, *_) = tensors, sizes
+    places = order.new_full((tokens * topk,), -1)
+    return source, places.scatter_(0, order, torch.arange(kept, device=order.device)), *rest
+
+
+def sort_then(spread: Any, source: Tensor, indices: Tensor, order: Tensor, out: Tensor, *sizes: int) -> None:
+    """`sort_and_spread` on a GPU, where torch's radix sort leaves little to gain."""
+    order.copy_(indices.view(-1).argsort(stable=True)[: len(order)])
+    if out.numel():
+        spread((source, order, None, out, None, None), (*sizes, 0))

@@ -1,0 +1,96 @@
+"""What the norms' Triton, CUDA and C++ backends share: one pair of kernels, its checks and its layout."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from opbench.ops.common.arguments import unreadable
+from opbench.ops.common.layout import as_rows, empty_contiguous
+
+LIGER_ROUNDS_ONCE = "gemma"  # Liger's mode that computes everything in float32
+FORWARD_PARAMETERS = (
+    "T* x, T* residual, W* weight, W* bias, T* sum, T* out, "
+    "int64_t rows, int64_t cols, int64_t x_stride, int64_t residual_stride, float eps, bool centered"
+)
+BACKWARD_PARAMETERS = (
+    "T* x, W* weight, T* grad_out, T* grad_sum, T* grad_x, W* grad_weight, W* grad_bias, "
+    "int64_t rows, int64_t cols, int64_t x_stride, int64_t grad_out_stride, float eps, bool centered"
+)
+
+
+class Kernels(Protocol):
+    """A backend's module. Tensors with no stride among the parameters are contiguous, and none is empty.
+
+    `centered` makes it a LayerNorm, which may have a `bias`. An RMSNorm may have a `residual`, and then
+    has a `sum` and maybe a `grad_sum`. What is absent or not wanted is None.
+    """
+
+    def forward(self, tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, centered: bool) -> None:
+        """Takes FORWARD_PARAMETERS."""
+
+    def backward(self, tensors: tuple[Any, ...], sizes: tuple[int, ...], eps: float, centered: bool) -> None:
+        """Takes BACKWARD_PARAMETERS."""
+
+
+def accepts(x: Tensor, weight: Tensor, eps: float = 1e-6) -> bool | str:
+    if reason := unreadable(x, weight):
+        return reason
+    if x.ndim == 0 or weight.ndim != 1 or weight.shape[0] != x.shape[-1]:
+        return f"weight {tuple(weight.shape)} does not match the last dimension of x {tuple(x.shape)}"
+    if weight.dtype is not x.dtype and weight.dtype is not torch.float32:
+        return f"weight must be float32 or have the dtype of x, {x.dtype}, not {weight.dtype}"
+    if not isinstance(eps, (float, int)) or abs(eps) > 1e38:
+        return f"eps must be a Python number that float32 holds, not {eps!r}"
+    return True
+
+
+def run(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    bias: Tensor | None = None,
+    centered: bool = False,
+) -> Tensor:
+    out = empty_contiguous(x)
+    if elements := x.numel():
+        cols = weight.numel()
+        x, x_stride = as_rows(x, cols)
+        tensors = (x, None, weight.contiguous(), None if bias is None else bias.contiguous(), None, out)
+        kernels.forward(tensors, (elements // cols, cols, x_stride, 0), float(eps), centered)
+    return out
+
+
+def gradient(
+    kernels: Kernels,
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    bias: Tensor | None = None,
+    centered: bool = False,
+    grad_sum: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the gradients of `x`, and of the weight and the bias if they require one."""
+    elements, cols, dense_weight = x.numel(), weight.numel(), weight.contiguous()
+    allocate = torch.empty_like if elements else torch.zeros_like
+    grad_weight = allocate(dense_weight) if weight.requires_grad else None
+    grad_bias = allocate(dense_weight) if bias is not None and bias.requires_grad else None
+    grads = empty_contiguous(x), grad_weight, grad_bias
+    if elements:
+        (x, x_stride), (grad_out, grad_out_stride) = as_rows(x, cols), as_rows(grad_out, cols)
+        tensors = (x, dense_weight, grad_out, None if grad_sum is None else grad_sum.contiguous(), *grads)
+        kernels.backward(tensors, (elements // cols, cols, x_stride, grad_out_stride), float(eps), centered)
+    return grads
+
+
+def with_partial_sums(tensors: tuple[Any, ...], workers: int, launch: Callable[..., None]) -> None:
+    """Launch a backward kernel whose workers each add to a float32 row of the last two gradients."""
+    gradients = tensors[-2:]
+    parts = [None if g is None else g.new_zeros((workers, len(g)), dtype=torch.float32) for g in gradients]
+    launch(*tensors[:-2], *parts)
+    for gradient, part in zip(gradients, parts, strict=True):
+        if part is not None:
+            gradient.copy_(part.sum(0))

@@ -1,1 +1,0 @@
-"""Other libraries' kernels as backends of the built-in ops."""
