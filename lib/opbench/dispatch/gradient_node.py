@@ -19,7 +19,7 @@ from opbench.dispatch.torch_state import kernels_can_read
 
 @dataclass
 class GradientNode:
-    """Takes positional arguments only, with no tensor inside a container."""
+    """Joins a kernel and a rule whose arguments are all positional, with no tensor inside a container."""
 
     name: str  # by which profiles and autograd's errors know it
     what: str
@@ -32,7 +32,7 @@ class GradientNode:
 
     @functools.cached_property
     def apply(self) -> Callable[..., Any]:
-        """Does what `run` does, if the result is a tensor or a tuple of them."""
+        """The `apply` of its autograd.Function. For a kernel that returns a tensor, it equals `run`."""
         return direct_function(self.name, self._forward, self._backward)
 
     def run(self, *args: Any) -> Any:

@@ -71,8 +71,8 @@ class Differentiable:
         is_whole = not kwargs and self._defaults.get(len(args)) == ()
         if not (is_whole and all(map(_is_leaf, args))):
             return self._record
-        returns = getattr(self._node.reference, "__annotations__", {}).get("return")
-        return self._node.apply if returns in (Tensor, tuple[Tensor, Tensor]) else self._node.run
+        returns_tensor = getattr(self._node.reference, "__annotations__", {}).get("return") is Tensor
+        return self._node.apply if returns_tensor else self._node.run
 
     def _record(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and (defaults := self._defaults.get(len(args))) is not None:

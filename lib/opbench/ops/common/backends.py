@@ -36,8 +36,8 @@ def register_backends(
 ) -> None:
     """Register `torch_compile`, and `backends` from the modules `<kernels>_cuda`, `_triton` and `_cpp`.
 
-    A module lies beside the op. It is loaded on first need. `run`, `gradient` and `training_kernel`
-    are as in `register`, with that module as a further first argument.
+    The modules lie beside the op, and are loaded on first need. `run`, `gradient` and `training_kernel` are
+    as in `register`, with the backend's module as a further first argument.
     """
     package = proxy.__module__.rpartition(".")[0]
     for backend in backends:

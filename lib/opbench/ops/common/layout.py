@@ -5,7 +5,10 @@ from torch import Tensor
 
 
 def as_rows(tensor: Tensor, cols: int) -> tuple[Tensor, int]:
-    """A tensor of `cols`-wide rows, and the elements from one row to the next. Copies only if it must."""
+    """Return `cols`-wide rows, and the elements from one row to the next. Copies only if it must.
+
+    It returns the tensor itself only if that is contiguous.
+    """
     if tensor.is_contiguous():
         return tensor, cols
     rows = tensor.reshape(-1, cols)

@@ -1,5 +1,5 @@
 // permute and unpermute on the CPU, token by token, so that a token is read or written once.
-// routing_fused.py describes the arguments.
+// routing_host.py describes the arguments.
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>

@@ -1,5 +1,5 @@
 // permute and unpermute: a block takes one token at a time, N elements a thread and step.
-// routing_fused.py describes the arguments. `places` holds each slot's row, or -1.
+// routing_host.py describes the arguments. `places` holds each slot's row, or -1.
 #include "opbench/blocks.cuh"
 
 using namespace opbench;

@@ -1,5 +1,5 @@
 // Cross entropy on the CPU. Threads share pieces of rows, as there may be only one row. A piece is read twice,
-// the second time from the cache. cross_entropy_fused.py describes the arguments.
+// the second time from the cache. cross_entropy_host.py describes the arguments.
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>

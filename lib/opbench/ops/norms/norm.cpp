@@ -1,5 +1,5 @@
 // The norms on the CPU. A row is read two or three times, all but the first from the cache.
-// norm_fused.py describes the arguments.
+// norm_host.py describes the arguments.
 #include "opbench/parallel.h"
 #include "opbench/simd.h"
 #include "opbench/streaming.h"

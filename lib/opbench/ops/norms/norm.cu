@@ -1,5 +1,5 @@
 // The norms: a block works on one row at a time, N elements a thread and step. The row is read again after
-// each sum, and then comes from the cache. norm_fused.py describes the arguments.
+// each sum, and then comes from the cache. norm_host.py describes the arguments.
 #include "opbench/blocks.cuh"
 
 using namespace opbench;

@@ -54,12 +54,12 @@ def run(
     bias: Tensor | None = None,
     centered: bool = False,
 ) -> Tensor:
-    out = empty_contiguous(x)
+    cols = weight.numel()
+    rows, stride = as_rows(x, cols)
+    out = torch.empty_like(x) if rows is x else empty_contiguous(x)
     if elements := x.numel():
-        cols = weight.numel()
-        x, x_stride = as_rows(x, cols)
-        tensors = (x, None, weight.contiguous(), None if bias is None else bias.contiguous(), None, out)
-        kernels.forward(tensors, (elements // cols, cols, x_stride, 0), float(eps), centered)
+        tensors = (rows, None, weight.contiguous(), None if bias is None else bias.contiguous(), None, out)
+        kernels.forward(tensors, (elements // cols, cols, stride, 0), float(eps), centered)
     return out
 
 
@@ -78,10 +78,10 @@ def gradient(
     allocate = torch.empty_like if elements else torch.zeros_like
     grad_weight = allocate(dense_weight) if weight.requires_grad else None
     grad_bias = allocate(dense_weight) if bias is not None and bias.requires_grad else None
-    grads = empty_contiguous(x), grad_weight, grad_bias
+    (rows, x_stride), (grad_out, grad_out_stride) = as_rows(x, cols), as_rows(grad_out, cols)
+    grads = torch.empty_like(x) if rows is x else empty_contiguous(x), grad_weight, grad_bias
     if elements:
-        (x, x_stride), (grad_out, grad_out_stride) = as_rows(x, cols), as_rows(grad_out, cols)
-        tensors = (x, dense_weight, grad_out, None if grad_sum is None else grad_sum.contiguous(), *grads)
+        tensors = (rows, dense_weight, grad_out, None if grad_sum is None else grad_sum.contiguous(), *grads)
         kernels.backward(tensors, (elements // cols, cols, x_stride, grad_out_stride), float(eps), centered)
     return grads
 

@@ -17,7 +17,7 @@ WITH_ZEROS = ("gptq", "awq")
 
 
 class PackedWeight(NamedTuple):
-    """In the order of `quant_matmul`'s arguments: `quant_matmul(x, *packed)`."""
+    """A packed weight's parts, in the order of the op's arguments: `quant_matmul(x, *packed)`."""
 
     qweight: Tensor
     scales: Tensor

@@ -71,7 +71,7 @@ def _peak(values: Tensor, dim: int) -> Tensor:
 
 
 def _usable(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """In `dtype`, never zero, and rounded up: a scale that was rounded down would clip the largest value."""
+    """Round a scale up to a nonzero value of `dtype`. Rounded down, it would clip the largest value."""
     scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
     nearest = scales.to(dtype)
     above = torch.nextafter(nearest, torch.full_like(nearest, torch.inf))
