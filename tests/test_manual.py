@@ -37,9 +37,10 @@ def test_the_readme_lists_every_page():
 
 def test_every_op_is_described_and_runs_nightly():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in ops.__all__ if f"`{name}(" not in text] == []
     nightly = resolving.load("nightly").params
-    assert set(nightly["ops"]) == set(nightly["shapes"]) == set(ops.__all__)
+    assert nightly["ops"] == ops.__all__
+    assert [name for name in nightly["shapes"] if f"`{name}(" not in text] == []
+    assert [name for name in ops.__all__ if not getattr(ops, name).__doc__] == []
 
 
 def test_the_examples_of_the_built_in_ops_run(tmp_path):

@@ -15,9 +15,10 @@ import torch
 import opbench
 from opbench import executors
 from opbench.batch import tune
-from opbench.dispatch import tuning, tuning_table
+from opbench.dispatch import tuning
 from opbench.dispatch.devices import device_name
 from opbench.dispatch.fingerprints import fingerprint
+from opbench.dispatch.tuning import table as tuning_table
 from opbench.errors import UsageError
 from opbench.targets.loading import load_source
 

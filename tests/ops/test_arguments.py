@@ -109,7 +109,7 @@ def test_tensors_with_no_plain_memory_are_declined():
 def test_keywords_and_parameters_reach_the_kernel():
     x, weight = torch.randn(2, 8), torch.nn.Parameter(torch.randn(8))
     result = ops.rmsnorm(weight=weight, x=x, eps=0.5)
-    assert "RmsNorm" in result.grad_fn.name()
+    assert result.grad_fn.name() == "rmsnormBackward"
     torch.testing.assert_close(result, ops.rmsnorm.call_with_backend("pytorch", x, weight, 0.5))
 
 

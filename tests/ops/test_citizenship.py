@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from opbench import ops
-from opbench.dispatch.transforms import proxy_of
+from opbench.dispatch.torch_library.selection import proxy_of
 
 every_op = each_of(ROW_OPS, slow=[ops.add_rmsnorm, ops.layernorm, ops.m_rope])
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

@@ -10,9 +10,10 @@ from torch.nn import functional
 
 import opbench
 from opbench import Declined, ops
-from opbench.dispatch import tuning, tuning_table
+from opbench.dispatch import tuning
 from opbench.dispatch.devices import device_name
 from opbench.dispatch.fingerprints import fingerprint
+from opbench.dispatch.tuning import table
 from opbench.ops.convolution.algorithms import Algorithm, Im2col, Vendor
 
 ALGORITHMS = {
@@ -124,8 +125,8 @@ def tuned(path, choices):
         direction = "forward+backward" if op is ops.conv2d else "forward"
         prints = {each: fingerprint(op, op.backends[each]) for each in (name, "vendor")}
         where = (op.name, "cpu", device_name("cpu"), direction, bucket)
-        entries.append(tuning_table.Entry(*where, op.backends[name].descriptor, "vendor", 2.0, prints))
-    path.write_text(tuning_table.as_text(entries, "test"))
+        entries.append(table.Entry(*where, op.backends[name].descriptor, "vendor", 2.0, prints))
+    path.write_text(table.as_text(entries, "test"))
     opbench.load_tuning(path)
     try:
         yield

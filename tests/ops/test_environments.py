@@ -15,7 +15,7 @@ def run(script, **environment):
 
 def test_import_and_a_cpu_call_load_nothing_heavy():
     run("""
-        import pkgutil, sys, torch
+        import sys, torch
         before = set(sys.modules)
         from opbench import ops
 
@@ -24,7 +24,7 @@ def test_import_and_a_cpu_call_load_nothing_heavy():
         heavy = {"triton", "cuda", "pandas", "matplotlib", "IPython", "torch._dynamo"}
         assert not heavy & loaded, heavy & loaded
         assert ops.rmsnorm.backend == "cpp"
-        assert not {module.name for module in pkgutil.iter_modules(ops.__path__)} & set(ops.__all__)
+        assert all(getattr(ops, name).name == name for name in ops.__all__)  # no folder hides an op
     """)
 
 

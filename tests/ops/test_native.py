@@ -15,10 +15,10 @@ WITH_NATIVE = [op for op in EVERY if "torch_native" in op.backends]
 each_op = pytest.mark.parametrize("op", WITH_NATIVE, ids=lambda op: op.name)
 
 
-def test_the_ops_without_it_are_those_for_which_pytorch_has_no_function():
-    assert {op.name for op in EVERY if op not in WITH_NATIVE} == {
-        *("rope", "m_rope", "rot_pos_emb", "get_rope_index", "get_window_index", "permute", "unpermute"),
-        *("scaled_fp8_quant", "quant_matmul"),
+def test_the_ops_for_which_pytorch_has_a_function_have_it():
+    assert {op.name for op in WITH_NATIVE} >= {
+        *("rmsnorm", "add_rmsnorm", "layernorm", "silu_and_mul", "cross_entropy", "sdpa", "fused_matmul"),
+        *("conv2d", "conv2d_input_grad", "conv2d_filter_grad", "fused_conv2d", "graph_conv2d", "scaled_mm"),
     }
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from opbench.changes.unpaired import THRESHOLD
-from opbench.dispatch import tuning_table
 from opbench.dispatch.runners import Descriptor
-from opbench.dispatch.tuning_table import Entry
+from opbench.dispatch.tuning import table
+from opbench.dispatch.tuning.table import Entry
 from opbench.errors import UsageError, find_name
 from opbench.store import Run, ranking
 from opbench.store.files import write_atomically
@@ -43,7 +43,7 @@ class Tuned:
         """A strided call follows the contiguous bucket's winner, unless an entry names its default."""
         entries = []
         for key, entry in self.buckets.items():
-            if entry is None and (usual := self.buckets.get((*key[:-1], tuning_table.contiguous(key[-1])))):
+            if entry is None and (usual := self.buckets.get((*key[:-1], table.contiguous(key[-1])))):
                 name = self.defaults[key]
                 kept = replace(usual, descriptor=Descriptor(name), default=name, speedup=1.0, fingerprints={})
                 entries.append(replace(kept, bucket=key[-1]))
@@ -59,8 +59,8 @@ class Tuned:
     def write(self, path: Path) -> None:
         try:
             if path.exists() and path.stat().st_size:
-                tuning_table.read_entries(path)
-            write_atomically(path, tuning_table.as_text([*self.entries, *self._exceptions()], self.source))
+                table.read_entries(path)
+            write_atomically(path, table.as_text([*self.entries, *self._exceptions()], self.source))
         except ValueError as error:
             raise UsageError(f"will not overwrite it: {error}") from None
         except OSError as error:

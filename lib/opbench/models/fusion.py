@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from opbench import ops as builtin
 from opbench.dispatch import OpsProxy, substitutions
-from opbench.dispatch.executor import Executor, require_op
+from opbench.dispatch.executors.executor import Executor, require_op
 from opbench.dispatch.replacing import function_name, takeovers
 from opbench.models import capturing, patterns
 from opbench.models.matching import Matcher, Pattern, alike, fits

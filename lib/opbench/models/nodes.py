@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.call_sites import in_words, is_users
-from opbench.dispatch.transforms import proxy_of
+from opbench.dispatch.torch_library.selection import proxy_of
 
 _CASTS = ("to", "_to_copy", "float", "double", "half", "bfloat16", "type", "type_as")
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul"}

@@ -13,7 +13,7 @@ import pandas as pd
 
 from opbench.dispatch import OpsProxy, recording
 from opbench.dispatch.backend import needs_gradient
-from opbench.dispatch.calls import autocast_dtype
+from opbench.dispatch.torch_library.calls import autocast_dtype
 from opbench.errors import UsageError
 from opbench.models import activations, params_file
 from opbench.models.observed import Kind, Tally, in_words, observe

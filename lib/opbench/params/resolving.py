@@ -60,6 +60,8 @@ def resolve(document: Document, base: Path, spare_ops: Collection[str] = ()) -> 
 
 def _targets(document: Document, given: list[str], base: Path) -> list[Target]:
     targets: list[Target] = []
+    if [name.lower() for name in given] == ["all"]:
+        given = list(builtin_ops())
     for source in kernelbench.paired(given, base):
         index = given.index(source if source in given else source.rpartition(":problem=")[0])
         with document.at("ops", index):

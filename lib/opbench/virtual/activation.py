@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from opbench.dispatch import routes, runners
+from opbench.dispatch import cache, runners
 from opbench.dispatch.devices import has_card, virtual_device
 from opbench.jit import BuildError, host_compiler
 from opbench.jit.source import flatten
@@ -58,4 +58,4 @@ def activate() -> None:
         raise RuntimeError(f"the virtual GPU cannot be built: {why}")
     torch_cuda.install(str(library()))
     runners.forget_failures()  # backends that found no CUDA device
-    routes.forget_all()
+    cache.forget_all()
