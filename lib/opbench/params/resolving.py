@@ -60,6 +60,8 @@ def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> Suit
 
 def _targets(raw: RawParams, given: list[str], base: Path) -> list[Target]:
     targets: list[Target] = []
+    if [name.lower() for name in given] == ["all"]:
+        given = list(builtin_ops())
     for source in kernelbench.paired(given, base):
         index = given.index(source if source in given else source.rpartition(":problem=")[0])
         with raw.at("ops", index):

@@ -17,7 +17,7 @@ WITH_ZEROS = ("gptq", "awq")
 
 
 class PackedWeight(NamedTuple):
-    """In the order of `quant_matmul`'s arguments: `quant_matmul(x, *packed)`."""
+    """A packed weight's parts, in the order of the op's arguments: `quant_matmul(x, *packed)`."""
 
     qweight: Tensor
     scales: Tensor
@@ -53,7 +53,7 @@ def pack(
     zeros: Tensor | None = None,
     group_scales: Tensor | None = None,
 ) -> PackedWeight:
-    """From integer `codes`, `(k, n)`, and for gptq and awq the true zero points, `(groups, n)`."""
+    """Pack integer `codes`, `(k, n)`, and for gptq and awq the true zero points, `(groups, n)`."""
     require_scheme(scheme)
     _require_codes("codes", codes, scheme)
     if scheme == "w8a16":
