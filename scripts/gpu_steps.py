@@ -18,7 +18,8 @@ from opbench import timing, validation
 from opbench.batch.measuring import device_id
 from opbench.params.selection import backends_of
 from opbench.process.workers import set_phase
-from opbench.targets.target import Target, resolve_targets
+from opbench.targets.resolving import resolve_targets
+from opbench.targets.target import Target
 from opbench.timing.plan import NOT_TIMED
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -8,7 +8,8 @@ from typing import Any
 
 import pytest
 
-from opbench.targets.target import Target, resolve_targets
+from opbench.targets.resolving import resolve_targets
+from opbench.targets.target import Target
 from opbench.validation import check
 
 __all__ = ["backend_tests"]

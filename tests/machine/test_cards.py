@@ -17,7 +17,7 @@ from opbench.report import findings, page, pr, recent_changes, summary
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.store import environment
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 
 FORMATS = Path(__file__).parents[1] / "store/formats"
 H100, P100 = ("NVIDIA H100", (9, 0)), ("Tesla P100", (6, 0))

@@ -12,7 +12,7 @@ from opbench.params import plan
 from opbench.report import figures, findings, page, recent_changes, write_report
 from opbench.store import ranking, writing
 from opbench.store.journal import Journal
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 from opbench.text import markdown
 
 

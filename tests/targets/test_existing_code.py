@@ -13,8 +13,8 @@ import opbench
 from opbench.errors import UsageError
 from opbench.params import resolving
 from opbench.targets.examples import Examples, varied
+from opbench.targets.resolving import resolve_targets
 from opbench.targets.sources import Source
-from opbench.targets.target import resolve_targets
 
 THEIRS = """
 import torch

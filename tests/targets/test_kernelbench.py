@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import opbench
 from opbench.errors import UsageError
 from opbench.targets.kernelbench.resizing import Script
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 
 PROBLEM = """
 import torch

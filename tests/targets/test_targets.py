@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import opbench
 from opbench.errors import UsageError
 from opbench.targets.cases import dtype_name, expand_shapes, expand_variants, label, parse_shape
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 
 INPUTS = (
     "import opbench, torch\ndef inputs(dtype, device, rows=8): return (torch.randn(rows, dtype=dtype),)\n"

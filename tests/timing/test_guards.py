@@ -11,7 +11,7 @@ import torch
 
 import opbench
 from opbench.targets.cases import Case
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 from opbench.timing import clocks
 from opbench.timing.reference import ReferenceRun
 from opbench.timing.work import Inputs

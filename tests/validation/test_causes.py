@@ -18,7 +18,7 @@ from opbench.jit.emulator.session import OverBudget
 from opbench.params.plan import Suite
 from opbench.statuses import Cause
 from opbench.store.journal import Journal
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 from opbench.validation import budget, noise
 
 DISK_FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import opbench
 from opbench.errors import UsageError
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 from opbench.validation import CHECK_KEY, CheckOptions, budget, gpu_probes, plan_checks
 
 

@@ -71,7 +71,7 @@ def seconds(option: str, text: str) -> float:
 def selections(given: Namespace) -> list[tuple["Target", dict[str, Any]]]:
     """Each target, with the shared options as they apply to it."""
     from opbench.params.selection import backends_of, known_backends
-    from opbench.targets.target import resolve_targets
+    from opbench.targets.resolving import resolve_targets
 
     shared = {
         "dtypes": parsers.names(given.dtype) or None,

@@ -9,7 +9,8 @@ from opbench.params import parsers, schema
 from opbench.params.loader import KeyPath, RawParams
 from opbench.process.workers import WorkerDied, run_in_worker
 from opbench.targets.cases import MAX_SHAPES, as_list, dtype_name
-from opbench.targets.target import LOAD_TIMEOUT, Target
+from opbench.targets.resolving import LOAD_TIMEOUT
+from opbench.targets.target import Target
 from opbench.timing.options import DIRECTIONS, FORWARD
 
 _CALL_KEYS = ("count", "dtype", "shape", "variant", "direction", "arguments")

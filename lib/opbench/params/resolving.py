@@ -13,7 +13,8 @@ from opbench.params.selection import backends_of, known_backends
 from opbench.targets import kernelbench
 from opbench.targets.cases import as_list, expand_shapes
 from opbench.targets.loading import builtin_ops
-from opbench.targets.target import Target, resolve_targets
+from opbench.targets.resolving import resolve_targets
+from opbench.targets.target import Target
 
 
 def locate(given: str | Path) -> Path:

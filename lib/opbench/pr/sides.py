@@ -14,8 +14,9 @@ from opbench.params.selection import known_backends
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.targets.cases import Case
 from opbench.targets.checkout import Checkout, CheckoutTarget
+from opbench.targets.resolving import LOAD_TIMEOUT, describe_in_worker, resolve_targets
 from opbench.targets.sources import Source
-from opbench.targets.target import LOAD_TIMEOUT, Target, describe, describe_in_worker, resolve_targets
+from opbench.targets.target import Target, describe
 
 
 @dataclass

@@ -7,7 +7,8 @@ from opbench.errors import shorten
 from opbench.process.workers import WorkerDied, run_in_worker
 from opbench.statuses import Cause
 from opbench.targets.loading import builtin_ops
-from opbench.targets.target import LOAD_TIMEOUT, NEEDS_GPU_TO_LOAD, Target, resolve_targets
+from opbench.targets.resolving import LOAD_TIMEOUT, resolve_targets
+from opbench.targets.target import NEEDS_GPU_TO_LOAD, Target
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from opbench.errors import UsageError, find_name, unknown
 from opbench.machine import cards
 from opbench.progress import with_progress
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 from opbench.timing import baselines, display
 from opbench.timing.options import TimingOptions
 from opbench.timing.plan import TIMING_KEY, plan_timings

@@ -7,7 +7,7 @@ from typing import Any
 
 from opbench.progress import with_progress
 from opbench.targets.cases import Shapes
-from opbench.targets.target import resolve_targets
+from opbench.targets.resolving import resolve_targets
 from opbench.validation.plan import CheckOptions, plan_checks
 from opbench.validation.results import CheckReport, frame_of
 from opbench.validation.rule import Rule

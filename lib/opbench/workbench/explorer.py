@@ -18,7 +18,8 @@ from opbench.store import ranking
 from opbench.table import element, notebook_html
 from opbench.targets.cases import as_list, dtype_name
 from opbench.targets.factories import builtin_ops
-from opbench.targets.target import Target, resolve_targets
+from opbench.targets.resolving import resolve_targets
+from opbench.targets.target import Target
 from opbench.timing import Timings, bench
 from opbench.validation import check
 from opbench.workbench import notebook
