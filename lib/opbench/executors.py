@@ -7,10 +7,10 @@ from opbench.dispatch import OpsProxy, op
 from opbench.dispatch.executors.executor import Executor
 from opbench.dispatch.executors.order import always, defaults, merge, use
 from opbench.dispatch.executors.registry import deregister, get, register, registered
-from opbench.dispatch.gradients import Differentiable
 from opbench.dispatch.registration import Options
 from opbench.dispatch.runners import Descriptor, LazyRunner, NotInstalled, Unavailable
 from opbench.dispatch.signatures import with_signature
+from opbench.dispatch.torch_library.gradients import Differentiable
 
 __all__ = [
     "Descriptor",

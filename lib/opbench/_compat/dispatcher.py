@@ -54,7 +54,7 @@ below_autograd = private("torch._C._AutoDispatchBelowAutograd", _TRACED)
 excluding_keys = private("torch._C._ExcludeDispatchKeyGuard", _TRACED)
 forcing_keys = private("torch._C._ForceDispatchKeyGuard", _TRACED)
 included_keys = private("torch._C._dispatch_tls_local_include_set", _TRACED)
-without_torch_function = private("torch._C.DisableTorchFunction", _TRACED)
+without_torch_function = private("torch._C.DisableTorchFunction", f"{_TRACED}, or a KernelBench oracle")
 has_kernel_for = private("torch._C._dispatch_has_computed_kernel_for_dispatch_key", "a vLLM backend")
 assert_async = private("torch._assert_async", "compiling a reference that checks its inputs' values")
 
@@ -62,7 +62,9 @@ assert_async = private("torch._assert_async", "compiling a reference that checks
 ModeKey = private("torch._C._TorchDispatchModeKey", _MODES)
 mode_of_key = private("torch._C._get_dispatch_mode", _MODES)
 TorchDispatchMode: Any = _base_class("torch.utils._python_dispatch.TorchDispatchMode", _TRACED)
-without_modes = private("torch.utils._python_dispatch._disable_current_modes", _MODES)
+without_modes = private(
+    "torch.utils._python_dispatch._disable_current_modes", f"{_MODES}, or a KernelBench file"
+)
 FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _FAKE)
 FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", _FAKE)
 FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", _TRACED)

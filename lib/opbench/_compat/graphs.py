@@ -1,5 +1,6 @@
 """torch's private names for FX graphs, fake tensors, modules and torch.compile."""
 
+import sys
 from typing import Any
 
 from opbench._compat import Missing, private
@@ -8,6 +9,7 @@ _FUSION = "FusionExecutor"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 NN_BUILTINS = "torch._C._nn"  # the `__module__` of `linear` and others. If it changes, fusion stops at them
+OPERATOR_MODULES = ("torch._ops", "torch._library.custom_ops")  # of operators' types, a sign of GPU code
 OPERATOR_TYPES = tuple(private(f"torch._ops.{name}", _FUSION) for name in ("OpOverload", "OpOverloadPacket"))
 FakeTensorMode = private("torch._subclasses.FakeTensorMode", _FUSION)
 detect_fake_mode = private("torch._guards.detect_fake_mode", _FUSION)
@@ -18,6 +20,13 @@ dispatch_mode_count = private("torch._C._len_torch_dispatch_stack", "the torch_c
 def compile_backend(backend: Any) -> Any:
     """The function of a torch.compile backend, from its name or itself. This imports Dynamo."""
     return private("torch._dynamo.lookup_backend", f"{_FUSION}(then=...)")(backend)
+
+
+def forget_compile_threads() -> None:
+    """Drop Inductor's thread pool after a fork. A compile would wait for its lost threads."""
+    module = "torch._inductor.async_compile"
+    if module in sys.modules and (clear := private(f"{module}.AsyncCompile.pool.cache_clear", "")):
+        clear()
 
 
 def operator_of(custom_op: Any) -> Any:

@@ -64,7 +64,7 @@ def default_device() -> torch.device:
 
 def delay_stream(cycles: int) -> None:
     """Keep the current CUDA stream busy. Looked up late, since the virtual GPU replaces it."""
-    private("torch.cuda._sleep", "the probe of side streams")(cycles)
+    private("torch.cuda._sleep", "holding a CUDA stream")(cycles)
 
 
 def triton_source(kernel: Any, target: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

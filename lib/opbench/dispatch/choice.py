@@ -10,9 +10,9 @@ from opbench.dispatch.backend import REFERENCE, Backend
 from opbench.dispatch.devices import default_device, device_of
 from opbench.dispatch.executors import order, registry
 from opbench.dispatch.fallback import report_fallback
-from opbench.dispatch.gradients import Differentiable
 from opbench.dispatch.interface import Op
 from opbench.dispatch.runners import Kernel
+from opbench.dispatch.torch_library.gradients import Differentiable
 from opbench.dispatch.tuning.table import Entry
 
 CHOSEN = "chosen"

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from opbench.dispatch.backend import NATIVE, REFERENCE, Backend, Checker
-from opbench.dispatch.gradients import Differentiable
 from opbench.dispatch.interface import Op
 from opbench.dispatch.runners import Descriptor, Kernel, Ready
 from opbench.dispatch.signatures import conform, signature_of
+from opbench.dispatch.torch_library.gradients import Differentiable
 
 _DEVICES_BY_NAME = {"cuda_inline": ("cuda",), "triton": ("cuda",), "cpp": ("cpu",)}
 _ON_REQUEST_ONLY = ("torch_compile", NATIVE, "liger")

@@ -2,7 +2,7 @@
 
 from opbench.jit.cpp import CppKernel
 from opbench.jit.cuda import CudaKernel
-from opbench.jit.emulator.session import emulate
+from opbench.jit.emulator.switch import emulate
 from opbench.jit.errors import BuildError, KernelFault
 from opbench.jit.torch_compile import register_torch_compile
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from opbench._compat import triton_loaded
 from opbench.dispatch import REFERENCE, Backend, OpsProxy
 from opbench.jit.origin import cell_names
 
@@ -32,8 +33,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, CodeType) and value.co_filename in cell_names():
             # cloudpickle drops the file's name, by which errors and crashes name a cell.
             return _rebuild_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
-        jit = sys.modules.get("triton.runtime.jit")
-        if jit and isinstance(value, jit.JITFunction):
+        if triton_loaded.is_instance(value, "JITFunction"):
             return _reduce_triton_kernel(value)
         if isinstance(value, (FunctionType, type, ModuleType)):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from opbench._compat import graphs
 from opbench.dispatch.devices import has_card, virtual_device
 from opbench.process import child, worker_main
 from opbench.virtual import activation, startup
@@ -39,8 +40,7 @@ def fork(task: worker_main.Task, descriptors: tuple[int, int], virtual: bool) ->
     """`descriptors` are those that `worker_main.serve` takes."""
 
     def run(parent: worker_main.Connection) -> None:
-        if inductor := sys.modules.get("torch._inductor.async_compile"):
-            inductor.AsyncCompile.pool.cache_clear()  # a compile would wait for its lost threads
+        graphs.forget_compile_threads()
         if virtual:
             activation.activate()
         task(parent)

@@ -2,12 +2,12 @@
 
 import linecache
 import re
-import sys
 import sysconfig
 import traceback
 from pathlib import Path
 from typing import Any
 
+from opbench._compat import triton_loaded
 from opbench.errors import describe_error, shorten
 from opbench.jit import BuildError, KernelFault
 from opbench.jit.origin import cell_names
@@ -26,8 +26,7 @@ def is_compile_error(error: BaseException | None) -> bool:
 
 
 def _is_from_triton(error: BaseException | None) -> bool:
-    errors = sys.modules.get("triton.compiler.errors")
-    return errors is not None and isinstance(error, errors.CompilationError)
+    return triton_loaded.is_instance(error, "CompilationError")
 
 
 def describe_located(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from opbench._compat import graphs, triton_loaded
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.jit import CudaKernel
 from opbench.jit.emulator.patching import patched
@@ -83,7 +84,7 @@ def sign_of(*functions: Any) -> Sign:
 
 
 def _own_sign(value: Any) -> Sign:
-    if isinstance(value, CudaKernel) or type(value).__module__.startswith("triton.runtime"):
+    if isinstance(value, CudaKernel) or triton_loaded.is_kernel(value):
         return Sign.KERNEL
     if isinstance(value, FunctionType) and not _is_library(value.__module__):
         words = [word for word in _words(value.__code__) if word != value.__doc__]
@@ -95,7 +96,7 @@ def _own_sign(value: Any) -> Sign:
         return Sign(value.is_cuda)
     if isinstance(value, (str, torch.device)):
         return Sign(str(value).startswith("cuda"))
-    is_operator = type(value).__module__ in ("torch._ops", "torch._library.custom_ops")
+    is_operator = type(value).__module__ in graphs.OPERATOR_MODULES
     return Sign(is_operator or (is_proxy(value) and not _is_library(type(value).__module__)))
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from opbench.dispatch import Backend, OpsProxy
 from opbench.dispatch.devices import virtual_operations
 from opbench.errors import UsageError, describe_error, shorten
+from opbench.jit import emulate
 from opbench.jit.emulator import session
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.targets.cases import VIRTUAL, Case, expand_variants
@@ -125,7 +126,7 @@ def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[
 def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Observation:
     set_phase(backend.name)
     before = virtual_operations()
-    with session.emulate(0) if case.device == "cpu" else session.budget(_MOST_PROGRAMS) as emulation:
+    with emulate(0) if case.device == "cpu" else session.budget(_MOST_PROGRAMS) as emulation:
         try:
             is_for_cpu = isinstance(proxy.spec.inputs, Examples) or not any(
                 tensor.is_cuda for tensor in tensors_in(case.call_factory(proxy, 0))

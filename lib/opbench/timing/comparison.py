@@ -122,4 +122,8 @@ def compare(
 
 
 def _first_call_us(function: Callable[[], Any]) -> float:
-    return 1e6 * time_calls([function], lambda: torch.cuda.is_initialized() and torch.cuda.synchronize())
+    def drain() -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    return 1e6 * time_calls([function], drain)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.cuda import synchronize  # bound before any backend can replace it
 
-from opbench._compat.timing import spin_kernel
+from opbench._compat.validation import delay_stream
 from opbench.timing.clocks import Thunk
 
 _CYCLES_A_SECOND = 2e9  # roughly; a hold that turns out too short is noticed and lengthened
@@ -19,7 +19,6 @@ class Gpu:
     def __init__(self) -> None:
         properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         self.l2_bytes: int = properties.L2_cache_size
-        self._spin = spin_kernel()
         uuid = str(properties.uuid)
         self.uuid = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 
@@ -37,7 +36,7 @@ class Gpu:
 
     def hold(self, seconds: float) -> None:
         """Keep the stream busy. It ends by itself, so work that waits for the device cannot deadlock."""
-        self._spin(int(seconds * _CYCLES_A_SECOND))
+        delay_stream(int(seconds * _CYCLES_A_SECOND))
 
     def record(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

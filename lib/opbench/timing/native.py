@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from opbench._compat.timing import triton_grid_executor
+from opbench._compat.triton_loaded import interpreter_launcher
 from opbench.dispatch import Declined
 from opbench.dispatch.devices import virtual_operations
 from opbench.jit import emulate
@@ -39,8 +38,7 @@ def _no_emulation() -> Iterator[None]:
 @contextlib.contextmanager
 def _no_interpreter() -> Iterator[None]:
     # `triton.jit` reads the variable once, and imports the interpreter only if it is set.
-    may_interpret = os.environ.get("TRITON_INTERPRET") or "triton.runtime.interpreter" in sys.modules
-    if not (may_interpret and (executor := triton_grid_executor())):
+    if not (executor := interpreter_launcher(load=bool(os.environ.get("TRITON_INTERPRET")))):
         yield
         return
 

@@ -115,6 +115,6 @@ def suspicion(seconds: float, traffic: Traffic, ceilings: Ceilings, dtype: str) 
 
 def remarks(notes: dict[str, str], row: Row | None = None) -> Row:
     """The columns that hold these notes by their flags, after those that `row` has."""
-    flags = [*(row["flags"].split() if row else ()), *notes]
-    texts = [*filter(None, [row and row["note"]]), *notes.values()]
+    row = row or {"flags": "", "note": ""}
+    flags, texts = [*row["flags"].split(), *notes], filter(None, [row["note"], *notes.values()])
     return {"suspect": "suspect" in flags, "flags": " ".join(flags), "note": "; ".join(texts)}

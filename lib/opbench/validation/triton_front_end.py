@@ -5,16 +5,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from triton.backends.compiler import GPUTarget
-from triton.compiler import CompilationError
-from triton.runtime.jit import JITFunction
+from triton import CompilationError, JITFunction
 
 from opbench._compat import MissingFeature
+from opbench._compat.triton_internals import GPUTarget
 from opbench._compat.validation import triton_source
 from opbench.jit.emulator.patching import patched
 from opbench.virtual.triton_kernels import translate
-
-_TARGET = GPUTarget("cuda", 90, 32)
 
 
 @contextlib.contextmanager
@@ -31,8 +28,9 @@ def checking_launches(passed: set[Any], leave_out: Callable[[Exception], None]) 
         # The built-in kernels are compiled all the way by the tests.
         if kernel.fn not in passed and not str(kernel.fn.__module__).startswith("opbench."):
             try:
-                source, options = triton_source(kernel, _TARGET, *args, **kwargs)
-                translate(source, _TARGET, options)
+                target = GPUTarget("cuda", 90, 32)
+                source, options = triton_source(kernel, target, *args, **kwargs)
+                translate(source, target, options)
             except CompilationError:
                 raise
             except MissingFeature as error:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from opbench._compat import dispatcher
 from opbench.dispatch import torch_state
-from opbench.dispatch.gradient_node import autograd_gradients
-from opbench.dispatch.gradients import Differentiable
 from opbench.dispatch.torch_library.base_operator import BaseOperator
 from opbench.dispatch.torch_library.calls import SLOT, Call, tensors_of
+from opbench.dispatch.torch_library.gradient_node import autograd_gradients
+from opbench.dispatch.torch_library.gradients import Differentiable
 from opbench.dispatch.torch_library.schema import unpack
 
 Upstream = Sequence[Tensor | None]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opbench._compat.dispatcher import without_torch_function
 from opbench.dispatch import OpsProxy, op
 from opbench.errors import UsageError
 from opbench.targets import foreign
@@ -98,7 +99,7 @@ class Models:
 
     @functools.cached_property
     def in_float64(self) -> nn.Module:
-        with torch._C.DisableTorchFunction(), weights.seeded():
+        with without_torch_function(), weights.seeded():
             return copy.deepcopy(self.reference).double()
 
     def _build(self, kind: type[nn.Module]) -> nn.Module:

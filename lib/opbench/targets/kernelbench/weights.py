@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._python_dispatch import _disable_current_modes
+
+from opbench._compat.dispatcher import without_modes
 
 
 @contextlib.contextmanager
 def seeded() -> Iterator[None]:
     """Seed the generator and switch tracing modes off, so that like constructors get equal weights."""
-    with _disable_current_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with without_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from opbench._compat.trees import pytree
 from opbench.dispatch.backend import needs_gradient
-from opbench.dispatch.gradient_node import GradientNode
 from opbench.dispatch.runners import Kernel
 from opbench.dispatch.signatures import bind, conform, defaults_by_count, signature_of
 from opbench.dispatch.torch_library.calls import Call
+from opbench.dispatch.torch_library.gradient_node import GradientNode
 from opbench.dispatch.torch_library.inference import is_pure
 from opbench.dispatch.torch_state import LEAF_TYPES, SCALAR_TYPES
 from opbench.tensors import tensors_in
