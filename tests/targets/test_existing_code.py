@@ -170,7 +170,7 @@ def test_a_remembered_answer_shows_with_examples():
     assert list(report.failures.probe) == ["contract.stale"]
     frame = opbench.bench(*pair, budget=0.01, **options).frame.set_index("backend")
     assert frame.status.to_dict() == {"candidate": "wrong", "pytorch": "ok"}
-    assert "fresh values" in frame.reason["candidate"]
+    assert "repeats its last result" in frame.reason["candidate"]
 
 
 def test_examples_take_no_shapes_and_keep_their_other_dtypes():
