@@ -6,8 +6,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+import opbench
+from opbench import ops
+from opbench.ops.common.backends import register_backends
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -56,3 +61,37 @@ def test_two_ops_of_one_name_are_refused(checkout, tmp_path):
     shutil.copytree(tmp_path / "lib/opbench/ops/relu2", tmp_path / "lib/opbench/ops/twin")
     message = "opbench.ops.relu2.relu2_op and opbench.ops.twin.relu2_op both define relu2"
     assert message in checkout("import opbench.ops").stderr
+
+
+@pytest.mark.slow
+def test_a_folder_whose_op_file_is_misnamed_is_pointed_out(checkout, tmp_path):
+    folder = tmp_path / "lib/opbench/ops/relu2"
+    (folder / "relu2_op.py").rename(folder / "relu2.py")
+    (folder.with_name("deleted") / "__pycache__").mkdir(parents=True)  # as git leaves one
+    done = checkout("import opbench.ops")
+    assert done.returncode == 0
+    assert re.findall(r"Warning: (.*) adds no op", done.stderr) == [str(folder)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "error", "message"),
+    [
+        ("cuda", ValueError, "takes cuda_inline, triton, cpp, not 'cuda'"),
+        ("cpp", ImportError, "no module opbench.ops.norms.absent_cpp: .* without 'cpp'"),
+    ],
+)
+def test_a_backend_without_a_module_is_refused_at_once(backend, error, message):
+    proxy = SimpleNamespace(__module__=ops.rmsnorm.__module__)
+    with pytest.raises(error, match=message):
+        register_backends(proxy, "absent", print, print, backends=[backend])
+
+
+def test_the_kernels_of_ops_without_tests_of_their_own_pass_the_quick_probes():
+    files = [*(ROOT / "tests/ops").glob("*.py"), ROOT / "tests/helpers/builtin.py"]
+    named = set(re.findall(r"""(?:\bops\.|")(\w+)""", "".join(file.read_text() for file in files)))
+    for name in sorted(set(ops.__all__) - named):
+        declared = getattr(ops, name).backends
+        kernels = [backend for backend in ("cuda_inline", "triton", "cpp") if backend in declared]
+        report = opbench.check(name, backends=kernels or "pytorch", probes="quick")
+        assert report.ok, report
+        assert set(report.frame.query("status == 'ok'")["backend"]) >= set(kernels), report

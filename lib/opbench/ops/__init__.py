@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
+from warnings import warn
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.executors import registry
@@ -14,7 +15,12 @@ if TYPE_CHECKING:
 
 def _discover() -> dict[str, OpsProxy]:
     found: dict[str, OpsProxy] = {}
-    for path in sorted(Path(__file__).parent.glob("*/[!._]*_op.py")):
+    root = Path(__file__).parent
+    paths = sorted(root.glob("*/[!._]*_op.py"))
+    for init in root.glob("*/__init__.py"):
+        if init.parent not in (root / "common", *(path.parent for path in paths)):
+            warn(f"{init.parent} adds no op, since none of its files is named NAME_op.py", stacklevel=1)
+    for path in paths:
         module = import_module(f"{__name__}.{path.parent.name}.{path.stem}")
         for op in vars(module).values():
             if isinstance(op, OpsProxy) and found.setdefault(op.name, op) is not op:

@@ -41,7 +41,11 @@ def register_backends(
     """
     package = proxy.__module__.rpartition(".")[0]
     for backend in backends:
+        if backend not in _MODULE_SUFFIXES:
+            raise ValueError(f"`backends` takes {', '.join(_MODULE_SUFFIXES)}, not {backend!r}")
         module = _LazyModule(f"{package}.{kernels}_{_MODULE_SUFFIXES[backend]}")
+        if importlib.util.find_spec(module.name) is None:
+            raise ImportError(f"no module {module.name}: write it, or pass `backends` without {backend!r}")
         proxy.register_lazy(
             backend,
             functools.partial(_load, module.name, run),
