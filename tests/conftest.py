@@ -10,7 +10,10 @@ from github_stand_in import GitHub
 
 from opbench.dispatch.devices import has_card
 
-pytest_plugins = ["projects"]
+pytest_plugins = ["covering", "projects"]
+
+# Workers take whole files in order, so a long one that came last would leave the others idle.
+LONGEST_SLOW_TESTS = ("tests/validation/test_builtin_ops.py", "tests/workbench/", "tests/batch/")
 
 with contextlib.suppress(ImportError):  # the GPU report runs tests where little is installed
     from hypothesis import settings
@@ -34,7 +37,14 @@ def github(monkeypatch):
     server.close()
 
 
+def turn(item):
+    """The longest slow tests come first, and all others keep their order."""
+    is_slow = item.get_closest_marker("slow") is not None
+    return [not (is_slow and item.nodeid.startswith(path)) for path in LONGEST_SLOW_TESTS]
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=turn)
     for item in items:
         if (real := item.get_closest_marker("real_gpu")) and not has_card():
             item.add_marker(pytest.mark.skip(reason=f"needs a real GPU: {real.args[0]}"))

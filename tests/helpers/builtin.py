@@ -1,9 +1,14 @@
-"""The built-in ops by what tests can assume of them."""
+"""The built-in ops by what tests can assume of them.
+
+A new op is in `ALL_OPS`, and so gets the generic tests. The other lists promise more than an op declares,
+so it joins one only by being named there.
+"""
 
 import pytest
 
 from opbench import ops
 
+ALL_OPS = [getattr(ops, name) for name in ops.__all__]
 # Their first two arguments are floating-point tensors, and they have a batch rule.
 ROW_OPS = [ops.add_rmsnorm, ops.layernorm, ops.m_rope, ops.rmsnorm, ops.rope, ops.silu_and_mul]
 # Their second argument holds integers.

@@ -1,9 +1,10 @@
 """Compile GPU kernels for a real card without one, and read the machine code."""
 
+import functools
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
@@ -22,9 +23,15 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may a
 @dataclass
 class Function:
     name: str
-    sass: str
+    cubin: bytes = field(repr=False)
     spilled_bytes: int
     static_shared_bytes: int
+
+    @property
+    def sass(self):
+        """Its machine code. Starting the disassembler takes longer than compiling most kernels."""
+        texts = _cuobjdump("-sass", self.cubin).split("Function : ")[1:]
+        return {text.split()[0]: text for text in texts}[self.name]
 
     @property
     def accesses(self):
@@ -32,21 +39,21 @@ class Function:
         return re.findall(r"\b(?:LDG|STG)\S*", self.sass)
 
 
-def disassemble(cubin):
+@functools.cache
+def _cuobjdump(option, cubin):
     if not (TOOLS / "cuobjdump").exists():
         pytest.skip("this build of Triton has no cuobjdump")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        usage, sass = (
-            subprocess.check_output(
-                [TOOLS / "cuobjdump", option, file.name], env={"PATH": str(TOOLS)}, text=True
-            )
-            for option in ("-res-usage", "-sass")
-        )
-    code = {text.split()[0]: text for text in sass.split("Function : ")[1:]}
+        command = [TOOLS / "cuobjdump", option, file.name]
+        return subprocess.check_output(command, env={"PATH": str(TOOLS)}, text=True)
+
+
+def disassemble(cubin):
+    usage = _cuobjdump("-res-usage", cubin)
     found = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:(\d+)", usage)
-    assert len(found) == len(code) > 0
-    return [Function(name, code[name], int(stack), int(shared)) for name, stack, shared in found]
+    assert len(found) == usage.count("Function ") > 0
+    return [Function(name, cubin, int(stack), int(shared)) for name, stack, shared in found]
 
 
 def compile_launches(call, capability):

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from builtin import INDEXED_OPS, ROW_OPS, each_of
+from builtin import ALL_OPS, INDEXED_OPS, ROW_OPS, each_of
 from torch import ones
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -193,6 +193,6 @@ def test_rope_gives_no_gradient_through_an_unused_result():
     assert torch.equal(k.grad, K)
 
 
-@each_of([getattr(ops, name) for name in ops.__all__])
+@each_of(ALL_OPS)
 def test_ops_travel_by_name(op):
     assert pickle.loads(pickle.dumps(op)) is copy.deepcopy(op) is op

@@ -118,16 +118,6 @@ def test_the_very_first_call_can_be_a_compiled_one(backend):
     """)
 
 
-def test_eager_vmap_does_not_import_the_compiler():
-    in_a_fresh_process("""
-        import sys, torch
-        from opbench import ops
-
-        torch.vmap(ops.rmsnorm)(torch.ones(3, 2, 8), torch.ones(3, 8))
-        assert "torch._dynamo" not in sys.modules
-    """)
-
-
 def test_a_float_that_changes_between_compiled_calls(launches):
     compiled = torch.compile(lambda x, w, eps: ops.rmsnorm(x, w, eps), fullgraph=True, backend="aot_eager")
     x, weight, _ = inputs(ops.rmsnorm)

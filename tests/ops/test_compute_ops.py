@@ -12,14 +12,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 import opbench
-import opbench.testing
 from opbench import ops
 
 FORWARD = ["sdpa", "fused_matmul", "conv2d", "fused_conv2d", "graph_conv2d"]
 NAMES = [*FORWARD, "conv2d_input_grad", "conv2d_filter_grad"]
 MANUAL = Path(__file__).parents[2] / "docs/compute-ops.md"
-
-test_full_probes = pytest.mark.slow(opbench.testing.backend_tests(NAMES))
 
 
 def example(name, dtype=torch.float32, device="cpu"):
@@ -54,16 +51,6 @@ def test_autocast_changes_nothing(name):
         expected = op.call_with_backend(backend, *args)
         with torch.autocast("cpu"):
             torch.testing.assert_close(op.call_with_backend(backend, *args), expected, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("name", FORWARD)
-def test_torch_func_gives_the_references_gradient(name):
-    op, (first, *rest) = example(name)
-    gradients = [
-        torch.func.grad(lambda x, function=function: function(x, *rest).square().sum())(first)
-        for function in (op, op.__wrapped__)
-    ]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

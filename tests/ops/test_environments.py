@@ -13,7 +13,7 @@ def run(script, **environment):
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, check=True)
 
 
-def test_import_and_a_cpu_call_load_nothing_heavy():
+def test_import_a_cpu_call_and_vmap_load_nothing_heavy():
     run("""
         import pkgutil, sys, torch
         before = set(sys.modules)
@@ -25,6 +25,9 @@ def test_import_and_a_cpu_call_load_nothing_heavy():
         assert not heavy & loaded, heavy & loaded
         assert ops.rmsnorm.backend == "cpp"
         assert not {module.name for module in pkgutil.iter_modules(ops.__path__)} & set(ops.__all__)
+
+        torch.vmap(ops.rmsnorm)(torch.ones(3, 2, 8), torch.ones(3, 8))
+        assert "torch._dynamo" not in sys.modules
     """)
 
 

@@ -132,6 +132,7 @@ def compile_triton(op, args, capability, trained):
     return compiled
 
 
+@pytest.mark.covering("op dtype", "op capability", "op options", "dtype capability")
 @every_gpu
 @pytest.mark.parametrize(("op", "options"), ALIGNED, ids=case_id)
 @pytest.mark.parametrize(

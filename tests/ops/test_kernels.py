@@ -25,6 +25,11 @@ TARGETS = [
         for backend in GPU_BACKENDS
     ),
 ]
+# On the virtual GPU, each new shape or layout also goes through Triton's compiler.
+SLOW_ON_A_GPU = [
+    pytest.param(*each.values, id=each.id, marks=[*each.marks, pytest.mark.slow]) if each.marks else each
+    for each in TARGETS
+]
 LAYOUTS = {
     "contiguous": lambda t: t,
     "reversed dimensions": lambda t: reverse_dimensions(reverse_dimensions(t).contiguous()),
@@ -144,6 +149,7 @@ def test_every_variant(op, target, dtype):
 
 
 @every_op
+@pytest.mark.parametrize("target", SLOW_ON_A_GPU)
 @given(data=st.data())
 def test_any_shape_layout_and_choice_of_gradients(op, target, data):
     dimensions = data.draw(st.fixed_dictionaries({name: DIMENSIONS[name] for name in op.spec.dimensions}))

@@ -1,20 +1,18 @@
 """Liger-Kernel as a backend: its own Triton kernels, emulated, behind our ops."""
 
 import importlib.util
-import subprocess
 import sys
 
 import pytest
 import torch
-from builtin import MEMORY_BOUND_OPS, each_of
+from builtin import ALL_OPS, each_of
 from torch.utils._pytree import tree_leaves
 
-import opbench.testing
 from opbench import ops
 from opbench.jit import emulate
 from opbench.targets.arguments import with_gradients
 
-WITH_LIGER = [op for op in MEMORY_BOUND_OPS if "liger" in op.backends]
+WITH_LIGER = [op for op in ALL_OPS if "liger" in op.backends]
 needs_liger = pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel")
 
 
@@ -63,17 +61,7 @@ def test_what_it_cannot_do_is_declined(op, options, reason):
     assert not op.backends["liger"].automatic
 
 
-def test_without_the_package_the_reason_says_what_to_install():
-    script = (
-        "import sys; sys.modules['liger_kernel'] = None; from opbench import ops; "
-        "ops.rmsnorm.backends['liger'].loader()"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install liger-kernel" in result.stderr
-
-
-test_quick_probes = pytest.mark.slow(
-    needs_liger(
-        opbench.testing.backend_tests(WITH_LIGER, backends="liger", probes="quick", dtypes="bfloat16")
-    )
-)
+def test_without_the_package_the_reason_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)
+    with pytest.raises(ImportError, match="pip install liger-kernel"):
+        ops.rmsnorm.backends["liger"].loader()

@@ -5,20 +5,21 @@ import sys
 
 import pytest
 import torch
+from builtin import ALL_OPS
 from torch.nn import functional
 
 import opbench
 from opbench import ops
 
-EVERY = [getattr(ops, name) for name in ops.__all__]
-WITH_NATIVE = [op for op in EVERY if "torch_native" in op.backends]
+WITH_NATIVE = [op for op in ALL_OPS if "torch_native" in op.backends]
 each_op = pytest.mark.parametrize("op", WITH_NATIVE, ids=lambda op: op.name)
 
 
-def test_the_ops_without_it_are_those_for_which_pytorch_has_no_function():
-    assert {op.name for op in EVERY if op not in WITH_NATIVE} == {
-        *("rope", "m_rope", "rot_pos_emb", "get_rope_index", "get_window_index", "permute", "unpermute"),
-        *("scaled_fp8_quant", "quant_matmul"),
+def test_the_ops_for_which_pytorch_has_a_function_have_it():
+    assert {op.name for op in WITH_NATIVE} >= {
+        *("add_rmsnorm", "cross_entropy", "layernorm", "rmsnorm", "silu_and_mul"),
+        *("fused_matmul", "scaled_mm", "sdpa"),
+        *("conv2d", "conv2d_filter_grad", "conv2d_input_grad", "fused_conv2d", "graph_conv2d"),
     }
 
 

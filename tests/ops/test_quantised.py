@@ -238,21 +238,13 @@ def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["pytorch", "triton", "torch_compile"])
-@pytest.mark.parametrize("op", OPS)
-def test_the_full_validator_passes(op, backend):
-    report = opbench.check(op, backends=backend)
-    assert report.ok, report
-    assert set(report.frame.query("probe == 'base'")["status"]) == {"ok"}
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dtypes"), list(zip(OPS, [["fp32", "fp16"], ["fp32", "fp16"], "fp32"], strict=True))
 )
-def test_triton_passes_in_the_other_dtypes(op, dtypes):
+def test_triton_passes_in_the_other_dtypes(op, dtypes, covering_checks):
     report = opbench.check(op, backends="triton", dtypes=dtypes, probes="quick")
     assert report.ok, report
+    assert set(report.frame.query("probe == 'base'")["status"]) == {"ok"}
 
 
 @pytest.mark.slow

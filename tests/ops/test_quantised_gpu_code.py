@@ -23,7 +23,7 @@ ROWS = [slow(1), slow(32), slow(64), 256]  # one for each tile
 
 
 def compiled(run, args, capability=90):
-    """The machine code and Triton IR of each launch, once it is known to fit its card."""
+    """Each launch, once it is known to fit its card and to use 64-bit offsets."""
     found = []
     for kernel in compile_launches(lambda: run(*args), capability):
         (function,) = disassemble(kernel.asm["cubin"])
@@ -31,32 +31,32 @@ def compiled(run, args, capability=90):
         assert kernel.metadata.shared + function.static_shared_bytes <= SHARED_BYTES[capability]
         offsets = re.findall(r"tt\.addptr .* : .*, (?:tensor<(?:\d+x)+)?(i\d+)", kernel.asm["ttir"])
         assert set(offsets) == {"i64"}
-        found.append(function.sass)
+        found.append(function)
     assert found
     return found
 
 
-def tensor_core_instructions(sass):
-    return set(re.findall(r"\b([HIQ]G?MMA)\b", sass))
+def tensor_core_instructions(function):
+    return set(re.findall(r"\b([HIQ]G?MMA)\b", function.sass))
 
 
+@pytest.mark.covering("operands m", "scaling m", "operands scaling")
 @pytest.mark.parametrize("m", ROWS)
 @pytest.mark.parametrize("scaling", ["per_channel", slow("per_tensor")])
 @pytest.mark.parametrize(("operands", "wide"), [("fp8", "QGMMA"), slow("int8", "IGMMA")])
 def test_scaled_mm_uses_tensor_cores(operands, wide, scaling, m):
     args = ops.scaled_mm.spec.inputs(torch.bfloat16, "cpu", m, 256, 512, operands, scaling)
-    (sass,) = compiled(scaled_mm_triton.run, args)
-    found = tensor_core_instructions(sass)
+    found = tensor_core_instructions(*compiled(scaled_mm_triton.run, args))
     assert found == {wide} if m >= 64 else found  # Hopper's own instructions need 64 rows
 
 
+@pytest.mark.covering("scheme m", "dtype m", "scheme dtype")
 @pytest.mark.parametrize("m", ROWS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)], ids=str)
 @pytest.mark.parametrize("scheme", ["gptq", slow("awq"), slow("w8a16"), slow("w4a8")])
 def test_quant_matmul_uses_tensor_cores(scheme, dtype, m):
     args = ops.quant_matmul.spec.inputs(dtype, "cpu", m, 256, 512, scheme)
-    (sass,) = compiled(quant_matmul_triton.run, args)
-    found = tensor_core_instructions(sass)
+    found = tensor_core_instructions(*compiled(quant_matmul_triton.run, args))
     assert found == {"QGMMA" if scheme == "w4a8" else "HGMMA"} if m >= 64 else found
 
 
@@ -88,7 +88,7 @@ def test_a_float32_result_avoids_the_short_sums_of_fp8_tensor_cores():
 @pytest.mark.parametrize("scaling", ["per_token", "per_tensor", "static"])
 def test_quantisation_reads_128_bits_and_saturates_in_hardware(scaling, cols):
     args = ops.scaled_fp8_quant.spec.inputs(torch.bfloat16, "cpu", 32, cols, scaling)
-    sass = compiled(scaled_fp8_quant_triton.run, args)[-1]
+    sass = compiled(scaled_fp8_quant_triton.run, args)[-1].sass
     assert "LDG.E.128" in sass
     assert re.search(r"F2FP\.SATFINITE\.E4M3", sass)
 

@@ -92,8 +92,8 @@ ADAPTERS = [
 
 @pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("op", "name", "variants", "dtypes", "major"), ADAPTERS)
-def test_adapters_pass_the_validator(vllm, gpu, op, name, variants, dtypes, major, thorough):
-    gpu.major = major
+def test_adapters_pass_the_validator(vllm, gpu, op, name, variants, dtypes, major, thorough, covering_checks):
+    gpu.major, covering_checks.thorough = major, False
     few = {"only": ["base", "layout.transposed", "layout.misaligned", "contract.stale"], "probes": "quick"}
     options = {"dtypes": dtypes} if thorough else {"dtypes": dtypes[0], **few}
     report = opbench.check(on_cpu(op, name), backends=name, variants=variants, isolate=False, **options)

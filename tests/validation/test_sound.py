@@ -213,5 +213,5 @@ def test_sound_code_passes_quick_probes(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", SOUND)
-def test_sound_code_passes_full_probes(name, seed):
+def test_sound_code_passes_full_probes(name, seed, covering_checks):
     check(name, seed=seed)
