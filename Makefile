@@ -6,6 +6,7 @@ OUT ?= gpu-report
 BASE ?= main
 PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 VERSIONS ?= oldest newest
+EXHAUSTIVE ?=
 ARGS ?=
 
 HAS_PACKAGES := import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ("torch", "papermill", "pydantic"))))
@@ -16,8 +17,16 @@ PY := "$(or $(GIVEN_PYTHON),.venv/bin/python)"
 ENVIRONMENT := $(if $(GIVEN_PYTHON),,.venv/installed)
 export PYTHONPATH := $(CURDIR)/lib$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-# pytest exits 5 when ARGS leave it no test.
-ON_VIRTUAL_GPU = $(1) -m opbench virtual $(1) -m pytest $(PARALLEL) $(ARGS) -m "gpu and not slow" $(if $(ARGS),|| test $$? = 5)
+PYTEST = -m pytest --durations 20
+QUICK = not slow and not special
+SLOW = slow and not special
+SLURM_TESTS = tests/batch/test_slurm.py
+# pytest exits 5 when it has no test to run. ARGS may leave one of two runs empty.
+OR_ONE_EMPTY = | 0,5 | 5,0
+# $(call TESTS,python,markers,options) runs those tests, then the ones marked gpu on the virtual GPU.
+TESTS = $(1) $(PYTEST) $(PARALLEL) -m "$(2)" $(3) $(ARGS); plain=$$?; \
+	$(1) -m opbench virtual $(1) $(PYTEST) $(PARALLEL) $(3) $(ARGS) -m "gpu and $(2)"; \
+	case $$plain,$$? in 0,0 $(if $(ARGS),$(OR_ONE_EMPTY))) ;; *) false ;; esac
 
 # The pinned torch needs a driver for CUDA 13. An older driver gets the last torch that PyPI has for
 # CUDA 12, with the Triton and cuda-bindings that it asks for. DRIVER_CUDA=12 stands in for the driver.
@@ -26,7 +35,7 @@ CUDA_12 = $(filter 12,$(DRIVER_CUDA))
 TORCH = $(if $(CUDA_12),torch==2.10.0,$(shell grep '^torch==' constraints.txt))
 COPY_PINS = $(if $(CUDA_12),grep -vE '^(torch|triton|cuda-bindings)==',cat)
 
-.PHONY: help setup run nightly pr lab test test-slow test-versions lint gpu-report slurm-start slurm-stop test-slurm
+.PHONY: help setup run nightly pr lab test test-slow test-special test-versions lint gpu-report slurm-start slurm-stop test-slurm
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-13s %s\n", $$1, $$2}' Makefile
@@ -53,18 +62,24 @@ pr: $(ENVIRONMENT) ## Compare the working tree with BASE (default: main): params
 lab: $(ENVIRONMENT) ## Open JupyterLab on the notebooks
 	$(PY) -m opbench virtual --on-demand $(PY) -m jupyterlab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks $(ARGS)
 
-test: $(ENVIRONMENT) ## The tests, then those marked gpu on the virtual GPU
-	$(PY) -m pytest $(PARALLEL) $(ARGS)
-	$(call ON_VIRTUAL_GPU,$(PY))
+test: $(ENVIRONMENT) ## The quick tests, then those of them marked gpu on the virtual GPU
+	$(call TESTS,$(PY),$(QUICK))
 
-test-slow: $(ENVIRONMENT) ## The tests that take too long for every commit
-	$(PY) -m pytest -m slow $(PARALLEL) $(ARGS)
+test-slow: $(ENVIRONMENT) ## The slow tests, likewise; CI runs these too
+	$(call TESTS,$(PY),$(SLOW))
 
-test-versions: ## The tests on the oldest and the newest versions that pyproject.toml admits
+test-special: $(ENVIRONMENT) ## What CI cannot run: root, downloads, a real GPU, Slurm; EXHAUSTIVE=1 adds whole cross products
+	status=0; \
+	$(PY) $(PYTEST) -rfEs -m "special or real_gpu" --ignore $(SLURM_TESTS) $(ARGS) $(if $(ARGS),|| test $$? = 5) || status=1; \
+	if [ "$$(id -u)" = 0 ] && command -v sbatch >/dev/null; then $(MAKE) test-slurm || status=1; \
+	else echo "Not run: $(SLURM_TESTS) needs root, and the packages that scripts/slurm.sh names"; fi; \
+	$(if $(EXHAUSTIVE),{ $(call TESTS,$(PY),not special,--exhaustive); } || status=1;) \
+	exit $$status
+
+test-versions: ## The quick tests on the oldest and the newest versions that pyproject.toml admits
 	status=0; for versions in $(VERSIONS); do \
 		scripts/versions.sh $$versions build/$$versions \
-		&& build/$$versions/bin/python -m pytest $(PARALLEL) $(ARGS) \
-		&& { $(call ON_VIRTUAL_GPU,build/$$versions/bin/python); } || status=1; \
+		&& { $(call TESTS,build/$$versions/bin/python,$(QUICK)); } || status=1; \
 	done; exit $$status
 
 lint: $(ENVIRONMENT) ## ruff, mypy and the layers' import rule
@@ -85,4 +100,4 @@ slurm-stop: ## Stop it
 
 test-slurm: $(ENVIRONMENT) ## Start that Slurm, run the engine's tests against it, stop it
 	scripts/slurm.sh start
-	trap 'scripts/slurm.sh stop' EXIT; scripts/slurm.sh run $(PY) -m pytest -m slow tests/batch/test_slurm.py $(ARGS)
+	trap 'scripts/slurm.sh stop' EXIT; scripts/slurm.sh run $(PY) $(PYTEST) -m "" $(SLURM_TESTS) $(ARGS) $(if $(ARGS),|| test $$? = 5)
