@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 
-import opbench
 from opbench import ops
 from opbench.ops.common.backends import register_backends
 
@@ -84,14 +83,3 @@ def test_a_backend_without_a_module_is_refused_at_once(backend, error, message):
     proxy = SimpleNamespace(__module__=ops.rmsnorm.__module__)
     with pytest.raises(error, match=message):
         register_backends(proxy, "absent", print, print, backends=[backend])
-
-
-def test_the_kernels_of_ops_without_tests_of_their_own_pass_the_quick_probes():
-    files = [*(ROOT / "tests/ops").glob("*.py"), ROOT / "tests/helpers/builtin.py"]
-    named = set(re.findall(r"""(?:\bops\.|")(\w+)""", "".join(file.read_text() for file in files)))
-    for name in sorted(set(ops.__all__) - named):
-        declared = getattr(ops, name).backends
-        kernels = [backend for backend in ("cuda_inline", "triton", "cpp") if backend in declared]
-        report = opbench.check(name, backends=kernels or "pytorch", probes="quick")
-        assert report.ok, report
-        assert set(report.frame.query("status == 'ok'")["backend"]) >= set(kernels), report

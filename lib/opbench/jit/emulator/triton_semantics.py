@@ -5,6 +5,7 @@ The interpreter holds bfloat16 and fp8 as raw integers, truncates when it narrow
 """
 
 import ctypes
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -190,7 +191,10 @@ _BUILDER_METHODS = {
     "get_bf16": lambda builder, value: _narrow(np.array([value]), tl.bfloat16),
 }
 _FOLDS = (interpreter.ReduceOps, interpreter.ScanOps)
+_builder = interpreter.interpreter_builder
 _ARITHMETIC: list[Patch] = [
+    # The interpreter would redo all integer arithmetic in 64 bits, for an assertion that it then drops.
+    (_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False)),
     *((InterpreterBuilder, name, method) for name, method in _BUILDER_METHODS.items()),
     *((fold, "apply_impl", _folding_in_float32(fold.apply_impl)) for fold in _FOLDS),
 ]

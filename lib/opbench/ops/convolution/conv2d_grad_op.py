@@ -120,9 +120,19 @@ def filter_grad_objection(upstream: Tensor, *rest: Any) -> str | None:
 
 
 # Forward-only, so that second derivatives come from the references.
-for _op, _run, _measure, _native, _objection in (
-    (conv2d_input_grad, _input_grad, _measure_input_grad, _native_input_grad, None),
-    (conv2d_filter_grad, _filter_grad, _measure_filter_grad, _native_filter_grad, filter_grad_objection),
-):
-    register_algorithms(_op, _run, _measure, backward=False)
-    register_native(_op, _native, vendor_checker(_measure), _objection, backward=False)
+register_algorithms(conv2d_input_grad, _input_grad, _measure_input_grad, backward=False)
+register_native(conv2d_input_grad, _native_input_grad, vendor_checker(_measure_input_grad), backward=False)
+register_algorithms(
+    conv2d_filter_grad,
+    _filter_grad,
+    _measure_filter_grad,
+    backward=False,
+    vendor_deviations={"values.nan": "in bfloat16 and channels-last, oneDNN spreads a NaN to further taps"},
+)
+register_native(
+    conv2d_filter_grad,
+    _native_filter_grad,
+    vendor_checker(_measure_filter_grad),
+    filter_grad_objection,
+    backward=False,
+)
