@@ -119,9 +119,8 @@ def copy_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
                 continue
             storages[storage.data_ptr()] = storage_bytes(tensor).clone().untyped_storage()
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        copies[name] = blank.set_(
-            storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        blank.set_(storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
+        copies[name] = blank.conj() if tensor.is_conj() else blank
     return copies
 
 
