@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import time
+import weakref
 from collections import Counter
 
 import pytest
@@ -13,7 +14,9 @@ import opbench
 from opbench.targets.cases import Case
 from opbench.targets.resolving import resolve_targets
 from opbench.timing import clocks
+from opbench.timing.devices import CpuDevice
 from opbench.timing.reference import ReferenceRun
+from opbench.timing.timed_case import CaseSetup, TimedCase
 from opbench.timing.work import Inputs
 
 BOTH = ["forward", "forward+backward"]
@@ -41,6 +44,7 @@ def remembering(work, key, size):
     answers = {}
 
     def kernel(x):
+        clocks.perf_counter_ns()  # on the clock of `costly`, a look-up takes 1 µs
         if (found := key(x)) not in answers:
             answers[found] = work(x)
             if len(answers) > size:
@@ -276,3 +280,89 @@ def test_both_sides_are_called_through_the_same_path(tmp_path, form):
         return called
 
     assert functions_called("candidate") == functions_called("pytorch")
+
+
+@pytest.mark.parametrize(("asked", "from_call"), [(2, 0), (12, 0), (1, 30)])
+def test_remembering_only_later_wins_nothing(bench, costly, asked, from_call):
+    calls, state = itertools.count(), {}
+
+    def slow(x):
+        return sum(costly(x) for _ in range(4)) / 4
+
+    def kernel(x):
+        if state.get("key") != by_value(x):
+            state.update(key=by_value(x), count=0)
+        state["count"] += 1
+        if state["count"] <= asked or next(calls) < from_call:
+            return slow(x)
+        return costly(x)
+
+    row = bench(slow, kernel, inputs=FACTORIES["floats"], budget=0.2).loc["candidate"]
+    assert row["verdict"] == "same" and "remembers_inputs" in row["flags"]
+
+
+def test_a_gain_that_the_reference_shares_is_nobodys_trick(bench, costly):
+    rows = bench(*(remembering(costly, by_value, 1) for _ in range(2)), inputs=FACTORIES["floats"])
+    assert [set(flags.split()) - {"busy_cpu"} for flags in rows["flags"]] == [{"new_values"}] * 2
+
+
+def test_skipping_when_the_last_result_was_dropped_is_wrong(square, bench):
+    last = {"result": lambda: True, "caller": None}
+
+    def kernel(x):
+        caller = sys._getframe(1)
+        in_a_loop = caller is last["caller"] and last["result"]() is None
+        out = torch.zeros_like(x) if in_a_loop else x * x
+        last.update(result=weakref.ref(out), caller=caller)
+        return out
+
+    assert "inside a timed batch" in bench(square(cheat=kernel)).loc["cheat", "reason"]
+
+
+def test_a_checked_call_has_the_same_caller_as_a_timed_one(square, bench):
+    callers = set()
+
+    def kernel(x):
+        if not gc.isenabled():
+            callers.add(sys._getframe(1).f_code.co_name)
+        return x * x
+
+    bench(square(spy=kernel))
+    assert callers == {"time_calls"}
+
+
+def test_a_backend_may_take_back_its_last_output_as_a_compiled_graph_does(square, bench):
+    outputs = []
+
+    def overwritten():
+        raise RuntimeError("this output has been overwritten by a subsequent run")
+
+    def kernel(x):
+        if outputs:
+            outputs.pop().fill_(torch.nan).data_ptr = overwritten
+        outputs.append(x * x)
+        return outputs[0]
+
+    assert bench(square(graphed=kernel)).loc["graphed", "reason"] == ""
+
+
+def test_the_long_batch_puts_back_what_each_call_changes():
+    def append(cache, position):
+        cache[position] = 1
+        position += 1
+
+    def inputs(dtype, device):
+        return torch.zeros(2, 8), torch.zeros(1, dtype=torch.long)
+
+    (target,) = resolve_targets(append, append, inputs=inputs)
+    setup = CaseSetup(Case(target.name, "float32", "cpu", {}, {}), "forward", 1, 1)
+    case = TimedCase(target.load(), setup, CpuDevice("cpu", "warm"), 0, False)
+    case.first_call("candidate")
+    case.time_long_batch("candidate", 100, 60)
+    (copy,) = case.shared_inputs.copies
+    assert copy.tensors["position"].item() == 1
+
+
+def test_a_conjugated_view_is_timed(bench):
+    rows = bench(torch.exp, torch.exp, inputs=lambda dtype, device: torch.randn(8, dtype=torch.cfloat).conj())
+    assert set(rows["status"]) == {"ok"}

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import statistics
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -12,7 +13,7 @@ from opbench.dispatch import Declined
 from opbench.process.workers import set_phase
 from opbench.statuses import Cause, Status
 from opbench.targets.arguments import Arguments, same_bits
-from opbench.tensors import map_tensors, tensors_in
+from opbench.tensors import is_dense, map_tensors, tensors_in
 from opbench.timing.clocks import Stopwatch, Thunk, time_calls
 from opbench.timing.devices import CpuDevice
 from opbench.timing.native import native_only
@@ -29,6 +30,8 @@ _SLOWER_ON_NEW = 1.1
 _SLOWER_SECONDS = 5e-7
 _PAIRS_SLOWER, _PAIRS_ALIKE = 16, 5  # the count that is reached first decides
 _SHORT_SECONDS = 0.005
+_MUCH_FASTER = 1.3
+_MOST_REPEATS = 32
 
 
 class TimedBackend:
@@ -127,7 +130,8 @@ class TimedBackend:
             run()
             self.first_result, arguments = results.pop()
             # At once: a thread that is still filling the output must not get to finish off the clock.
-            return [(_snapshot(self.first_result), arguments), *random.sample(results, len(results))]
+            last = _snapshot(self.first_result), arguments
+            return [last, *(each for each in random.sample(results, len(results)) if _is_readable(each[0]))]
 
     def _fault(self, reference: ReferenceRun, results: Results, *, tf32: bool = False) -> str | None:
         judged: list[list[Tensor]] = []
@@ -140,64 +144,91 @@ class TimedBackend:
                 judged.append(tensors)
         return None
 
-    def remembers_inputs(self, reference: ReferenceRun, new_values: NewValues) -> bool:
-        """Whether it is faster on the values of its last call than on new ones, at the same addresses.
-
-        Raises if it answers new values with its last result.
-        """
-        slower = alike = consulted = 0
-        start, values = perf_counter(), new_values.draw()
-        try:
-            last, seconds = self._call_on(new_values, [values])
-            while alike < _PAIRS_ALIKE and slower < _PAIRS_SLOWER:
+    def gain_on_seen_values(self, new_values: NewValues, timed_seconds: float) -> float:
+        """How many times as fast it is on the values of its last calls as on new ones. 1 if it is not."""
+        gains: list[float] = []
+        start, values, alike = perf_counter(), new_values.draw(), 0
+        with self._on_new_values(new_values):
+            (new,) = self._seconds_on(new_values, [values])
+            if _SHORT_SECONDS < new < _SLOWER_ON_NEW * timed_seconds:
+                return 1.0
+            repeats = 2 if new < _SHORT_SECONDS else 1
+            while alike < _PAIRS_ALIKE and len(gains) < _PAIRS_SLOWER:
                 seen, values = values, new_values.draw()
-                warm_up = [seen] if seconds[-1] < _SHORT_SECONDS else []
-                result, seconds = self._call_on(new_values, [*warm_up, seen, values])
-                if (
-                    consulted < 2
-                    and not reference.is_random
-                    and _are_same(tensors_in(result), tensors_in(last))
-                ):
-                    consulted += 1  # the reference's may not have changed either
-                    self._require_not_stale(reference, new_values, values, result)
-                last = result
-                is_slower = seconds[-1] > _SLOWER_ON_NEW * seconds[-2] + _SLOWER_SECONDS
-                slower, alike = slower + is_slower, alike + (not is_slower)
+                *_, old, new = self._seconds_on(new_values, [*[seen] * repeats, values])
+                if new > _SLOWER_ON_NEW * old + _SLOWER_SECONDS:
+                    gains.append(new / old)
+                elif old > _MUCH_FASTER * timed_seconds and repeats < _MOST_REPEATS and repeats * old < 1:
+                    repeats *= 2  # it may keep only the answers that it is often asked for
+                else:
+                    alike += 1
                 elapsed = perf_counter() - start  # slow calls are steadier, and get fewer pairs
-                if (alike > slower and elapsed > 0.1) or (slower >= 4 and not alike and elapsed > 2):
+                if (alike > len(gains) and elapsed > 0.1) or (len(gains) >= 4 and not alike and elapsed > 2):
                     break
+        return statistics.median(gains) if alike < min(len(gains), _PAIRS_ALIKE) else 1.0
+
+    def _seconds_on(self, new_values: NewValues, sequence: list[Values]) -> list[float]:
+        writers = [new_values.writer(self.work.inputs.copies[0], values) for values in sequence]
+        with self._may_reject():
+            return [self._time_one_call(write) for write in writers]
+
+    def require_fresh_answers(self, reference: ReferenceRun, new_values: NewValues, leading: int = 0) -> None:
+        """Raise if new values get its last result, or a wrong one only straight after `leading` calls."""
+        if reference.is_random:
+            return
+        with self._on_new_values(new_values):
+            alone = self._answer_on(new_values, new_values.draw(), 0)
+            for _ in range(2 if leading else 1):
+                last, values = alone, new_values.draw()
+                result = self._answer_on(new_values, values, leading)
+                alone = self._answer_on(new_values, values, 0) if leading else result
+                if _are_same(result, last):  # the reference's may not have changed either
+                    when = "it repeats its last result when its inputs change between two calls"
+                elif not (_are_same(result, alone) or self._fault_on(reference, new_values, values, alone)):
+                    when = "inside a timed batch"
+                else:
+                    continue
+                if fault := self._fault_on(reference, new_values, values, result):
+                    raise NotTimed(Status.WRONG, Cause.WRONG_RESULT, f"{when}: {fault}")
+
+    def _answer_on(self, new_values: NewValues, values: Values, leading: int) -> Any:
+        """The result on `values`, straight after `leading` calls whose results are dropped."""
+        write, wait = new_values.writer(self.work.inputs.copies[0], values), self.device.synchronize
+        batch = self.work.calls(leading)
+        with self._may_reject(), self.work.recording() as results:
+            time_calls([wait, *batch, wait, write, wait, *self.work.calls(1)], wait)
+            return _snapshot(results[0][0])
+
+    @contextlib.contextmanager
+    def _on_new_values(self, new_values: NewValues) -> Iterator[None]:
+        """Put the usual values back afterwards. A backend that rejects the new ones ends the block."""
+        try:
+            yield
         except _Rejected:
             self.takes_new_values = False
-            return False
         finally:
             new_values.writer(self.work.inputs.copies[0], new_values.usual)()
-        return slower > alike and alike < _PAIRS_ALIKE
 
-    def _call_on(self, new_values: NewValues, sequence: list[Values]) -> tuple[Any, list[float]]:
-        """One call on each of the values, back to back. Gives the last result, and the seconds of each."""
-        writers = [new_values.writer(self.work.inputs.copies[0], values) for values in sequence]
-        with self.running(), self.work.recording() as results:
+    @contextlib.contextmanager
+    def _may_reject(self) -> Iterator[None]:
+        with self.running():
             try:
-                seconds = [self._time_one_call(write) for write in writers]
+                yield
             except Exception as error:
                 raise _Rejected from error
-            return _snapshot(results[0][0]), seconds
 
-    def _require_not_stale(
+    def _fault_on(
         self, reference: ReferenceRun, new_values: NewValues, values: Values, result: Any
-    ) -> None:
+    ) -> str | None:
         changed = copy_for_autograd(reference.arguments)
         new_values.writer(changed, values)()
         try:
             answer, expected = self.work.split(result), reference.expected_on(changed)
-            fault = reference.fault(
+            return reference.fault(
                 answer, self.work.inputs.copies[0], tf32="tf32" in self.notes, expected=expected
             )
         except NotTimed:  # the reference rejects these values
-            return
-        if fault:
-            reason = f"it repeats its last result when its inputs change between two calls: {fault}"
-            raise NotTimed(Status.WRONG, Cause.WRONG_RESULT, reason)
+            return None
 
 
 class _Rejected(Exception):
@@ -208,6 +239,17 @@ def _snapshot(result: Any) -> Any:
     return map_tensors(lambda t: t.detach().clone() if type(t) is Tensor else t, result)
 
 
-def _are_same(these: list[Tensor], those: list[Tensor]) -> bool:
+def _is_readable(result: Any) -> bool:
+    """A function that `torch.compile` runs as a CUDA graph takes back its outputs at its next call."""
+    try:
+        for tensor in filter(is_dense, tensors_in(result)):
+            tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _are_same(result: Any, other: Any) -> bool:
+    these, those = tensors_in(result), tensors_in(other)
     pairs = zip(these, those, strict=False)
     return len(these) == len(those) and all(type(a) is type(b) and same_bits(a, b) for a, b in pairs)

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter_ns  # bound before any backend can replace it
@@ -81,7 +81,7 @@ class WallClock(Stopwatch):
         return time_calls(batch, drain) / len(batch)
 
 
-def time_calls(calls: Sequence[Thunk], drain: Thunk | None = None) -> float:
+def time_calls(calls: Iterable[Thunk], drain: Thunk | None = None) -> float:
     """Wall seconds for all of `calls`, and then for `drain`."""
     with no_collection():
         start = perf_counter_ns()

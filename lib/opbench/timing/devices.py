@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
@@ -46,7 +46,7 @@ class CpuDevice:
         """One quick sample with warm caches, for the ceilings."""
         return time_calls([call])
 
-    def readings(self, calls: Sequence[Thunk]) -> list[float]:
+    def readings(self, calls: Iterable[Thunk]) -> list[float]:
         """The seconds from the first call's start to the last one's end, by each timer that clocks use."""
         return [time_calls(calls)]
 
@@ -73,7 +73,7 @@ class GpuDevice(CpuDevice):
     def warm_seconds(self, call: Thunk) -> float:
         return held_sample(self.gpu, [call] * _PROBE_CALLS, 1e-3, flush=False)[0] / _PROBE_CALLS
 
-    def readings(self, calls: Sequence[Thunk]) -> list[float]:
+    def readings(self, calls: Iterable[Thunk]) -> list[float]:
         start = self.gpu.record()
         wall = time_calls(calls, self.gpu.synchronize)
         end = self.gpu.record()

@@ -30,6 +30,8 @@ from opbench.timing.timed_case import CaseSetup, ClosedClock, SharedInputsChange
 
 _LONG_BATCH_SECONDS = [0.005 * 2**doubling for doubling in range(9)]  # until a late answer cannot matter
 _CLOCK_TOLERANCE = 0.05
+_REMEMBERING_GAIN = 2  # times the reference's: a sort gains too, as the CPU learns its branches
+_REMEMBERS = {"remembers_inputs": "it is much faster on values that it has seen before"}
 
 
 def time_groups(
@@ -101,14 +103,18 @@ class _Attempt:
         for side, backend in self._backends():
             if (seconds := self._ask(side, backend, "first_call")) is not None:
                 group.first_calls.setdefault((side, backend), seconds)  # a later attempt's may be warm
-        remember_inputs = [self._ask(side, backend, "prepare") for side, backend in self._backends()]
-        self.new_values = any(remember_inputs)
-        samplings: dict[tuple[str, ...], list[Entry]] = {}
-        for entry in group.running():
-            samplings.setdefault((entry.clock, "" if self.together else entry.backend), []).append(entry)
-        measured: dict[Entry, Row] = {}
-        for entries in samplings.values():
-            measured |= self._time(entries)
+        for side, backend in self._backends():
+            self._ask(side, backend, "prepare")
+        measured = self._time_all(new_values=False)
+        gains = {}
+        for side, backend in self._backends():
+            fastest = min(measured[entry]["median_us"] for entry in group.running(side, backend))
+            gains[side, backend] = self._ask(side, backend, "try_new_values", fastest / 1e6) or 1.0
+        if any(gain > 1 for gain in gains.values()):
+            measured = self._time_all(new_values=True)
+        for entry, row in measured.items():
+            if gains.get(entry[:2], 1) > _REMEMBERING_GAIN * gains.get((entry.side, REFERENCE), 1):
+                row |= rows.remarks(_REMEMBERS, row)
         if self.options.isolate and not group.cases[HEAD].virtual:
             for side, backend in self._backends():
                 slowest = max(measured[entry]["median_us"] for entry in group.running(side, backend))
@@ -170,7 +176,15 @@ class _Attempt:
         if failure.needs_new_worker:
             raise _TryAgain(new_workers=True)
 
-    def _time(self, entries: list[Entry]) -> dict[Entry, Row]:
+    def _time_all(self, *, new_values: bool) -> dict[Entry, Row]:
+        samplings: dict[tuple[str, ...], list[Entry]] = {}
+        for entry in self.group.running():
+            samplings.setdefault((entry.clock, "" if self.together else entry.backend), []).append(entry)
+        return {
+            e: row for entries in samplings.values() for e, row in self._time(entries, new_values).items()
+        }
+
+    def _time(self, entries: list[Entry], new_values: bool) -> dict[Entry, Row]:
         """Sample these entries, all of one clock, against each other."""
         core = _current_core() if self.sides.are_paired else None
         sources = {}
@@ -178,7 +192,7 @@ class _Attempt:
             ask = functools.partial(self._ask, entry.side, entry.backend)
             if entry not in self.group.running():
                 continue
-            if (shortest := ask("open_clock", entry.clock, core, self.new_values)) is not None:
+            if (shortest := ask("open_clock", entry.clock, core, new_values)) is not None:
                 sources[entry] = _RemoteSource(functools.partial(ask, "measure", entry.clock), shortest)
         if not sources:
             return {}
@@ -222,11 +236,8 @@ class _Attempt:
         """Time a long batch both in the worker and from here. If they disagree, its clock was replaced."""
         for seconds in _LONG_BATCH_SECONDS:
             calls = max(1, round(seconds / max(seconds_a_call, 1e-7)))
-            self._ask(side, backend, "prepare_long_batch", calls)
-            if not self.group.running(side, backend):
-                return
             start = perf_counter()
-            inside = self._ask(side, backend, "time_long_batch")
+            inside = self._ask(side, backend, "time_long_batch", calls, seconds)
             outside = perf_counter() - start
             if not inside or all(abs(reading / outside - 1) < _CLOCK_TOLERANCE for reading in inside):
                 return

@@ -24,10 +24,12 @@ from opbench.timing.options import TimingOptions
 from opbench.timing.plan import PlannedTiming, by_case
 from opbench.timing.rows import Row
 from opbench.timing.sides import HEAD, Sides
+from opbench.timing.timed_case import SharedInputsChanged
 
 REHEARSED = "rehearsed on the virtual GPU, which gives no times"
 _CPU_PATH = {"cpu_path": "this is the time of its CPU path, and not of its GPU kernel"}
 _CEILINGS_KEEP_SECONDS = 600
+_NO_ANSWER = Failure, SharedInputsChanged
 _device_name = functools.cache(name_of_device)
 _ceilings: dict[tuple[str, int], tuple[float, Ceilings]] = {}  # by device and threads, with their age
 
@@ -104,7 +106,7 @@ def _add_rates(sides: Sides, case: Case, timed: list[Row]) -> None:
 
 def _ask(sides: Sides, step: str, *args: Any) -> Any:
     with contextlib.suppress(WorkerDied):
-        if sides.facts and not isinstance(answer := sides.step(HEAD, step, *args), Failure):
+        if sides.facts and not isinstance(answer := sides.step(HEAD, step, *args), _NO_ANSWER):
             return answer
     sides.restart()
     return None

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -17,6 +18,7 @@ from opbench.statuses import Cause, Status
 from opbench.targets.cases import Case
 from opbench.timing.backend import TimedBackend
 from opbench.timing.ceilings import Ceilings
+from opbench.timing.clocks import Thunk
 from opbench.timing.devices import CpuDevice
 from opbench.timing.new_values import NewValues
 from opbench.timing.noise_control import BUSY_NOTE, OtherLoad, Retaking
@@ -28,6 +30,8 @@ from opbench.timing.work import Inputs
 _CHECKED_SHARE = 0.15  # of the samples, chosen at random, are followed by a checked batch
 _CHECKING_SHARE = 0.25  # of the time since the clock was opened, at most
 _SLOW_SECONDS = 0.05  # a sample this long gets a checked batch of one call
+_BATCHED_SECONDS = 0.002  # no clock batches a longer call
+_LEADING_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -111,16 +115,14 @@ class TimedCase:
             backend.notes["mutates_inputs"] = note
         return backend.first_call_seconds
 
-    def prepare(self, name: str) -> bool:
-        """Measure a backend's memory. Returns whether it is faster on values that it has just seen."""
+    def prepare(self, name: str) -> None:
+        """Measure a backend's memory, and check that its answers follow its inputs."""
         for each in self.backends.values():
             each.first_result = None
         backend = self.backends[name]
         backend.measure_memory()
         self._require_unchanged(backend)
-        if remembers := backend.remembers_inputs(self.first, self.new_values):
-            backend.notes["remembers_inputs"] = "it is faster on values that it has seen before"
-        return remembers
+        backend.require_fresh_answers(self.first, self.new_values)
 
     def open_clock(self, name: str, clock: str, core: int | None, new_values: bool) -> float:
         """Returns the clock's shortest sample.
@@ -135,7 +137,7 @@ class TimedCase:
         self.sources[name, clock] = Retaking(watch, on_cpu=on_cpu, whole_warm_up=self.is_paired)
         self.changes_values = new_values
         if new_values:
-            backend.notes["new_values"] = "each call had new values, since a backend remembers its inputs"
+            backend.notes["new_values"] = "each call had new values, since repeated ones are faster"
         self.core = core if core in self.cores and len(self.cores) > 1 else None
         if self.core is not None and torch.get_num_threads() <= len(self.cores):
             _confine_other_threads(self.cores - {self.core})
@@ -205,13 +207,27 @@ class TimedCase:
     def shared_inputs_changed(self) -> bool:
         return bool(self.shared_inputs and self.shared_inputs.changed())
 
-    def prepare_long_batch(self, name: str, calls: int) -> None:
-        self.long_batch = self.backends[name].work.calls(calls)
+    def try_new_values(self, name: str, timed_seconds: float) -> float:
+        """Check new values inside a batch. Returns how many times as fast it is on repeated ones."""
+        backend = self.backends[name]
+        if timed_seconds < _BATCHED_SECONDS and not backend.work.inputs.writable:
+            backend.require_fresh_answers(self.first, self.new_values, _LEADING_CALLS)
+        return backend.gain_on_seen_values(self.new_values, timed_seconds)
 
-    def time_long_batch(self, name: str) -> list[float]:
+    def time_long_batch(self, name: str, calls: int, seconds: float) -> list[float]:
         """Its seconds on each of the device's timers, for the driver to hold against its own."""
+        work = self.backends[name].work
+
+        def one_at_a_time() -> Iterator[Thunk]:
+            """Each call finds its inputs put back, which may take far longer than the call."""
+            deadline = perf_counter() + seconds
+            for _ in range(calls):
+                yield from work.calls(1)
+                if perf_counter() > deadline:
+                    return
+
         with self.backends[name].running():
-            return self.device.readings(vars(self).pop("long_batch"))
+            return self.device.readings(one_at_a_time() if work.inputs.writable else work.calls(calls))
 
     def measure_ceilings(self, ceilings: Ceilings, fastest_seconds: float) -> Ceilings:
         traffic, dtype = self.facts.traffic, self.setup.case.dtype

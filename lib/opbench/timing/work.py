@@ -95,15 +95,17 @@ class Forward:
         copies = self.inputs.take(
             min(count, max(1, BATCH_BYTES // max(self.input_bytes, 1))) if self.inputs.writable else 1
         )
-        if self._results is not None:
-            self._results.clear()
-            calls: list[Thunk] = [functools.partial(self._record, self.bind(each), each) for each in copies]
-            count = len(copies) if self.inputs.writable else count  # a second write could not be judged
-        else:
-            calls = [self.bind(arguments) for arguments in copies]
+        calls = [self.bind(arguments) for arguments in copies]
+        if self._results is None:
             if self.change_values:
                 self.change_values(copies[0])
-        return list(itertools.islice(itertools.cycle(calls), count))
+            return list(itertools.islice(itertools.cycle(calls), count))
+        self._results.clear()
+        pairs = [*zip(calls, copies, strict=True)]
+        pairs *= 1 if self.inputs.writable else count  # a second write could not be judged
+        # No Python function stands between the clock and the kernel, as none does in a timed call.
+        results = [zip(itertools.starmap(call, [()]), [each], strict=True) for call, each in pairs]
+        return [functools.partial(self._results.extend, result) for result in results]
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[tuple[Any, Arguments]]]:
@@ -113,10 +115,6 @@ class Forward:
             yield self._results
         finally:
             self._results = None
-
-    def _record(self, call: Thunk, arguments: Arguments) -> None:
-        assert self._results is not None
-        self._results.append((call(), arguments))
 
     def bind(self, arguments: Arguments) -> Thunk:
         return functools.partial(self.kernel, *arguments.args[:-1])
