@@ -60,7 +60,7 @@ def test_a_missing_name_is_false_and_raises_when_used():
     for use in (gone, lambda: gone.attribute, lambda: isinstance(1, gone)):
         with pytest.raises(MissingFeature, match="a feature needs"):
             use()
-    assert why_missing(["torch.cuda._cached_device_count", "torch._C._no_such_name"], "a feature") == message
+    assert why_missing(private("torch.cuda._cached_device_count", "a feature"), gone) == message
     assert not wrap("torch._no_such_module.name", pytest.fail)
 
 
@@ -69,7 +69,7 @@ def test_the_installed_versions_have_every_name():
     from opbench._compat import triton_internals
 
     assert (cuda.why_unavailable(), triton_internals.WHY_UNAVAILABLE) == ("", "")
-    assert all((*graphs.OPERATOR_TYPES, graphs.FakeTensorMode, graphs.InductorBackend))
+    assert all((graphs.detect_fake_mode, graphs.InductorBackend))
     assert torch.nn.functional.linear.__module__ == graphs.NN_BUILTINS
 
 

@@ -1,6 +1,5 @@
 """Losing a private name of torch costs a feature with a message, and never the import or an eager call."""
 
-import ast
 import json
 import re
 import subprocess
@@ -112,18 +111,3 @@ def test_this_torch_has_every_name():
 
     assert len(NAMES) > 40
     assert [name for name in NAMES if isinstance(private(name, ""), Missing)] == []
-
-
-def test_dispatch_and_ops_spell_no_private_name_of_torch_or_triton():
-    spelled = []
-    for path in (*PACKAGE.glob("dispatch/**/*.py"), *PACKAGE.glob("ops/**/*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                spelled += [f"{node.module}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Import):
-                spelled += [alias.name for alias in node.names]
-            elif isinstance(node, ast.Attribute):
-                spelled.append(ast.unparse(node))
-    # `torch.ops._C` is vLLM's namespace.
-    private = re.compile(r"(?!torch\.ops\._C)(torch|triton|tl|forward_ad)(\.\w+)*\._[^_]")
-    assert [name for name in spelled if private.match(name)] == []

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opbench
-from opbench._compat import Missing
+from opbench._compat import Missing, dispatcher
 from opbench._compat import validation as private_names
 from opbench.batch import measuring
 from opbench.jit.emulator.session import OverBudget
@@ -110,7 +110,7 @@ def test_a_row_that_a_full_disk_spoilt_is_not_recorded(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(noise, "decompositions"), (private_names, "_DispatchMode"), (private_names, "_version")],
+    [(noise, "decompositions"), (dispatcher, "_DispatchMode"), (private_names, "_version")],
 )
 def test_losing_a_private_name_skips_the_checks_that_need_it(tmp_path, monkeypatch, module, name):
     op = opbench.op(inputs=inputs, dtypes=[torch.float32], name="softmax")(lambda x: x.softmax(0))

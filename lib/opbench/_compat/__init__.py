@@ -46,9 +46,15 @@ def private(path: str, feature: str) -> Any:
         return Missing(path, feature)
 
 
-def why_missing(paths: Iterable[str], feature: str) -> str:
-    """The message for the first of `paths` that is gone. Empty when all exist."""
-    return next((str(found) for path in paths if type(found := private(path, feature)) is Missing), "")
+def attribute(instance: Any, path: str, feature: str) -> Any:
+    """The attribute of `instance` that ends the dotted `path`. Raises MissingFeature if it is gone."""
+    name = path.rpartition(".")[2]
+    return getattr(instance, name) if hasattr(instance, name) else Missing(path, feature)()
+
+
+def why_missing(*found: Any) -> str:
+    """The message for the first of these results of `private` that is gone. Empty when all exist."""
+    return next((str(each) for each in found if type(each) is Missing), "")
 
 
 def wrap(path: str, decorator: Callable[[Any], Any]) -> bool:

@@ -32,7 +32,7 @@ DEVICE_TYPE = 1  # c10::DeviceType::CUDA
 
 
 def why_unavailable() -> str:
-    return why_missing(_NEEDED, "it")
+    return why_missing(*(private(path, "it") for path in _NEEDED))
 
 
 def address_of(storage_or_generator: Any) -> int:

@@ -1,4 +1,4 @@
-"""The private torch names that `dispatch/` and `ops/` use.
+"""The private torch names of the dispatcher, dispatch modes, fake tensors and torch.func.
 
 Those that a plain eager call needs have a slower substitute. Any other raises MissingFeature when it is used.
 """
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from opbench._compat import Missing, MissingFeature, private
+from opbench._compat import Missing, attribute, private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,35 +20,23 @@ def required(found: Any) -> Any:
     return found() if isinstance(found, Missing) else found
 
 
-def why_missing(found: Any) -> str | None:
-    """Return the message for a name that is gone, or None. A checker declines with it."""
-    try:
-        required(found)
-    except MissingFeature as error:
-        return str(error)
-    return None
-
-
 def _base_class(path: str, feature: str) -> Any:
     """Look up a class. If it is gone, the stand-in can be subclassed and caught, but not used."""
     found = private(path, feature)
     return found or type("Absent", (Exception,), {"__init__": found, "apply": found})
 
 
-def _attribute(value: Any, name: str) -> Any:
-    return getattr(value, name, None) or Missing(f"torch.{type(value).__name__}.{name}", _TRACED)()
-
-
 _TRACED = "an op under torch.compile, a tracer or a torch.func transform"
 _FUNC = "an op under a torch.func transform"
 _FAKE = "an op under torch.compile or on fake tensors"
 _MODES = "an op under a dispatch mode"
+_WATCHED = f"{_TRACED}, or the oracle's rounding noise"
 
 # PyTorch's dispatcher.
 DispatchKey = private("torch._C.DispatchKey", _TRACED)
 DispatchKeySet = private("torch._C.DispatchKeySet", _TRACED)
-OpOverload = private("torch._ops.OpOverload", _TRACED)
-OpOverloadPacket = private("torch._ops.OpOverloadPacket", "opbench.replacing")
+OpOverload = private("torch._ops.OpOverload", f"{_TRACED}, or FusionExecutor")
+OpOverloadPacket = private("torch._ops.OpOverloadPacket", "opbench.replacing or FusionExecutor")
 after_autograd_keys = private("torch._C._after_autograd_keyset", _TRACED)
 below_autograd = private("torch._C._AutoDispatchBelowAutograd", _TRACED)
 excluding_keys = private("torch._C._ExcludeDispatchKeyGuard", _TRACED)
@@ -61,12 +49,13 @@ assert_async = private("torch._assert_async", "compiling a reference that checks
 # Dispatch modes and fake tensors.
 ModeKey = private("torch._C._TorchDispatchModeKey", _MODES)
 mode_of_key = private("torch._C._get_dispatch_mode", _MODES)
-TorchDispatchMode: Any = _base_class("torch.utils._python_dispatch.TorchDispatchMode", _TRACED)
+_DispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode", _WATCHED)
+dispatch_mode_count = private("torch._C._len_torch_dispatch_stack", "the torch_compile backend")
 without_modes = private(
     "torch.utils._python_dispatch._disable_current_modes", f"{_MODES}, or a KernelBench file"
 )
 FakeTensor = private("torch._subclasses.fake_tensor.FakeTensor", _FAKE)
-FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", _FAKE)
+FakeTensorMode = private("torch._subclasses.fake_tensor.FakeTensorMode", f"{_FAKE}, or FusionExecutor")
 FunctionalTensor = private("torch._subclasses.functional_tensor.FunctionalTensor", _TRACED)
 fake_tensor_tls = private("torch._subclasses.fake_tensor.fake_tensor_tls", _FAKE)
 maybe_get_fake_mode = private("torch._subclasses.fake_tensor.maybe_get_fake_mode", _TRACED)
@@ -104,7 +93,7 @@ def _probed_dual_level() -> int:
 
 # What an eager call needs, each with its substitute.
 TensorGuards = private("torch._C._dynamo.guards.TensorGuards", "") or None  # no choice is cached
-dispatch_modes = private("torch._C._len_torch_dispatch_stack", "") or (lambda: 1)  # likewise
+dispatch_modes = dispatch_mode_count or (lambda: 1)  # likewise
 autocast_is_on = private("torch._C._is_any_autocast_enabled", "") or (lambda: True)
 in_jit_trace = private("torch._C._is_tracing", "") or (lambda: torch.jit.is_tracing())
 onednn_has_bfloat16 = private("torch.ops.mkldnn._is_mkldnn_bf16_supported", "") or (lambda: False)
@@ -147,7 +136,7 @@ def in_forward_mode() -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that tensors share if they share memory. It works on fake tensors too."""
-    return _attribute(tensor.untyped_storage(), "_cdata")
+    return attribute(tensor.untyped_storage(), "torch.UntypedStorage._cdata", _TRACED)
 
 
 def write_count(tensor: torch.Tensor) -> object:
@@ -155,9 +144,9 @@ def write_count(tensor: torch.Tensor) -> object:
     return getattr(tensor, "_version", object())
 
 
-def arguments_of(operator: Any) -> list[Any]:
-    """Return the arguments in the schema of a `torch.ops` overload."""
-    return _attribute(operator, "_schema").arguments
+def schema_of(operator: Any) -> Any:
+    """Return the schema of a `torch.ops` overload, with its `arguments` and `is_mutable`."""
+    return attribute(operator, "torch._ops.OpOverload._schema", _WATCHED)
 
 
 def is_dynamo_error(error: Exception) -> bool:
@@ -170,9 +159,14 @@ def constant_under_dynamo(function: F) -> F:
     return function
 
 
-class LightDispatchMode(TorchDispatchMode):
-    """A dispatch mode that does not import Dynamo."""
+class DispatchMode(_DispatchMode or object):  # type: ignore[misc]
+    """Base of the modes whose `__torch_dispatch__` sees every operation."""
+
+    def __init__(self) -> None:
+        if not _DispatchMode:
+            _DispatchMode()  # raises MissingFeature
+        super().__init__()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False
+        return False  # True would import torch._dynamo, which takes seconds

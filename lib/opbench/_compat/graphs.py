@@ -1,20 +1,17 @@
-"""torch's private names for FX graphs, fake tensors, modules and torch.compile."""
+"""torch's private names for FX graphs, modules and torch.compile."""
 
 import sys
 from typing import Any
 
-from opbench._compat import Missing, private
+from opbench._compat import attribute, private
 
 _FUSION = "FusionExecutor"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 NN_BUILTINS = "torch._C._nn"  # the `__module__` of `linear` and others. If it changes, fusion stops at them
 OPERATOR_MODULES = ("torch._ops", "torch._library.custom_ops")  # of operators' types, a sign of GPU code
-OPERATOR_TYPES = tuple(private(f"torch._ops.{name}", _FUSION) for name in ("OpOverload", "OpOverloadPacket"))
-FakeTensorMode = private("torch._subclasses.FakeTensorMode", _FUSION)
 detect_fake_mode = private("torch._guards.detect_fake_mode", _FUSION)
 InductorBackend = private("torch._TorchCompileInductorWrapper", "passing options on to Inductor")
-dispatch_mode_count = private("torch._C._len_torch_dispatch_stack", "the torch_compile backend")
 
 
 def compile_backend(backend: Any) -> Any:
@@ -30,14 +27,10 @@ def forget_compile_threads() -> None:
 
 
 def operator_of(custom_op: Any) -> Any:
-    return _attribute(custom_op, "torch.library.CustomOpDef", "_opoverload", "decomposing a custom_op")
+    return attribute(custom_op, "torch.library.CustomOpDef._opoverload", "decomposing a custom_op")
 
 
 def has_hooks(module: Any) -> bool:
     """Whether a module has hooks, or a `forward` of its own in place of its class's."""
-    hooks = (_attribute(module, "torch.nn.Module", name, "replacing a module") for name in _HOOKS)
+    hooks = (attribute(module, f"torch.nn.Module.{name}", "replacing a module") for name in _HOOKS)
     return any(hooks) or "forward" in vars(module)
-
-
-def _attribute(instance: Any, owner: str, name: str, feature: str) -> Any:
-    return getattr(instance, name) if hasattr(instance, name) else Missing(f"{owner}.{name}", feature)()

@@ -9,12 +9,12 @@ from typing import Any
 from opbench._compat import private, why_missing, wrap
 
 _FEATURE = "running a Triton kernel without a GPU"
-_needed: list[str] = []
+_needed: list[Any] = []
 
 
 def _need(path: str, members: str = "") -> Any:
     """The object at `triton.<path>`. `members` names what opbench calls or replaces in it."""
-    _needed.extend(f"triton.{path}.{name}".rstrip(".") for name in ("", *members.split()))
+    _needed.extend(private(f"triton.{path}.{name}".rstrip("."), _FEATURE) for name in ("", *members.split()))
     return private(f"triton.{path}", _FEATURE)
 
 
@@ -42,7 +42,7 @@ InterpreterBuilder = _need(
 patch_language = _need("runtime.interpreter._patch_lang")
 as_kernel_value = _need("runtime.interpreter._implicit_cvt")
 numpy_dtype = _need("runtime.interpreter._get_np_dtype")
-WHY_UNAVAILABLE = why_missing(_needed, _FEATURE)
+WHY_UNAVAILABLE = why_missing(*_needed)
 
 # What the interpreter's rewrite of a kernel refers to. Triton 3.9 needs the second for `a < b < c`.
 REWRITE_GLOBALS = {

@@ -1,4 +1,4 @@
-"""Private names that validation uses. Losing one skips the checks that need it, or only slows them down."""
+"""Private names that checks and timings use. Losing one skips the rows that need it, or slows them down."""
 
 import functools
 from collections.abc import Callable
@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 
-from opbench._compat import Missing, private
+from opbench._compat import private
 
-_NOISE = "the oracle's rounding noise"
-
-decompositions = private("torch._decomp.decomposition_table", _NOISE)
-_DispatchMode = private("torch.utils._python_dispatch.TorchDispatchMode", _NOISE)
+decompositions = private("torch._decomp.decomposition_table", "the oracle's rounding noise")
 _version = private("torch.Tensor._version", "finding the inputs that the reference writes to")
 
 # These are faster than their public equivalents, which take their place when they are gone.
@@ -21,24 +18,6 @@ _count_function_modes = private("torch._C._len_torch_function_stack", "") or (la
 set_deterministic = (
     private("torch._C._set_deterministic_algorithms", "") or torch.use_deterministic_algorithms
 )
-
-
-class DispatchMode(_DispatchMode or object):  # type: ignore[misc]
-    """Base of the modes whose `__torch_dispatch__` sees every operation."""
-
-    def __init__(self) -> None:
-        if not _DispatchMode:
-            _DispatchMode()  # raises MissingFeature
-        super().__init__()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes seconds
-
-
-def is_mutable(operation: Any) -> bool:
-    """Whether an ATen operation writes to one of its arguments."""
-    return getattr(operation, "_schema", Missing("torch._ops.OpOverload._schema", _NOISE)).is_mutable
 
 
 def version_of(tensor: torch.Tensor) -> int:

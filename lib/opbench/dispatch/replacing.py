@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opbench._compat.dispatcher import OpOverload, OpOverloadPacket, required
+from opbench._compat.dispatcher import OpOverload, OpOverloadPacket
 from opbench.dispatch.interface import Op
 from opbench.dispatch.signatures import bind, signature_of
 from opbench.dispatch.substitutions import substitute
@@ -107,6 +107,6 @@ def replacing(*ops: Op) -> TorchFunctionMode:
 
 
 def _can_be_replaced(function: Any) -> bool:
-    if isinstance(function, (required(OpOverload), required(OpOverloadPacket))):
+    if isinstance(function, (OpOverload, OpOverloadPacket)):
         return True
     return any(function in group for group in torch.overrides.get_overridable_functions().values())

@@ -102,7 +102,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 def one_sample(tensor: Tensor) -> Tensor:
     """Unwrap a tensor from every transform. Of a vmap's batch, take the first sample."""
-    if isinstance(tensor, required(FunctionalTensor)):
+    if isinstance(tensor, FunctionalTensor):
         return one_sample(tensor.from_functional())
     if not dispatcher.is_wrapper(tensor):
         return tensor.detach()

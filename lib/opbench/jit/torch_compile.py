@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opbench._compat.graphs import dispatch_mode_count
+from opbench._compat.dispatcher import dispatch_mode_count
 from opbench._compat.trees import pytree
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.dispatch.devices import virtual_device

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from opbench._compat.graphs import NN_BUILTINS, OPERATOR_TYPES, has_hooks
+from opbench._compat.dispatcher import OpOverload, OpOverloadPacket
+from opbench._compat.graphs import NN_BUILTINS, has_hooks
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.call_sites import in_words, is_users
 from opbench.dispatch.torch_library.selection import proxy_of
@@ -44,7 +45,7 @@ def name_of(node: fx.Node) -> str:
         return target
     if node.op != "call_function":
         return ""
-    if isinstance(target, OPERATOR_TYPES):
+    if isinstance(target, (OpOverload, OpOverloadPacket)):
         namespace, name = str(target).split(".")[:2]
         return name if namespace == "aten" else ""
     name = getattr(target, "__name__", "")

@@ -8,7 +8,8 @@ from torch import Tensor, fx, nn
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.nn import functional
 
-from opbench._compat.graphs import FakeTensorMode, detect_fake_mode, has_hooks
+from opbench._compat.dispatcher import FakeTensorMode
+from opbench._compat.graphs import detect_fake_mode, has_hooks
 from opbench.dispatch import torch_state
 
 

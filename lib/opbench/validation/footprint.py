@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opbench._compat.validation import DispatchMode
+from opbench._compat.dispatcher import DispatchMode
 from opbench.dispatch import OpsProxy
 from opbench.targets.cases import Case
 from opbench.tensors import tensors_in

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench._compat.validation import DispatchMode, decompositions, is_mutable
+from opbench._compat.dispatcher import DispatchMode, schema_of
+from opbench._compat.validation import decompositions
 from opbench.targets.arguments import is_real
 from opbench.tensors import map_tensors, tensors_in
 
@@ -83,7 +84,7 @@ def _summation_error(func: Any, args: Any, kwargs: Any, result: Tensor) -> Tenso
     if length <= 1 and name not in _SUMS:
         return None
     error = result.abs() * math.sqrt(length)
-    if name in _SUMS and not is_mutable(func):
+    if name in _SUMS and not schema_of(func).is_mutable:
         error += func(*map_tensors(lambda t: t.abs() if is_real(t) else t, args), **kwargs).abs()
     return error * _SEQUENTIAL_RMS
 
@@ -124,7 +125,7 @@ class Jitter(DispatchMode):
             with self:
                 return map_tensors(Tensor.contiguous, decomposed(*args, **kwargs))
         rounds = _rounds(func)
-        if rounds and self._in_backward and not is_mutable(func):
+        if rounds and self._in_backward and not schema_of(func).is_mutable:
             args = map_tensors(self._as_stored, args)
         if _narrows_a_double(func, args, kwargs):
             # Through float32, where shrunken noise breaks no tie. torch 2.16 would round in one step.

@@ -116,7 +116,7 @@ def _memory(tensor: Tensor) -> int:
     return dispatcher.storage_id(tensor) if torch_state.is_ordinary(tensor) else id(tensor)
 
 
-class _EffectsMode(dispatcher.LightDispatchMode):
+class _EffectsMode(dispatcher.DispatchMode):
     """Notes which memory is written. Stops the reference before it draws or changes anything outside."""
 
     supports_higher_order_operators = True
@@ -132,8 +132,8 @@ class _EffectsMode(dispatcher.LightDispatchMode):
         outside = {_memory(tensor) for tensor in inputs} - self.own.keys()
         if any(t.requires_grad and _memory(t) in outside for t in inputs):
             raise HiddenInput("it uses a tensor that needs a gradient and is not an argument")
-        if isinstance(func, dispatcher.required(dispatcher.OpOverload)):
-            names = (argument.name for argument in dispatcher.arguments_of(func))
+        if isinstance(func, dispatcher.OpOverload):
+            names = (argument.name for argument in dispatcher.schema_of(func).arguments)
             self._inspect(func, dict(zip(names, args, strict=False)) | kwargs)
         result = func(*args, **kwargs)
         for leaf in pytree.tree_leaves(result):
@@ -145,7 +145,7 @@ class _EffectsMode(dispatcher.LightDispatchMode):
     def _inspect(self, func: Any, given: dict[str, Any]) -> None:
         if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, given):
             raise UnsupportedSchema(f"it draws random numbers, in {func}")
-        for argument in dispatcher.arguments_of(func):
+        for argument in dispatcher.schema_of(func).arguments:
             if argument.is_write:
                 written = set(map(_memory, tensors_of(given.get(argument.name))))
                 if not written <= self.own.keys():
@@ -155,5 +155,5 @@ class _EffectsMode(dispatcher.LightDispatchMode):
 
 def _draws(func: Any, given: dict[str, Any]) -> bool:
     """Whether an operator tagged as random draws in this call. Attention does only with dropout."""
-    names = {argument.name for argument in dispatcher.arguments_of(func)}
+    names = {argument.name for argument in dispatcher.schema_of(func).arguments}
     return bool(given.get("dropout_p")) if "dropout_p" in names else True

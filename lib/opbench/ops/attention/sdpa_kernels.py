@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from opbench._compat import dispatcher
+from opbench._compat import dispatcher, why_missing
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.devices import virtual_device
 from opbench.executors import Unavailable
@@ -78,7 +78,7 @@ def accepts(
     if scale is not None and not (isinstance(scale, (int, float)) and scale > 0):
         return f"needs a positive scale, not {scale!r}"  # the kernels scale after they mask
     if name not in _FUSED:
-        return name != "math" or dispatcher.why_missing(dispatcher.math_attention) or True
+        return name != "math" or why_missing(dispatcher.math_attention) or True
     if query.is_cuda and virtual_device():
         return "the virtual GPU has none of PyTorch's fused attention kernels"
     if query.is_cuda:
@@ -88,7 +88,7 @@ def accepts(
         return "on the CPU it needs one head_dim for query, key and value"
     if additive is not None and additive.requires_grad and torch.is_grad_enabled():
         return "it has no gradient for attn_mask"
-    return dispatcher.why_missing(dispatcher.cpu_flash_attention) or True
+    return why_missing(dispatcher.cpu_flash_attention) or True
 
 
 def gpu_calls(

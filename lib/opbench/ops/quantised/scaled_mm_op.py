@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench._compat import dispatcher
+from opbench._compat import dispatcher, why_missing
 from opbench.dispatch import op
 from opbench.jit import register_torch_compile
 from opbench.ops.common.arguments import widened
@@ -119,7 +119,7 @@ def _native(
 def _native_objection(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any
 ) -> str | None:
-    if reason := dispatcher.why_missing(dispatcher.int_mm if a.dtype == torch.int8 else dispatcher.scaled_mm):
+    if reason := why_missing(dispatcher.int_mm if a.dtype == torch.int8 else dispatcher.scaled_mm):
         return reason
     if not (a.numel() and b.numel()):
         return "needs tensors that are not empty"
