@@ -1,7 +1,8 @@
 """Errors that are the user's to fix, and how exceptions are put into a row."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 REASON_LIMIT = 2000
 
@@ -12,6 +13,15 @@ class UsageError(ValueError):
 
 class BrokenSource(Exception):
     """Source code that would fail to compile on any machine."""
+
+
+@contextlib.contextmanager
+def os_error_means(problem: str) -> Iterator[None]:
+    """Turn an OSError in the block into a UsageError: `problem`, and then the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{problem}: {error.strerror}") from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:

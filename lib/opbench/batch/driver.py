@@ -13,7 +13,7 @@ import yaml
 from opbench.batch import provenance, resuming
 from opbench.batch.local import LocalEngine
 from opbench.batch.progress import Progress
-from opbench.errors import UsageError
+from opbench.errors import UsageError, os_error_means
 from opbench.params import bundled, resolving
 from opbench.params.plan import Plan, Suite, make_plan
 from opbench.process.signals import Interrupted, signals_raise
@@ -54,11 +54,9 @@ def start(given: str | Path, results: Path, engine_name: str = "local") -> Endin
         meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(suite.params)}
         folder = writing.new_folder(results)
         with _locked(folder):
-            try:
+            with os_error_means(f"cannot write in {folder}"):
                 writing.begin(folder, meta | plan.meta, plan.keys)
                 write_report(load_run(folder))  # all that a SIGKILL leaves: a page that says "incomplete"
-            except OSError as error:
-                raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
             return _run_jobs(load_run(folder), engine)
 
 
@@ -167,10 +165,8 @@ def _report_by_notebook(run: Run, engine: Engine, progress: Progress) -> bool:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        try:
+        with os_error_means(f"cannot write in {folder}"):
             is_ours = held.enter_context(writing.locked(folder / ".lock", wait=False))
-        except OSError as error:
-            raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
         if not is_ours:
             raise UsageError(f"{folder} is still running in another process")
         yield

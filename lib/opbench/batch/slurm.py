@@ -15,7 +15,7 @@ from typing import Any
 
 from opbench.batch.job import execute
 from opbench.batch.progress import Progress
-from opbench.errors import UsageError, shorten
+from opbench.errors import UsageError, os_error_means, shorten
 from opbench.params.plan import Plan, Suite, make_plan
 from opbench.process.child import watchdog
 from opbench.store.journal import Journal
@@ -44,12 +44,10 @@ class SlurmEngine:
         self.options = params["slurm"]
         needs_gpu = params["device"] not in ("cpu", "virtual")
         self.gpus = int(needs_gpu) if self.options["gpus"] is None else self.options["gpus"]
-        try:
+        with os_error_means(f"cannot write in {results}"):
             # Beside the run folder, not in it: Slurm's logs name hosts.
             results.mkdir(parents=True, exist_ok=True)
             self.logs = Path(tempfile.mkdtemp(prefix=".slurm-", dir=results)).resolve()
-        except OSError as error:
-            raise UsageError(f"cannot write in {results}: {error.strerror}") from None
         self.keep_logs = False
 
     def plan(self, suite: Suite) -> Plan:

@@ -17,10 +17,20 @@ from opbench.errors import UsageError, find_name
 EXIT_USAGE = 2
 
 # A command takes the parsed options and returns its exit code. Its docstring is its help.
+# Beside it stands the function that declares those options.
 COMMANDS = {
-    name: command
-    for module in (direct, batch, model, pull_request, init, virtual)
-    for name, command in module.COMMANDS.items()
+    "status": (direct.status, direct.status_options),
+    "check": (direct.check, direct.check_options),
+    "bench": (direct.bench, direct.bench_options),
+    "run": (batch.run, batch.run_options),
+    "report": (batch.report, batch.report_options),
+    "diff": (batch.diff, batch.diff_options),
+    "tune": (batch.tune, batch.tune_options),
+    "capture": (model.capture, model.capture_options),
+    "pr": (pull_request.pr, pull_request.pr_options),
+    "post": (pull_request.post, pull_request.post_options),
+    "init": (init.init, init.init_options),
+    "virtual": (virtual.virtual, virtual.virtual_options),
 }
 
 
@@ -47,7 +57,7 @@ def _call(words: list[str]) -> int:
     command, add_options = COMMANDS[name]
     parser = ArgumentParser(f"opbench {name}", description=inspect.getdoc(command), allow_abbrev=False)
     add_options(parser)
-    parse = parser.parse_args if name in virtual.COMMANDS else parser.parse_intermixed_args
+    parse = parser.parse_args if name == "virtual" else parser.parse_intermixed_args
     return command(parse(words[1:]))
 
 

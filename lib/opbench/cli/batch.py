@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from opbench.cli.terminal import print_table
-from opbench.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name, os_error_means
 from opbench.store import Run, load_run
 from opbench.text import first_few, plural, printable
 
@@ -54,10 +54,8 @@ def report(given: Namespace) -> int:
     from opbench.report import pr, write_report
 
     loaded = load_run(given.run)
-    try:
+    with os_error_means(f"cannot write the report in {loaded.path}"):
         write_report(loaded)
-    except OSError as error:
-        raise UsageError(f"cannot write the report in {loaded.path}: {error.strerror}") from None
     if loaded.meta.get("kind") == "pr":
         print(*pr.in_words(loaded), sep="\n")
     else:
@@ -81,7 +79,7 @@ def diff(given: Namespace) -> int:
     threshold = read_threshold("--threshold", given.threshold)
     found = diff_runs(load_run(given.base), load_run(given.head), threshold)
     for name, why in found.history.skipped.items():
-        print(words.skipped_run(name, why), file=sys.stderr)
+        print(printable(f"warning: skipped the run {name}: {why}"), file=sys.stderr)
     print(*words.opening(found), sep="\n")
     if len(changed := words.changed_timings(found)):
         print()
@@ -134,11 +132,3 @@ def _print_ending(run: Run) -> None:
         print(*map(printable, [saved.headline, *first_few(saved.notes)]), sep="\n")
     if (run.path / "report.html").exists():
         print(f"Report: {run.path / 'report.html'}")
-
-
-COMMANDS = {
-    "run": (run, run_options),
-    "report": (report, report_options),
-    "diff": (diff, diff_options),
-    "tune": (tune, tune_options),
-}

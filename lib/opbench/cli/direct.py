@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from opbench.cli import arguments
 from opbench.cli.terminal import print_table
-from opbench.errors import UsageError
+from opbench.errors import os_error_means
 from opbench.params import parsers
 from opbench.progress import with_progress
 from opbench.statuses import FAILURES
@@ -125,10 +125,8 @@ def _collect(rows: Iterable[dict], total: int, op: str, columns: Mapping[str, An
 def _require_writable(path: str | None) -> None:
     """Raise UsageError now, and not after minutes of work, if `path` cannot be written."""
     if path is not None:
-        try:
+        with os_error_means(f"cannot write {path}"):
             Path(path).open("a").close()
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _save(path: str | None, frames: list["pd.DataFrame"]) -> None:
@@ -137,10 +135,3 @@ def _save(path: str | None, frames: list["pd.DataFrame"]) -> None:
 
         frame = pd.concat(frames)
         Path(path).write_text(as_csv(frame.to_dict("records"), list(frame.columns)), encoding="utf-8")
-
-
-COMMANDS = {
-    "status": (status, status_options),
-    "check": (check, check_options),
-    "bench": (bench, bench_options),
-}

@@ -110,6 +110,3 @@ def _own_requirement() -> str | None:
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return f"opbench @ {url}" + (f"#subdirectory={inner}" if (inner := origin.get("subdirectory")) else "")
-
-
-COMMANDS = {"init": (init, init_options)}

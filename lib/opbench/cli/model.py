@@ -90,13 +90,8 @@ def _generate(given: Namespace) -> "Capture":
     sizes = {}
     for name, default in _SIZES.items():
         try:
-            sizes[name] = parsers.size(default if getattr(given, name) is None else getattr(given, name))
-            if not sizes[name]:
-                raise UsageError("expected a number from 1 up")
+            sizes[name] = parsers.count(default if getattr(given, name) is None else getattr(given, name))
         except UsageError as error:
             raise UsageError(f"--{name.replace('_', '-')}: {error}") from None
     dtype = given.dtype and dtype_name(given.dtype)
     return programs.of_generation(given.model, dtype, use_device(given.device), **sizes)
-
-
-COMMANDS = {"capture": (capture, capture_options)}

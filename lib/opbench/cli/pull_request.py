@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opbench.cli.batch import report_options
 from opbench.errors import UsageError
 from opbench.store import Run, load_run
 
@@ -73,9 +74,7 @@ def pr(given: Namespace) -> int:
 
 
 def post_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "run", nargs="?", default="results/latest", metavar="RUN", help="default: %(default)s"
-    )
+    report_options(parser)
     _add_where(parser)
 
 
@@ -133,6 +132,3 @@ def _write_step_summary(run: Run, posted: "Posted | None") -> None:
             file.write(b"\n" + text)
     except OSError as error:
         print(f"warning: cannot write the step summary {path}: {error.strerror}", file=sys.stderr)
-
-
-COMMANDS = {"pr": (pr, pr_options), "post": (post, post_options)}

@@ -6,7 +6,7 @@ import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from opbench.errors import UsageError
+from opbench.errors import UsageError, os_error_means
 
 
 def virtual_options(parser: ArgumentParser) -> None:
@@ -32,10 +32,8 @@ def virtual(given: Namespace) -> int:
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # the command would inherit that Python ignores these
         signal.signal(number, signal.SIG_DFL)
-    try:
+    with os_error_means(f"cannot run {command[0]}"):
         os.execvpe(command[0], command, environment)
-    except OSError as error:
-        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
 def _library() -> Path:
@@ -46,6 +44,3 @@ def _library() -> Path:
         raise UsageError(f"the virtual GPU is unavailable: {why}")
     print(f"cuda:0 is the {CARD.name}: kernels are emulated, and times mean nothing.", file=sys.stderr)
     return activation.library()
-
-
-COMMANDS = {"virtual": (virtual, virtual_options)}

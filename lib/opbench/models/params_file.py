@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from opbench.dispatch import OpsProxy
-from opbench.errors import UsageError
+from opbench.errors import UsageError, os_error_means
 from opbench.models.case_inference import CaseFinder, NotReproducible
 from opbench.models.signatures import CallCounts, CallSignature, Layout, Recorded, in_words
 from opbench.models.sources import OpSource
@@ -39,13 +39,11 @@ _Dumper.add_implicit_resolver("!typed", re.compile(r"(?i)[-+.\d]|(true|false|nul
 
 def require_writable(path: Path) -> None:
     """Raise UsageError unless `path` is absent, empty or written by an earlier capture."""
-    try:
+    with os_error_means(f"cannot write {path}"):
         if path.exists() and path.stat().st_size:
             with path.open(errors="replace") as file:
                 if file.read(len(HEADER)) != HEADER:
                     raise UsageError(f"will not overwrite {path}: it was not written by a capture")
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write(path: Path, counts: Recorded, sources: Sources, more: Mapping[str, Any]) -> list[str]:
@@ -68,10 +66,8 @@ def write(path: Path, counts: Recorded, sources: Sources, more: Mapping[str, Any
         "calls": {proxy.name: list(map(_given, own)) for proxy, own in calls.items()},
         "not_reproduced": notes,
     }
-    try:
+    with os_error_means(f"cannot write {path}"):
         write_atomically(path, _as_yaml(params | dict(more)))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
     return notes
 
 

@@ -37,6 +37,13 @@ def size(value: Any) -> int:
     return int(number)
 
 
+def count(value: Any) -> int:
+    """A `size` of 1 or more."""
+    if not (number := size(value)):
+        raise UsageError("expected a number from 1 up")
+    return number
+
+
 def seconds(value: Any) -> float:
     """90.0, from "90", "90s", "1.5 min" or "9e1"."""
     number = _quantity(value, _TIME_UNITS, "a time such as 120, 0.5, 500ms, 2min or 1h")

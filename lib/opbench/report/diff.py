@@ -122,7 +122,3 @@ def _tally(diff: Diff) -> list[str]:
         cause = "put down to the machine" if judged.discounts_shifts else "counted, since the versions differ"
         lines.append(f"The reference moved with the other backends ({', '.join(moved)}). That is {cause}.")
     return lines
-
-
-def skipped_run(name: str, why: str) -> str:
-    return printable(f"warning: skipped the run {name}: {why}")

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opbench.errors import UsageError
+from opbench.errors import UsageError, os_error_means
 from opbench.store.environment import machine_of
 from opbench.store.runs import Run, load_run
 from opbench.store.series import Collector, Series
@@ -84,10 +84,8 @@ def _order(run: Run) -> tuple[float, str]:
 def _open_all(results: Path, known: Run | None) -> tuple[list[Run], dict[str, str]]:
     if os.path.isfile(results / "run.json"):  # noqa: PTH113 (pathlib raises where it may not look)
         raise UsageError(f"{results} is one run; a history is the folder that holds runs")
-    try:
+    with os_error_means(f"cannot read the results folder {results}"):
         folders = {path.resolve() for path in results.iterdir() if path.name != "latest" and _is_run(path)}
-    except OSError as error:
-        raise UsageError(f"cannot read the results folder {results}: {error.strerror}") from None
     runs, skipped = [], {}
     for folder in folders - {known and known.path}:
         try:

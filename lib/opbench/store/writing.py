@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from opbench.errors import UsageError
+from opbench.errors import os_error_means
 from opbench.store import tables
 from opbench.store.files import temporary_beside, write_atomically, write_json
 from opbench.store.journal import Journal, Row
@@ -22,7 +22,7 @@ RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{3}[0-9a-f]{4}")
 
 def new_folder(results: Path) -> Path:
     """A folder that no other run has. Names sort by starting time (UTC)."""
-    try:
+    with os_error_means(f"cannot make a run folder in {results}"):
         results.mkdir(parents=True, exist_ok=True)
         while True:
             stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]
@@ -30,8 +30,6 @@ def new_folder(results: Path) -> Path:
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
                 return folder
-    except OSError as error:
-        raise UsageError(f"cannot make a run folder in {results}: {error.strerror}") from None
 
 
 def runs_in(results: Path) -> list[Path]:

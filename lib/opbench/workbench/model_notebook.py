@@ -35,7 +35,7 @@ class Settings:
         readers: dict[str, Any] = {
             "model_name": _text,
             "prompt": _text,
-            "new_tokens": _count,
+            "new_tokens": parsers.count,
             "dtype": dtype_name,
             "device": _timed_device,
             "backends": lambda names: _backends(names, given["device"]),
@@ -60,12 +60,6 @@ def _timed_device(value: Any) -> str:
     if (device := resolve_device(value)) == VIRTUAL:
         raise UsageError("this notebook tunes and times a model, and the virtual GPU gives no times; use cpu")
     return device
-
-
-def _count(value: Any) -> int:
-    if not (count := parsers.size(value)):
-        raise UsageError("expected a number from 1 up")
-    return count
 
 
 def _backends(names: Any, device: str) -> list[str]:
