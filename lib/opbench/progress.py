@@ -15,9 +15,14 @@ _EVERY_SECONDS = 0.5
 _place: ContextVar[Any] = ContextVar("place", default=None)
 
 
+def ipython_shell() -> Any:
+    """The running IPython shell, or None. IPython need not be installed."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
 def with_progress(rows: Iterable[T], total: int, title: str) -> Iterable[T]:
-    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
-    if hasattr(shell, "kernel"):
+    if hasattr(ipython_shell(), "kernel"):
         return _in_notebook(rows, total, title)
     try:
         from tqdm import tqdm
@@ -46,7 +51,7 @@ def shown_in(place: Any) -> Iterator[None]:
 
 
 def _in_notebook(rows: Iterable[T], total: int, title: str) -> Iterator[T]:
-    """Shown from the start, since the first row may be the one that compiles or hangs."""
+    """Yield `rows` under a bar. It shows at once, since the first row may compile or hang."""
     from IPython.display import display
 
     place = _place.get() or display(_bar(title, 0, total, 0), raw=True, display_id=True)

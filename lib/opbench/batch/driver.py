@@ -1,6 +1,7 @@
 """A run from start to end: validate, plan, run the jobs, seal the folder, report."""
 
 import contextlib
+import json
 import signal
 import sys
 from collections.abc import Iterator
@@ -88,12 +89,8 @@ def describe(given: str | Path, engine_name: str = "local") -> str:
     if engine_name == "local":  # under Slurm the rows depend on a node's device
         meta = make_plan(suite).meta
         shown |= {"device": meta["device"], "rows": {job["name"]: job["planned"] for job in meta["jobs"]}}
-    return yaml.dump(shown, Dumper=_NoAliases, sort_keys=False, default_flow_style=None, width=110).strip()
-
-
-class _NoAliases(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
+    unshared = json.loads(json.dumps(shown))  # YAML would write a repeated list as an alias
+    return yaml.safe_dump(unshared, sort_keys=False, default_flow_style=None, width=110).strip()
 
 
 def _engine(name: str, suite: Suite, results: Path) -> Engine:

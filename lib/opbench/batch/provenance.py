@@ -1,6 +1,7 @@
 """Which code a run measured: its commit, and a digest of every source file that bears on its rows."""
 
 import ast
+import functools
 import hashlib
 import os
 import subprocess
@@ -10,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from opbench.dispatch.fingerprints import named_files, read, sources_under
+from opbench.dispatch.fingerprints import read, sources_under, with_dependencies
 from opbench.params import bundled
 from opbench.targets.sources import Source, is_file
 
@@ -37,7 +38,7 @@ def digests(params: Mapping[str, Any]) -> dict[str, str]:
     """Name -> digest, for opbench itself and for each of the user's files."""
     own = [*sources_under(bundled.PACKAGE), *sorted(bundled.folder("notebooks").glob("*.ipynb"))]
     roots = [path for source in params["ops"] for path in _files_of_target(source)]
-    files = [*_with_dependencies(roots), *(Path(entry["path"]) for entry in params.get("notebooks", []))]
+    files = [*_with_local_code(roots), *(Path(entry["path"]) for entry in params.get("notebooks", []))]
     return {"opbench": _digest(own)} | {str(path): _digest([path]) for path in files if path not in own}
 
 
@@ -69,25 +70,17 @@ def _files_of_module(name: str, search: list[str]) -> list[Path]:
     return [Path(spec.origin)] if spec.origin else []
 
 
-def _with_dependencies(roots: list[Path]) -> list[Path]:
+def _with_local_code(roots: list[Path]) -> list[Path]:
     """`roots`, the modules that they import but are not installed, and the files that they name."""
     stdlib = str(Path(os.__file__).parent)
     local = [path for path in sys.path if not path.startswith(stdlib) and Path(path).name not in _INSTALLED]
-    found: set[Path] = set()
-    modules: set[tuple[str, Path]] = set()
-    waiting = list(roots)
-    while waiting:
-        path = waiting.pop().resolve()
-        if path in found:
-            continue
-        found.add(path)
-        text = read(path) if path.suffix != ".so" else b""
-        waiting += named_files(text, path.parent)
-        for name in _imports(text) if path.suffix == ".py" else []:
-            if name != "opbench" and (name, path.parent) not in modules:
-                modules.add((name, path.parent))
-                waiting += _files_of_module(name, [str(path.parent), *local])
-    return sorted(found)
+    files_of = functools.cache(lambda name, folder: _files_of_module(name, [str(folder), *local]))
+
+    def imported(path: Path, text: bytes) -> list[Path]:
+        names = set(_imports(text)) - {"opbench"} if path.suffix == ".py" else set()
+        return [file for name in names for file in files_of(name, path.parent)]
+
+    return sorted(with_dependencies(roots, imported))
 
 
 def _imports(text: bytes) -> Iterator[str]:

@@ -3,9 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+import traceback
 from pathlib import Path
-from types import FrameType
 
 import torch
 
@@ -23,12 +22,13 @@ def is_users(filename: str) -> bool:
 
 def stack_level() -> int:
     """Return the `stacklevel` that points the caller's warning at the user's code."""
-    return next((n for n, frame in enumerate(_frames(2), 1) if is_users(frame.f_code.co_filename)), 1)
+    stack = traceback.walk_stack(sys._getframe(1))
+    return next((n for n, (frame, _) in enumerate(stack, 1) if is_users(frame.f_code.co_filename)), 1)
 
 
 def call_site() -> str:
     """Describe the user's current line as "file.py:12", followed by the running submodule's name."""
-    frames = list(_frames(1))
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     frame = next((frame for frame in frames if is_users(frame.f_code.co_filename)), frames[-1])
     selves = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")
     modules = [module for module in selves if isinstance(module, torch.nn.Module)]
@@ -39,14 +39,3 @@ def call_site() -> str:
 
 def in_words(filename: str, line: int | str, module: str) -> str:
     return f"{filename}:{line}" + (f", in {module.replace('_orig_mod.', '')}" if module else "")
-
-
-def _frames(skipped: int) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(skipped)
-
-    def upwards(frame: FrameType | None) -> Iterator[FrameType]:
-        while frame:
-            yield frame
-            frame = frame.f_back
-
-    return upwards(frame)

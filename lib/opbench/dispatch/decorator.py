@@ -8,6 +8,7 @@ import torch
 
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.proxy import OpsProxy
+from opbench.dispatch.registration import as_tuple
 from opbench.dispatch.replacing import replacements
 from opbench.dispatch.spec import FLOAT_DTYPES, OpSpec
 
@@ -61,9 +62,9 @@ def op(
         inputs=inputs,
         variants=dict(variants or {}),
         dtypes=tuple(dtypes),
-        pinned=_names(pinned),
-        constants=_names(constants),
-        mutates=_names(mutates),
+        pinned=as_tuple(pinned),
+        constants=as_tuple(constants),
+        mutates=as_tuple(mutates),
         replaces=replacements(replaces),
         rule=rule,
         flops=flops,
@@ -77,7 +78,3 @@ def op(
         return proxy
 
     return decorate
-
-
-def _names(names: str | Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)

@@ -7,7 +7,7 @@ import linecache
 import os
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def fingerprint(proxy: Op, backend: Backend) -> str:
     if backend not in _digests:
         files = [_file_of(function) for function in (proxy._pytorch_fallback, *backend.origins)]
         files += [file for path in backend.sources for file in (sources_under(path) or [path])]
-        texts = sorted(map(read, _with_neighbours(file for file in files if file)))
+        texts = sorted(map(read, with_dependencies(filter(None, files), _imported_neighbours)))
         _digests[backend] = "".join(hashlib.sha256(text).hexdigest() for text in texts)
     executor = registry.known.get(backend.executor)
     whole = f"{backend.name} {executor.version if executor else ''} {_digests[backend]}"
@@ -44,7 +44,7 @@ def read(path: Path) -> bytes:
         return "".join(linecache.getlines(str(path))).encode(errors="replace")  # a notebook's cell
 
 
-def named_files(text: bytes, folder: Path) -> list[Path]:
+def _named_files(text: bytes, folder: Path) -> list[Path]:
     """Source files whose names stand in quotes, as in Python strings and #include lines."""
     names = {os.fsdecode(name) for name in re.findall(rb"""["']([\w./ -]{3,200})["']""", text)}
     sources = [name for name in names if name.endswith(SOURCE_SUFFIXES)]
@@ -67,7 +67,8 @@ def _file_of(function: Any) -> Path | None:
     return Path(code.co_filename) if code else None
 
 
-def _with_neighbours(roots: Iterable[Path]) -> set[Path]:
+def with_dependencies(roots: Iterable[Path], imported: Callable[[Path, bytes], Iterable[Path]]) -> set[Path]:
+    """`roots`, the files that they name or that `imported(file, text)` gives, and so on from those."""
     found: set[Path] = set()
     waiting = list(roots)
     while waiting:
@@ -77,7 +78,10 @@ def _with_neighbours(roots: Iterable[Path]) -> set[Path]:
             continue
         found.add(path)
         text = read(path) if path.suffix != ".so" else b""
-        words = {word.decode() for line in _IMPORT.findall(text) for word in re.findall(rb"\w{1,200}", line)}
-        modules = (path.parent / f"{word}.py" for word in words)
-        waiting += [*named_files(text, path.parent), *filter(Path.is_file, modules)]
+        waiting += [*_named_files(text, path.parent), *imported(path, text)]
     return found
+
+
+def _imported_neighbours(path: Path, text: bytes) -> Iterable[Path]:
+    words = {word.decode() for line in _IMPORT.findall(text) for word in re.findall(rb"\w{1,200}", line)}
+    return filter(Path.is_file, (path.parent / f"{word}.py" for word in words))

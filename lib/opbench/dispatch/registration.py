@@ -67,7 +67,7 @@ def make_backends(
         Descriptor(name),
         adapted,
         checker=checker and conform(checker, reference, f"the checker of {what}"),
-        devices=_DEVICES_BY_NAME.get(name) if devices is None else _as_tuple(devices),
+        devices=_DEVICES_BY_NAME.get(name) if devices is None else as_tuple(devices),
         automatic=name not in _ON_REQUEST_ONLY if automatic is None else automatic,
         backward=options.get("backward", True),
         compiles_per_shape=options.get("compiles_per_shape", False),
@@ -79,7 +79,7 @@ def make_backends(
             gradient,
             training_kernel,
         ),
-        sources=tuple(Path(path).resolve() for path in _as_tuple(options.get("sources", ()))),
+        sources=tuple(Path(path).resolve() for path in as_tuple(options.get("sources", ()))),
     )
     return [plain, *(_configured(plain, adapted, config) for config in options.get("configs", ()))]
 
@@ -115,7 +115,7 @@ def _require_valid(options: Options, what: str, proxy: Op, loader: Callable[...,
         raise ValueError(f"{what}: a training kernel needs a gradient rule")
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Any) -> tuple[Any, ...]:
     return (value,) if isinstance(value, (str, os.PathLike)) else tuple(value)
 
 

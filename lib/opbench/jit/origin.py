@@ -9,18 +9,13 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from opbench.progress import ipython_shell
 
 _PACKAGE = str(Path(__file__).parent)
 _CALLERS = 4  # a helper of the user's may stand between the text and the kernel
 # As GCC, addr2line and NVRTC write it. The column is dropped: it does not count the cell's indentation.
 _MENTION = re.compile(r"(?<![\w./])source(?::(\d+)(?::\d+)?|\((\d+)\)|(?=: (?:In|At) ))")
-
-
-def ipython_shell() -> Any:
-    """The running IPython shell, or None. IPython need not be installed."""
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
 
 
 def cell_names() -> dict[str, str]:

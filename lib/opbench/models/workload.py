@@ -20,6 +20,7 @@ from opbench.models.signatures import CallCounts, CallSignature, describe_leaves
 from opbench.models.sources import OpSource, source_of
 from opbench.targets.calls import leaves_of
 from opbench.tensors import tensors_in
+from opbench.text import first_few
 from opbench.validation import CheckReport
 
 NOTHING = (
@@ -94,8 +95,7 @@ class Capture:
         lines = [
             f"{t.count:>7,} x {k.proxy.name}({in_words(dict(k.leaves))})" for k, t in self._counts.items()
         ]
-        rest = [f"and {len(lines) - 40:,} more; see .frame"] if len(lines) > 40 else []
-        return "\n".join(lines[:40] + rest) or f"Nothing was captured: {NOTHING}."
+        return "\n".join(first_few(lines, 40, "; see .frame")) or f"Nothing was captured: {NOTHING}."
 
 
 def capture(*, keep: int = 0) -> contextlib.AbstractContextManager[Capture]:

@@ -1,7 +1,7 @@
 """The pydantic models of a params file. `resolving` checks the names that depend on the ops."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
@@ -26,16 +26,12 @@ def _text(value: Any) -> str:
     return str(value).strip()
 
 
-def _items(value: Any) -> list[Any]:
-    if not (items := as_list(value)):
-        raise UsageError("the list is empty; give a value, or leave the key out")
-    return items
-
-
 def _names(value: Any) -> list[Any]:
     """A list that is not empty, in which "a, b" is two names."""
     value = parsers.untupled(value)
-    return _items(parsers.names([value]) if isinstance(value, str) else value)
+    if not (items := parsers.names([value]) if isinstance(value, str) else as_list(value)):
+        raise UsageError("the list is empty; give a value, or leave the key out")
+    return items
 
 
 def _one_of(kind: str, known: tuple[str, ...]) -> BeforeValidator:
@@ -75,8 +71,9 @@ def _wall_time(value: Any) -> float:
     return parsers.seconds(text if text[-1].isalpha() else f"{text}min")
 
 
-def _wrapped(key: str) -> Callable[[Any], Any]:
-    return lambda value: value if isinstance(value, Mapping) else {key: value}
+def _notebook(value: Any) -> Any:
+    """A notebook's entry, for which its path alone may stand."""
+    return value if isinstance(value, Mapping) else {"path": value}
 
 
 Text = Annotated[str, BeforeValidator(_text)]
@@ -168,7 +165,7 @@ class Params(_Section):
     cache: Annotated[str, _one_of("cache state", ("warm", "cold"))] | None = None
 
     notebooks: Annotated[
-        list[Annotated[UserNotebook, BeforeValidator(_wrapped("path"))]], BeforeValidator(as_list)
+        list[Annotated[UserNotebook, BeforeValidator(_notebook)]], BeforeValidator(as_list)
     ] = Field(default_factory=list)
     on_cpu: OnCpu | None = None
     workers: Positive | None = None

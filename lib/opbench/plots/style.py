@@ -50,12 +50,9 @@ def backend_colour(name: str) -> str:
     return _USUAL[name][0] if name in _USUAL else _OTHER_COLOURS[_digest(name) % len(_OTHER_COLOURS)]
 
 
-def backend_marker(name: str) -> str:
-    return _USUAL[name][1] if name in _USUAL else _OTHER_MARKERS[_digest(name) % len(_OTHER_MARKERS)]
-
-
 def backend_look(name: Any) -> dict[str, Any]:
-    return {"color": backend_colour(name), "marker": backend_marker(name)}
+    marker = _USUAL[name][1] if name in _USUAL else _OTHER_MARKERS[_digest(name) % len(_OTHER_MARKERS)]
+    return {"color": backend_colour(name), "marker": marker}
 
 
 def backend_handle(name: str, **look: Any) -> Line2D:
@@ -103,8 +100,8 @@ def style_axes(axes: Axes) -> Axes:
     return axes
 
 
-def message_figure(title: str, message: str, subtitle: str = "") -> NotebookFigure:
+def message_figure(title: str, message: str) -> NotebookFigure:
     """Stands in for a plot when there is nothing to draw, and says why."""
-    figure = new_figure(title, subtitle, size=(7.0, 1.5))
+    figure = new_figure(title, size=(7.0, 1.5))
     figure.text(0.5, 0.3, plain(message, 100), ha="center", va="center", size=9.5, color=MUTED)
     return figure

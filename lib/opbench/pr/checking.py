@@ -14,12 +14,10 @@ from opbench.store.journal import Row, key_of
 from opbench.targets.target import Target
 from opbench.validation import CHECK_KEY, CheckOptions, PlannedCheck
 
-Checked = Pair  # the base has a row only where it was asked
-
 
 def check_both(
     head: Target, base: Target | None, options: CheckOptions, scratch: Path, record: Callable[[Row], None]
-) -> list[Checked]:
+) -> list[Pair]:
     """Each check of `head`, with the base's row where that check failed or was skipped."""
     planned = validation.plan_checks(head, options)
     rows = {}

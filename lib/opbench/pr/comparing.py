@@ -13,10 +13,11 @@ from typing import Any
 
 from opbench.batch import local
 from opbench.batch.measuring import device_id
+from opbench.changes.statuses import Pair
 from opbench.errors import UsageError
 from opbench.params.plan import make_plan
 from opbench.pr import findings, git, preparing
-from opbench.pr.checking import Checked, check_both
+from opbench.pr.checking import check_both
 from opbench.pr.launch import Request
 from opbench.pr.sides import Sides, load_sides
 from opbench.pr.timing_pairs import PairedTimings
@@ -65,7 +66,7 @@ class _Comparison:
         self, request: Request, sides: Sides, base: Checkout, state: dict[str, Any], notes: list[str]
     ) -> None:
         self.request, self.sides, self.base, self.notes = request, sides, base, notes
-        self.checks: list[Checked] = []
+        self.checks: list[Pair] = []
         self.pairs = PairedTimings(request.threshold, _say)
         plan = make_plan(sides.suite)
         jobs = [job for job in plan.meta["jobs"] if job["op"]]
@@ -129,7 +130,7 @@ class _Comparison:
         writing.point_latest(self.folder)
         return outcome.passed
 
-    def _timings(self) -> list[Checked]:
+    def _timings(self) -> list[Pair]:
         identity = {"device_name": name_of_device(self.device)}
         found = [
             (rows.complete(series.item.key() | head | identity), series.row(BASE))

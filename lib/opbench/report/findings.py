@@ -265,8 +265,8 @@ def in_words(run: Run, headline: str = "") -> list[str]:
     return lines
 
 
-def first_line(text: str, limit: int = 200) -> str:
-    return printable(text.partition("\n")[0].removesuffix(" The log ends:"), limit)
+def first_line(text: str) -> str:
+    return printable(text.partition("\n")[0].removesuffix(" The log ends:"), 200)
 
 
 def machine_in_words(meta: dict[str, Any]) -> str:

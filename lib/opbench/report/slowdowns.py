@@ -72,9 +72,8 @@ def _jumps(past: HistoryReport) -> list[dict[str, Any]]:
     runs, times = past.history.runs, past.history.times
     rows = sound_timings(runs[-1]).merge(times.keys.reset_index(names="column"))
     earlier = times.values[:-1, rows["column"].to_numpy(int)]
-    rows = rows.assign(
-        before_us=_usual(earlier), after_us=rows["median_us"], error=rows["error"] * math.sqrt(2)
-    )
+    usual = robust.median(robust.last(earlier, _USUAL_RUNS))
+    rows = rows.assign(before_us=usual, after_us=rows["median_us"], error=rows["error"] * math.sqrt(2))
     is_known = rows["before_us"].notna().to_numpy()
     since = runs[max(len(runs) - 1 - _USUAL_RUNS // 2, 0)]
     same_reference = not environment.moves_the_reference(environment.differences(since.meta, runs[-1].meta))
@@ -87,10 +86,6 @@ def _jumps(past: HistoryReport) -> list[dict[str, Any]]:
         | _onset(times.values[:, row["column"]], math.sqrt(row["before_us"] * row["after_us"]))
         for row in judged[judged["verdict"] == "slower"].to_dict("records")
     ]
-
-
-def _usual(earlier: Matrix) -> Matrix:
-    return robust.median(robust.last(earlier, _USUAL_RUNS))
 
 
 def _onset(values: Matrix, halfway: float) -> dict[str, int]:

@@ -13,9 +13,9 @@ from opbench.dispatch import OpsProxy
 from opbench.dispatch.devices import device_name, has_card, virtual_device
 from opbench.dispatch.spec import argument_names
 from opbench.errors import UsageError, find_name
+from opbench.process.workers import activate_virtual_gpu
 from opbench.targets.examples import Examples, varied
 from opbench.tensors import tensors_in
-from opbench.virtual import activation
 from opbench.virtual.card import CARD
 
 CASE_KEY = ("op", "backend", "dtype", "device", "shape", "variant")
@@ -142,10 +142,7 @@ def use_device(device: object = "auto") -> str:
     """The device for tensors of this process. `virtual` switches the virtual GPU on here, for good."""
     if (resolved := resolve_device(device)) != VIRTUAL:
         return resolved
-    try:
-        activation.activate()
-    except RuntimeError as error:
-        raise UsageError(str(error)) from None
+    activate_virtual_gpu()
     return "cuda"
 
 

@@ -65,7 +65,7 @@ def _compare(trial: Trial, levels: Sequence[InDims]) -> None:
         judge = trial.expect(
             lambda _: batch, reference=_mapped(_loop, trial.proxy._pytorch_fallback, plain, dims)
         )
-        trial.kernel = _mapped(_vmap, served, plain, dims)
+        trial.kernel = _mapped(torch.vmap, served, plain, dims)
         try:
             trial.run(judge)
         finally:
@@ -118,10 +118,6 @@ def _mapped(
         )
 
     return whole
-
-
-def _vmap(function: Flat, dims: Any) -> Flat:
-    return torch.vmap(function, dims)
 
 
 def _loop(function: Flat, dims: Any) -> Flat:
