@@ -14,9 +14,10 @@ from opbench.dispatch.backend import Backend
 from opbench.dispatch.devices import virtual_operations
 from opbench.errors import describe_error
 from opbench.ops.quantised import formats, quant_matmul_op, scaled_mm_op
-from opbench.ops.quantised.operands import EIGHT_BIT, total_bytes
+from opbench.ops.quantised.operands import EIGHT_BIT
 from opbench.process.workers import WorkerDied, run_in_worker
 from opbench.targets.cases import VIRTUAL, use_device
+from opbench.tensors import total_bytes
 from opbench.validation.expected import Expected
 from opbench.validation.promotion import widen
 from opbench.virtual.card import unsupported_in
@@ -40,7 +41,7 @@ class Scheme:
         return home.arguments(x, weight, **self.variant)
 
     def weight_bytes(self, args: Sequence[Any]) -> int:
-        return total_bytes(*(args[1:4:2] if self.op is ops.scaled_mm else args[1:5]))
+        return total_bytes(args[1:4:2] if self.op is ops.scaled_mm else args[1:5])
 
 
 SCHEMES = {

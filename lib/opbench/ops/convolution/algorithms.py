@@ -15,15 +15,18 @@ LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
 class Algorithm:
-    """A way to convolve. All give the same dtype and memory format, so tuning changes neither."""
+    """A way to convolve. All give the same dtype and memory format, so tuning changes neither.
 
-    def forward(self, sizes: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    The public methods take the geometry and then their op's arguments, of which they read the tensors.
+    """
+
+    def forward(self, sizes: Geometry, x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
         return self._run(self._forward, sizes, x, weight, bias)
 
-    def input_grad(self, sizes: Geometry, upstream: Tensor, weight: Tensor) -> Tensor:
+    def input_grad(self, sizes: Geometry, upstream: Tensor, weight: Tensor, *_: Any) -> Tensor:
         return self._run(self._input_grad, sizes, upstream, weight)
 
-    def filter_grad(self, sizes: Geometry, upstream: Tensor, x: Tensor) -> Tensor:
+    def filter_grad(self, sizes: Geometry, upstream: Tensor, x: Tensor, *_: Any) -> Tensor:
         return self._run(self._filter_grad, sizes, upstream, x)
 
     def _run(self, step: Callable[..., Tensor], sizes: Geometry, a: Tensor, b: Tensor, *rest: Any) -> Tensor:

@@ -95,14 +95,6 @@ def conv2d_filter_grad(
     return gradient.to(upstream.dtype)
 
 
-def _input_grad(algorithm: Algorithm, sizes: Geometry, upstream: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return algorithm.input_grad(sizes, upstream, weight)
-
-
-def _filter_grad(algorithm: Algorithm, sizes: Geometry, upstream: Tensor, x: Tensor, *_: Any) -> Tensor:
-    return algorithm.filter_grad(sizes, upstream, x)
-
-
 def _native_input_grad(upstream: Tensor, weight: Tensor, input_size: Pair, *window: Any) -> Tensor:
     shape = (upstream.shape[0], weight.shape[1] * window[3], *pair("input_size", input_size, 1))
     return conv2d_input(shape, weight, upstream, *window)
@@ -120,9 +112,8 @@ def filter_grad_objection(upstream: Tensor, *rest: Any) -> str | None:
 
 
 # Forward-only, so that second derivatives come from the references.
-for _op, _run, _measure, _native, _objection in (
-    (conv2d_input_grad, _input_grad, _measure_input_grad, _native_input_grad, None),
-    (conv2d_filter_grad, _filter_grad, _measure_filter_grad, _native_filter_grad, filter_grad_objection),
-):
-    register_algorithms(_op, _run, _measure, backward=False)
-    register_native(_op, _native, vendor_checker(_measure), _objection, backward=False)
+register_algorithms(conv2d_input_grad, Algorithm.input_grad, _measure_input_grad, backward=False)
+register_native(conv2d_input_grad, _native_input_grad, vendor_checker(_measure_input_grad), backward=False)
+register_algorithms(conv2d_filter_grad, Algorithm.filter_grad, _measure_filter_grad, backward=False)
+_accepts = vendor_checker(_measure_filter_grad)
+register_native(conv2d_filter_grad, _native_filter_grad, _accepts, filter_grad_objection, backward=False)

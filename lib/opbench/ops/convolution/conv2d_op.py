@@ -68,10 +68,6 @@ def _batched(
     return folding.unfolded(conv2d(folding.x, folding.weight, folding.bias, *folding.window))
 
 
-def _run(algorithm: Algorithm, sizes: Geometry, x: Tensor, weight: Tensor, bias: Any, *_: Any) -> Tensor:
-    return algorithm.forward(sizes, x, weight, bias)
-
-
 def _gradient(upstream: Tensor, x: Tensor, weight: Tensor, bias: Any, *window: Any) -> tuple[Any, ...]:
     """Call the two gradient ops, each of which is dispatched by itself."""
     return (
@@ -91,7 +87,7 @@ def convolve(algorithm: Algorithm, sizes: Geometry, x: Tensor, weight: Tensor) -
 @functools.cache
 def _differentiable(algorithm: Algorithm) -> Differentiable:
     def kernel(*args: Any) -> Tensor:
-        return _run(algorithm, _measure(*args), *args)
+        return algorithm.forward(_measure(*args), *args)
 
     return Differentiable(kernel, _gradient, conv2d.__wrapped__)  # type: ignore[attr-defined]
 
@@ -104,6 +100,6 @@ def _native(*args: Any) -> Tensor:
     return functional.conv2d(*args)
 
 
-register_algorithms(conv2d, _run, _measure, gradient=_gradient)
+register_algorithms(conv2d, Algorithm.forward, _measure, gradient=_gradient)
 register_torch_compile(conv2d)
 register_native(conv2d, _native, vendor_checker(_measure), native_objection)

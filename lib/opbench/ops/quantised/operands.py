@@ -86,10 +86,6 @@ def capability(tensor: Tensor) -> int | None:
     return 10 * major + minor
 
 
-def total_bytes(*parts: Any) -> int:
-    return sum(part.nbytes for part in parts if isinstance(part, Tensor))
-
-
 def _require_float(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")

@@ -11,8 +11,9 @@ from opbench.ops.common.arguments import widened
 from opbench.ops.common.products import without_autocast
 from opbench.ops.quantised import backends, quant_matmul_marlin, quant_matmul_vllm, samples
 from opbench.ops.quantised.formats import FP8, SCHEMES, PackedWeight, dequantise
-from opbench.ops.quantised.operands import require_quant_matmul, result_dtype, total_bytes, unfit
+from opbench.ops.quantised.operands import require_quant_matmul, result_dtype, unfit
 from opbench.ops.quantised.rounding import GROUP_SIZE, quantise, quantise_8bit
+from opbench.tensors import total_bytes
 
 SMALLEST_GROUP = 32
 
@@ -39,7 +40,7 @@ def flops(x: Tensor, qweight: Tensor, scales: Tensor, *rest: Any) -> int:
 
 def bytes_moved(x: Tensor, qweight: Tensor, scales: Tensor, *rest: Any) -> int:
     element = (scales if x.dtype == FP8 else x).element_size()
-    return total_bytes(x, qweight, scales, *rest) + x.shape[:-1].numel() * scales.shape[1] * element
+    return total_bytes((x, qweight, scales, *rest)) + x.shape[:-1].numel() * scales.shape[1] * element
 
 
 @op(

@@ -14,8 +14,9 @@ from opbench.ops.common.layout import as_matrix
 from opbench.ops.common.products import without_autocast
 from opbench.ops.quantised import backends, samples, scaled_mm_vllm
 from opbench.ops.quantised.formats import FP8
-from opbench.ops.quantised.operands import EIGHT_BIT, may_overflow, require_scaled_mm, total_bytes, unfit
+from opbench.ops.quantised.operands import EIGHT_BIT, may_overflow, require_scaled_mm, unfit
 from opbench.ops.quantised.rounding import quantise_8bit
+from opbench.tensors import total_bytes
 
 SCALINGS = ("per_channel", "per_tensor")
 
@@ -56,7 +57,8 @@ def bytes_moved(
     out_dtype: torch.dtype = torch.bfloat16,
     bias: Tensor | None = None,
 ) -> int:
-    return total_bytes(a, b, scale_a, scale_b, bias) + a.shape[:-1].numel() * b.shape[1] * out_dtype.itemsize
+    result = a.shape[:-1].numel() * b.shape[1] * out_dtype.itemsize
+    return total_bytes((a, b, scale_a, scale_b, bias)) + result
 
 
 @op(
