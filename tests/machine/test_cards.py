@@ -128,11 +128,11 @@ def test_check_and_bench_say_it_first(install):
 
 def test_a_run_keeps_it_for_its_headlines(install, tmp_path):
     install()
-    suite = plan.Suite({"ops": [], "device": "cpu", "probes": "quick"}, resolve_targets("rot_pos_emb"))
-    why = plan.make_plan(suite).meta["unusable_gpu"]
+    config = plan.RunConfig({"ops": [], "device": "cpu", "probes": "quick"}, resolve_targets("rot_pos_emb"))
+    why = plan.make_plan(config).meta["unusable_gpu"]
     assert why.startswith(HEADLINE)
     install(found=[])
-    assert "unusable_gpu" not in plan.make_plan(suite).meta
+    assert "unusable_gpu" not in plan.make_plan(config).meta
 
     folder = shutil.copytree(FORMATS / "run-1", tmp_path / "run")
     before = json.loads((folder / "run.json").read_text())

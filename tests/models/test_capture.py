@@ -25,12 +25,12 @@ def written(captured, folder):
     """The notes, and for each op the arguments that a run would time."""
     with warnings.catch_warnings(action="ignore"):
         notes = captured.write(folder / "model.yaml", backends="pytorch")
-    suite = resolving.load(folder / "model.yaml")
+    config = resolving.load(folder / "model.yaml")
     made = {
-        target.name: [item.case.make_inputs(target.load(), 0) for item in suite.planned("timings", target)]
-        for target in suite.targets
+        target.name: [item.case.make_inputs(target.load(), 0) for item in config.planned("timings", target)]
+        for target in config.targets
     }
-    return notes, made, suite
+    return notes, made, config
 
 
 def seen_by_a_kernel(args):
@@ -133,21 +133,21 @@ def test_halves_of_one_tensor_stay_in_one(tmp_path):
     with opbench.capture() as captured:
         ops.silu_and_mul(*torch.randn(3, 12).chunk(2, -1))
         ops.silu_and_mul(torch.randn(3, 12))
-    _, made, suite = written(captured, tmp_path)
+    _, made, config = written(captured, tmp_path)
     (gate, up), (packed,) = made["silu_and_mul"]
     assert (up.data_ptr() - gate.data_ptr(), up.stride(), packed.shape) == (24, (12, 1), (3, 12))
     assert all(tensor.count_nonzero() == tensor.numel() for tensor in (gate, up))
-    assert suite.params["calls"]["silu_and_mul"][1]["variant"] == {"packed": "True"}
+    assert config.params["calls"]["silu_and_mul"][1]["variant"] == {"packed": "True"}
 
 
 def test_calls_that_differ_only_in_strides_get_rows_of_their_own(tmp_path):
     with opbench.capture() as captured:
         for width in (8, 10, 12):
             ops.rmsnorm(torch.randn(3, width)[:, :8], torch.ones(8))
-    _, made, suite = written(captured, tmp_path)
+    _, made, config = written(captured, tmp_path)
     assert [args[0].stride(0) for args in made["rmsnorm"]] == [8, 10, 12]
     variants = [
-        key["variant"].removeprefix("float32_weight=False") for key in suite.keys("timings", *suite.targets)
+        key["variant"].removeprefix("float32_weight=False") for key in config.keys("timings", *config.targets)
     ]
     assert variants == ["", " with x strided", " with x strided (2)"]
 
@@ -244,8 +244,8 @@ def test_whatever_is_not_reproduced_is_said(tmp_path, monkeypatch):
 def test_a_training_step_is_timed_with_its_backward(tmp_path):
     with opbench.capture() as captured:
         ops.rmsnorm(torch.randn(2, 8, requires_grad=True), torch.ones(8, requires_grad=True)).sum().backward()
-    notes, _, suite = written(captured, tmp_path)
-    assert (notes, [key["direction"] for key in suite.keys("timings", *suite.targets)]) == (
+    notes, _, config = written(captured, tmp_path)
+    assert (notes, [key["direction"] for key in config.keys("timings", *config.targets)]) == (
         [],
         ["forward+backward"],
     )
@@ -303,10 +303,10 @@ def test_a_number_may_stand_for_a_pair(window, tmp_path):
     args = torch.randn(1, 4, 9, 9), torch.randn(6, 4, 3, 3), None, *window
     with opbench.capture() as captured:
         expected = ops.conv2d(*args)
-    _, made, suite = written(captured, tmp_path)
+    _, made, config = written(captured, tmp_path)
     (remade,) = made["conv2d"]
     assert remade[3 : len(args)] == window and ops.conv2d(*remade).shape == expected.shape
-    assert suite.params["calls"]["conv2d"][0]["shape"]["stride"] == (2 if window else 1)
+    assert config.params["calls"]["conv2d"][0]["shape"]["stride"] == (2 if window else 1)
 
 
 @pytest.mark.parametrize("text", ["1e-5", "12", "tRue", "nULL", "", "a: b", "// é", "gelu"])

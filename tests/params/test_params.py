@@ -176,19 +176,19 @@ def test_bombs_are_refused(load, text):
 
 def test_backends_need_not_belong_to_every_op(project):
     project.op("double.register('Mine')(lambda x: x + x)")
-    suite = resolving.load(project.params(ops=["kernels.py", "rmsnorm"], backends=["mine", "cpp"]))
-    jobs = {job["op"]: job["parameters"].get("backends") for job in plan.make_plan(suite).meta["jobs"]}
+    config = resolving.load(project.params(ops=["kernels.py", "rmsnorm"], backends=["mine", "cpp"]))
+    jobs = {job["op"]: job["parameters"].get("backends") for job in plan.make_plan(config).meta["jobs"]}
     assert (jobs["double"], jobs["rmsnorm"]) == (["Mine"], ["cpp"])
     with pytest.raises(UsageError, match="rmsnorm has none of the backends Mine"):
         resolving.load(project.params(ops=["kernels.py", "rmsnorm"], backends="mine"))
 
 
 def test_gpu_shapes_are_timed_on_a_gpu_only(load, monkeypatch):
-    suite = load("ops: rmsnorm\nshapes: {rmsnorm: {rows: 1}}\ngpu_shapes: {rmsnorm: {rows: 32k}}")
+    config = load("ops: rmsnorm\nshapes: {rmsnorm: {rows: 1}}\ngpu_shapes: {rmsnorm: {rows: 32k}}")
     for device, expected in (("cpu", [{"rows": [1]}]), ("cuda", [{"rows": [1]}, {"rows": [32768]}])):
         monkeypatch.setattr(plan, "resolve_device", lambda _, device=device: device)
-        assert suite.timing_options(suite.targets[0]).shapes == expected
-        assert suite.check_options(suite.targets[0]).shapes == [{"rows": [1]}]
+        assert config.timing_options(config.targets[0]).shapes == expected
+        assert config.check_options(config.targets[0]).shapes == [{"rows": [1]}]
 
 
 def test_a_users_notebook_must_declare_its_parameters(project):
@@ -210,15 +210,15 @@ def test_a_users_notebook_must_declare_its_parameters(project):
 )
 def test_on_cpu_holds_only_without_a_gpu(load, monkeypatch, device, probes, dtypes):
     monkeypatch.setattr(plan, "resolve_device", lambda _: device)
-    suite = load(
+    config = load(
         "ops: rmsnorm\nprobes: full\ndtypes: [fp32, bf16]\nbudget: 2\n"
         "on-CPU: {probes: Quick, dtypes: bf16, leave_out: Liger}"
     )
-    target = suite.targets[0]
-    assert (suite.check_options(target).probes, suite.timing_options(target).budget) == (probes, 2)
-    assert {key["dtype"] for key in suite.keys("timings", target)} == dtypes
-    assert ("liger" in {key["backend"] for key in suite.keys("timings", target)}) == (device == "cuda")
-    jobs = {job["name"]: job["parameters"] for job, _ in plan._jobs(suite)}
+    target = config.targets[0]
+    assert (config.check_options(target).probes, config.timing_options(target).budget) == (probes, 2)
+    assert {key["dtype"] for key in config.keys("timings", target)} == dtypes
+    assert ("liger" in {key["backend"] for key in config.keys("timings", target)}) == (device == "cuda")
+    jobs = {job["name"]: job["parameters"] for job, _ in plan._jobs(config)}
     assert (jobs["validation-rmsnorm"]["probes"], set(jobs["benchmark-rmsnorm"]["dtypes"])) == (
         probes,
         dtypes,
@@ -233,8 +233,8 @@ def test_leaving_a_backend_out_covers_its_configurations(load):
 
 
 def test_on_cpu_leaves_an_op_that_has_none_of_its_dtypes_alone(load):
-    suite = load("ops: get_window_index\ndevice: cpu\non_cpu: {dtypes: bf16}")
-    assert {key["dtype"] for key in suite.keys("checks", suite.targets[0])} == {"int64"}
+    config = load("ops: get_window_index\ndevice: cpu\non_cpu: {dtypes: bf16}")
+    assert {key["dtype"] for key in config.keys("checks", config.targets[0])} == {"int64"}
 
 
 @pytest.mark.parametrize("name", ["quick", "pr", "nightly"])

@@ -26,11 +26,11 @@ def measured():
 
     double.register("quick")(lambda x: x + x)
     double.register(HOSTILE)(lambda x: x + x)
-    suite = plan.Suite(
+    config = plan.RunConfig(
         {"ops": [], "device": "cpu", "probes": "quick", "budget": 0.02}, resolve_targets(double)
     )
-    return plan.make_plan(suite), {
-        table: list(measuring.produce(suite, table, {})) for table in plan.tables()
+    return plan.make_plan(config), {
+        table: list(measuring.produce(config, table, {})) for table in plan.tables()
     }
 
 

@@ -42,7 +42,7 @@ def test_a_step_in_60_noisy_nights_is_placed_within_one_night(seed):
 
 
 def test_steps_name_their_commits_and_what_else_changed_and_errors_drift(tmp_path):
-    simulation.write_story(tmp_path)
+    simulation.write_example_history(tmp_path)
     past = HistoryReport(load_history(tmp_path))
     events = past.events().set_index("backend")
     assert list(events.index) == ["cpp", "torch_compile"]

@@ -15,7 +15,7 @@ from opbench._compat import Missing, dispatcher
 from opbench._compat import validation as private_names
 from opbench.batch import measuring
 from opbench.jit.emulator.session import OverBudget
-from opbench.params.plan import Suite
+from opbench.params.plan import RunConfig
 from opbench.statuses import Cause
 from opbench.store.journal import Journal
 from opbench.targets.resolving import resolve_targets
@@ -104,7 +104,7 @@ def test_a_row_that_a_full_disk_spoilt_is_not_recorded(tmp_path):
     op = square()
     op.register_lazy("mine", raising(DISK_FULL))
     with pytest.raises(OSError, match="1 rows could not be made"):
-        measuring.record_missing(Suite({}, resolve_targets(op)), "availability", tmp_path, "job")
+        measuring.record_missing(RunConfig({}, resolve_targets(op)), "availability", tmp_path, "job")
     assert list(Journal(tmp_path, "job").recorded(["backend"])) == [("pytorch",)]
 
 

@@ -45,18 +45,19 @@ def test_a_bad_call_is_refused_with_its_line(call, message):
 
 
 def test_a_size_that_the_factory_cannot_give_is_an_error():
-    suite = resolved("{arguments: {x: {size: [3, 3]}}}")
+    config = resolved("{arguments: {x: {size: [3, 3]}}}")
     with pytest.raises(DoesNotFit, match=r"the input factory gives \[8, 256\]"):
-        suite.planned("timings", *suite.targets)[0].case.make_inputs(opbench.ops.rmsnorm, 0)
+        config.planned("timings", *config.targets)[0].case.make_inputs(opbench.ops.rmsnorm, 0)
 
 
 def test_calls_are_timed_in_place_of_the_default_shape_and_checked():
     call = "{shape: {rows: 3}, dtype: bf16, arguments: {eps: 1e-5}}"
 
     def rows(table, more=""):
-        suite = resolved(call, more)
+        config = resolved(call, more)
         return [
-            (key["shape"], key["variant"].partition(" with ")[2]) for key in suite.keys(table, *suite.targets)
+            (key["shape"], key["variant"].partition(" with ")[2])
+            for key in config.keys(table, *config.targets)
         ]
 
     own = ("rows=3 cols=256", "eps=1e-05")

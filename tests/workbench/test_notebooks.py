@@ -33,17 +33,17 @@ def test_its_defaults_plan_rows_and_every_declared_parameter_is_understood(name,
     declared = user_notebooks.declared_parameters(bundled.notebook(name))
     defaults = {}
     exec(nbformat.read(bundled.notebook(name), 4).cells[1].source, defaults)
-    suite = Study(table, defaults).suite
-    assert suite.keys(table, suite.targets[0])
-    assert study(table, **dict.fromkeys(declared) | {"ops": "rope"}).suite.params["ops"] == ["rope"]
+    config = Study(table, defaults).config
+    assert config.keys(table, config.targets[0])
+    assert study(table, **dict.fromkeys(declared) | {"ops": "rope"}).config.params["ops"] == ["rope"]
 
 
 def test_parameters_are_read_as_in_a_params_file():
     typed = study("timings", OPS="RMSNorm", dtypes="('bf16',)", shapes="{rmsnorm: {rows: 4k}}", budget="1e-2")
-    values = typed.suite.params
+    values = typed.config.params
     assert (values["ops"], values["dtypes"], values["budget"]) == (["rmsnorm"], ["bfloat16"], 0.01)
     assert values["shapes"] == {"rmsnorm": [{"rows": [4096]}]}
-    assert study("timings", shapes={"rope": {"seq": "(1, 2)"}}).suite.params["shapes"] == {
+    assert study("timings", shapes={"rope": {"seq": "(1, 2)"}}).config.params["shapes"] == {
         "rope": [{"seq": [1, 2]}]
     }
     with pytest.raises(UsageError, match=r"shapes\.rope\.seq: -1 is negative"):
@@ -100,7 +100,7 @@ def test_a_parameter_overrules_what_the_params_file_says_for_the_cpu(tmp_path):
     )
 
     def here(**given):
-        return Study("timings", {"params": str(tmp_path / "p.yaml"), **given}).suite.params_here()
+        return Study("timings", {"params": str(tmp_path / "p.yaml"), **given}).config.params_here()
 
     assert (here()["budget"], here(budget=3)["budget"], here(budget=3)["probes"]) == (2, 3, "full")
     assert "cpp" not in here(ops="rmsnorm")["backends"]

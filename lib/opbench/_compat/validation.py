@@ -37,7 +37,7 @@ def fp32_precision(library: str, operation: str) -> tuple[Callable[[], str], Cal
 
 
 def default_device() -> torch.device:
-    """Only a function mode can set one, and `get_default_device` makes a tensor to find out."""
+    """`torch.get_default_device()`, which is slow, so asked only where a function mode may have set one."""
     return torch.get_default_device() if _count_function_modes() else torch.device("cpu")
 
 

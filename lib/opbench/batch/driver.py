@@ -16,7 +16,7 @@ from opbench.batch.local import LocalEngine
 from opbench.batch.progress import Progress
 from opbench.errors import UsageError, os_error_means
 from opbench.params import bundled, resolving
-from opbench.params.plan import Plan, Suite, make_plan
+from opbench.params.plan import Plan, RunConfig, make_plan
 from opbench.process.signals import Interrupted, signals_raise
 from opbench.report import write_report
 from opbench.report.findings import resume_command
@@ -30,7 +30,7 @@ _MIXED = "Code changed while the run went on, so rows may mix versions"
 
 
 class Engine(Protocol):
-    def plan(self, suite: Suite) -> Plan: ...
+    def plan(self, config: RunConfig) -> Plan: ...
     def run(
         self, folder: Path, meta: dict[str, Any], jobs: list[dict[str, Any]], progress: Progress
     ) -> None: ...
@@ -46,13 +46,13 @@ class Ending:
 def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
     """Run the params file `given`, into a new folder in `results`."""
     file = resolving.locate(given).resolve()
-    suite = resolving.load(given)
-    with signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
-        plan = engine.plan(suite)
+    config = resolving.load(given)
+    with signals_raise(), contextlib.closing(_engine(engine_name, config, results)) as engine:
+        plan = engine.plan(config)
         is_bundled = file.parent == bundled.folder("params")
-        meta = {"params_file": file.stem if is_bundled else str(file), "params": suite.params}
+        meta = {"params_file": file.stem if is_bundled else str(file), "params": config.params}
         meta |= provenance.commit(Path.cwd() if is_bundled else file.parent)
-        meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(suite.params)}
+        meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(config.params)}
         folder = writing.new_folder(results)
         with _locked(folder):
             with os_error_means(f"cannot write in {folder}"):
@@ -68,37 +68,37 @@ def resume(path: Path, given: str | None = None, engine_name: str | None = None)
         raise UsageError(f"{run.path} was made by `opbench pr`, which cannot be resumed; run it again")
     with signals_raise(), _locked(run.path):
         run = load_run(run.path)
-        suite = resuming.unchanged_suite(run, given)
+        config = resuming.unchanged_config(run, given)
         if run.complete:
             print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
             newest = resuming.find_run(run.path.parent)
             if newest.name > run.path.name and newest.parent == run.path.parent:
                 print(f"There is a newer run: {newest}", file=sys.stderr)
             return Ending(_finish(run, run.meta["notes"]))
-        engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
+        engine = _engine(engine_name or run.meta["engine"], config, run.path.parent)
         with contextlib.closing(engine):
-            resuming.require_same_machine(run, engine.plan(suite))
-            run.meta["params"]["workers"] = suite.params["workers"]
+            resuming.require_same_machine(run, engine.plan(config))
+            run.meta["params"]["workers"] = config.params["workers"]
             return _run_jobs(run, engine)
 
 
 def describe(given: str | Path, engine_name: str = "local") -> str:
     """The resolved params and the jobs, as YAML."""
-    suite = resolving.load(given)
-    shown: dict[str, Any] = {"params": suite.params}
+    config = resolving.load(given)
+    shown: dict[str, Any] = {"params": config.params}
     if engine_name == "local":  # under Slurm the rows depend on a node's device
-        meta = make_plan(suite).meta
+        meta = make_plan(config).meta
         shown |= {"device": meta["device"], "rows": {job["name"]: job["planned"] for job in meta["jobs"]}}
     unshared = json.loads(json.dumps(shown))  # YAML would write a repeated list as an alias
     return yaml.safe_dump(unshared, sort_keys=False, default_flow_style=None, width=110).strip()
 
 
-def _engine(name: str, suite: Suite, results: Path) -> Engine:
+def _engine(name: str, config: RunConfig, results: Path) -> Engine:
     if name == "local":
         return LocalEngine()
     from opbench.batch.slurm import SlurmEngine
 
-    return SlurmEngine(suite.params, results)
+    return SlurmEngine(config.params, results)
 
 
 def _run_jobs(run: Run, engine: Engine) -> Ending:

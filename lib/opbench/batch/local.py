@@ -14,7 +14,7 @@ from typing import Any
 
 from opbench.batch.progress import Progress
 from opbench.errors import shorten
-from opbench.params.plan import Plan, Suite, make_plan
+from opbench.params.plan import Plan, RunConfig, make_plan
 from opbench.process import child
 from opbench.store.files import slug
 from opbench.store.journal import Journal
@@ -29,8 +29,8 @@ class LocalEngine:
     def __init__(self) -> None:
         self._idle: list[_Server] = []
 
-    def plan(self, suite: Suite) -> Plan:
-        return make_plan(suite)
+    def plan(self, config: RunConfig) -> Plan:
+        return make_plan(config)
 
     def run(self, folder: Path, meta: dict[str, Any], jobs: list[dict[str, Any]], progress: Progress) -> None:
         """Run the jobs, each on a free slot. Those that are running when this raises are stopped."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from opbench import timing, validation
-from opbench.params.plan import Suite, tables
+from opbench.params.plan import RunConfig, tables
 from opbench.statuses import Cause
 from opbench.store.journal import Journal, Key, Row, key_of
 from opbench.targets import availability
@@ -21,30 +21,32 @@ from opbench.virtual.card import CARD
 _SHUTDOWN_SECONDS = 0.5
 
 
-def produce(suite: Suite, table: str, done: dict[Key, Row], artifacts: Path | None = None) -> Iterator[Row]:
+def produce(
+    config: RunConfig, table: str, done: dict[Key, Row], artifacts: Path | None = None
+) -> Iterator[Row]:
     """The planned rows of `table` that are not among `done`."""
     key = tables()[table]["key"]
-    for target in suite.targets:
+    for target in config.targets:
         if table == "availability":
             yield from _availability(target, done)
             continue
-        wanted = [item for item in suite.planned(table, target) if key_of(item.key(), key) not in done]
+        wanted = [item for item in config.planned(table, target) if key_of(item.key(), key) not in done]
         if not wanted:
             continue
         if table == "checks":
-            rows = validation.run_checks(target, wanted, suite.check_options(target, artifacts=artifacts))
+            rows = validation.run_checks(target, wanted, config.check_options(target, artifacts=artifacts))
         else:
-            rows = timing.run_timings(target, wanted, suite.timing_options(target))
+            rows = timing.run_timings(target, wanted, config.timing_options(target))
         yield from (row | {"device_id": device_id(row)} for row in rows)
 
 
-def record_missing(suite: Suite, table: str, run: Path, job: str) -> list[Row]:
+def record_missing(config: RunConfig, table: str, run: Path, job: str) -> list[Row]:
     """All of the job's rows: those of earlier attempts, and the rest, made now."""
     journal, key = Journal(run, job), tables()[table]["key"]
     rows = journal.recorded(key)
     lost = 0
     with journal.recorder() as record:
-        for row in produce(suite, table, dict(rows), run / "artifacts"):
+        for row in produce(config, table, dict(rows), run / "artifacts"):
             if row["cause"] == Cause.DISK_FULL:
                 lost += 1  # no verdict on the backend: a resume must try this row again
                 continue

@@ -10,7 +10,7 @@ from opbench.batch import provenance
 from opbench.errors import UsageError
 from opbench.params import resolving
 from opbench.params.loader import RawParams
-from opbench.params.plan import Plan, Suite
+from opbench.params.plan import Plan, RunConfig
 from opbench.store import Run, writing
 from opbench.store.journal import Journal
 
@@ -23,7 +23,7 @@ def find_run(path: Path) -> Path:
     return next((run for run in reversed(runs) if not (run / "comparison.json").exists()), path)
 
 
-def unchanged_suite(run: Run, given: str | None) -> Suite:
+def unchanged_config(run: Run, given: str | None) -> RunConfig:
     """Load the params from `given`, else the run's params file, else run.json. Refuses if they changed."""
     meta = run.meta
     if "code" not in meta:
@@ -35,16 +35,16 @@ def unchanged_suite(run: Run, given: str | None) -> Suite:
             raise _refusal(run, f"code has changed: {', '.join(changed)}")
         with contextlib.suppress(UsageError):
             file = file or resolving.locate(meta["params_file"])
-        suite = resolving.load(file) if file else _stored(run)
+        config = resolving.load(file) if file else _stored(run)
     before, now = (
         {key: value for key, value in values.items() if key not in _SCHEDULING_KEYS}
-        for values in (meta["params"], suite.params)
+        for values in (meta["params"], config.params)
     )
     _require_same(run, "params have", before, now)
-    return suite
+    return config
 
 
-def _stored(run: Run) -> Suite:
+def _stored(run: Run) -> RunConfig:
     stored = run.meta["params"]
     slurm = stored["slurm"] | {"time": f"{stored['slurm']['time']}s"}
     return resolving.resolve(RawParams(str(run.path / "run.json"), stored | {"slurm": slurm}), run.path)

@@ -16,7 +16,7 @@ from typing import Any
 from opbench.batch.job import execute
 from opbench.batch.progress import Progress
 from opbench.errors import UsageError, os_error_means, shorten
-from opbench.params.plan import Plan, Suite, make_plan
+from opbench.params.plan import Plan, RunConfig, make_plan
 from opbench.process.child import watchdog
 from opbench.store.journal import Journal
 
@@ -50,9 +50,9 @@ class SlurmEngine:
             self.logs = Path(tempfile.mkdtemp(prefix=".slurm-", dir=results)).resolve()
         self.keep_logs = False
 
-    def plan(self, suite: Suite) -> Plan:
+    def plan(self, config: RunConfig) -> Plan:
         """Plan the run in a Slurm job: the node that submits may have no GPU, and another CPU."""
-        with self._array("plan", _plan_or_error, [suite], exclusive=False) as (job,):
+        with self._array("plan", _plan_or_error, [config], exclusive=False) as (job,):
             ((_, state),) = _as_completed([job], lambda: None)
         if not (state == "COMPLETED" and _wait_until(job.paths.result_pickle.exists)):
             self.keep_logs = True
@@ -135,9 +135,9 @@ class SlurmEngine:
             shutil.rmtree(self.logs, ignore_errors=True)
 
 
-def _plan_or_error(suite: Suite) -> Plan | str:
+def _plan_or_error(config: RunConfig) -> Plan | str:
     try:
-        return make_plan(suite)
+        return make_plan(config)
     except UsageError as error:
         return str(error)
 

@@ -40,9 +40,8 @@ def judge(ratios: Sequence[Estimate], rows: int, threshold: float) -> Judgement:
     is_worth_it = abs(math.log(strict.value)) >= least
     if is_worth_it and strict.high < 1:
         return Judgement("faster", strict, True)
-    if (
-        is_worth_it and strict.low > 1
-    ):  # the exit code hangs on the threshold, so go on while that is in doubt
+    if is_worth_it and strict.low > 1:
+        # The exit code depends on the threshold, so measure on while the interval holds it.
         return Judgement("slower", strict, is_last or not strict.low <= 1 + threshold <= strict.high)
     return Judgement("same" if is_bounded else "inconclusive", overall, is_last or is_small)
 

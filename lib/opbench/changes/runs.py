@@ -52,11 +52,11 @@ def diff_runs(base: Run, head: Run, threshold: float = unpaired.THRESHOLD) -> Di
         run.require_described()
         Collector().add(run)  # refuses damaged tables
     older = min(base, head, key=lambda run: run.started)
-    count = 1 if older.meta.get("kind") in NOT_IN_HISTORY else unpaired.PAST_RUNS
+    count = 1 if older.meta.get("kind") in NOT_IN_HISTORY else unpaired.EARLIER_RUNS
     history = read_history(older.path.parent, older, count)
-    if base.started == head.started:  # neither is the other's past
-        past = np.array([run.path not in (base.path, head.path) for run in history.runs])
-        times = dataclasses.replace(history.times, values=history.times.values[past])
+    if base.started == head.started:  # neither came before the other
+        is_earlier = np.array([run.path not in (base.path, head.path) for run in history.runs])
+        times = dataclasses.replace(history.times, values=history.times.values[is_earlier])
     else:
         times = history.times
     differences = environment.differences(base.meta, head.meta)

@@ -27,7 +27,7 @@ _INCIDENTAL = (
 
 
 class Kind(StrEnum):
-    """The most serious first."""
+    """How a row changed between base and head, the most serious first."""
 
     BROKE = "broke"
     VANISHED = "vanished"  # it ran at the base, and is now skipped because of its code
@@ -87,7 +87,7 @@ def between_runs(earlier: Sequence[Run], head: Run) -> list[StatusChange]:
 
 
 def _rows(run: Run) -> dict[tuple[str, ...], Row]:
-    """By the table's name and the row's key."""
+    """The run's rows, by their table's name and their key."""
     rows = {}
     for table, key in KEYS.items():
         names = [*key, "status", "cause", "reason"]

@@ -27,7 +27,7 @@ _END_RUNS = 7
 
 @dataclass(frozen=True)
 class Step:
-    """All but `column` are rows of the matrix."""
+    """A lasting change of level in one series. All fields but `column` are rows of the matrix."""
 
     column: int
     start: int  # the old level's first run

@@ -56,7 +56,7 @@ def timeline_of(times: Series, threshold: float = THRESHOLD) -> Timeline:
 def _without_the_machine(
     logs: Matrix, is_reference: np.ndarray, smallest: float
 ) -> tuple[Matrix, Matrix, list[steps.Step]]:
-    """Series less what the machine did to them all; the reference's level; and the steps that all took.
+    """Remove the machine's drift. Returns those series, the reference's level, and the steps in common.
 
     The reference shares no code with the other backends, so it shows how fast the machine was in each run.
     A lasting step in it is the machine's only as far as the others took it too.

@@ -18,7 +18,7 @@ from opbench.store.ranking import REFERENCE, TIMED_CASE
 from opbench.store.robust import Matrix
 
 THRESHOLD = 0.05
-PAST_RUNS = 30
+EARLIER_RUNS = 30
 ASSUMED_NOISE = 0.03  # of one run's median, at the least, until earlier runs show better
 
 _LEAST_NOISE, _MOST_ASSUMED_NOISE = 0.005, 0.15
@@ -56,13 +56,13 @@ def job_groups(keys: pd.DataFrame) -> list[np.ndarray]:
 
 
 def judge(
-    rows: pd.DataFrame, past: Matrix, threshold: float, *, same_reference: bool = True
+    rows: pd.DataFrame, earlier: Matrix, threshold: float, *, same_reference: bool = True
 ) -> TimingComparison:
     """Compare `before_us` with `after_us`.
 
     Args:
         rows: a timing's key, those two, and `error`: the standard error of their log ratio, from the samples.
-        past: the medians of earlier runs, a column for each of `rows`.
+        earlier: the medians of earlier runs, a column for each of `rows`.
         same_reference: False if the reference's software changed: its move is then no sign of the machine.
     """
     move = np.log(rows["after_us"].to_numpy(float) / rows["before_us"].to_numpy(float))
@@ -70,7 +70,7 @@ def judge(
         return TimingComparison(
             rows.assign(ratio=move, low=move, high=move, verdict=""), math.nan, False, {}, False
         )
-    moves = np.vstack([_moves(np.log(past[-PAST_RUNS:])), move])
+    moves = np.vstack([_moves(np.log(earlier[-EARLIER_RUNS:])), move])
     is_reference = (rows["backend"] == REFERENCE).to_numpy()
     machine = _shared(moves, is_reference, job_groups(rows))
     plausible = np.fmax.reduce(np.abs(machine[:-1]).ravel(), initial=math.log(_SLOWEST_MACHINE))

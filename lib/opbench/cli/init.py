@@ -12,10 +12,8 @@ from opbench.errors import UsageError
 from opbench.params import bundled
 
 _STARTER = Path(__file__).parent / "starter"
-_PLACES = {
-    "workflows": ".github/workflows",
-    "gitignore": ".gitignore",
-}  # tools skip hidden files in a package
+# Stored under other names, since tools skip hidden files in a package.
+_PLACES = {"workflows": ".github/workflows", "gitignore": ".gitignore"}
 _NOTEBOOKS = (
     "tutorial",
     "explorer",

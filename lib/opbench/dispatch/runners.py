@@ -85,7 +85,7 @@ class LazyRunner:
         return runner
 
     def get_if_built(self) -> Kernel | None:
-        """Neither builds nor waits for a build."""
+        """The runner if it is built, else None. It neither builds nor waits for a build."""
         return self._runner
 
     def try_get(self) -> Kernel | None:

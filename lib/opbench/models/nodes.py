@@ -106,7 +106,7 @@ def writes(node: fx.Node) -> bool:
 
 
 def is_barrier(node: fx.Node) -> bool:
-    """Whether work may not move across it: it writes, switches a mode, or is not known."""
+    """Whether no work may move across this node: it writes, switches a mode, or is not known."""
     if node.op in ("placeholder", "get_attr") or is_stand_in(node):
         return False
     if node.op == "call_module" and node.graph.owning_module:

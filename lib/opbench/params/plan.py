@@ -42,15 +42,15 @@ def tables() -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Suite:
-    """Resolved params and the ops that they name."""
+class RunConfig:
+    """What a run measures: resolved params, and the ops that they name."""
 
     params: dict[str, Any]  # plain data, as run.json holds it
     targets: list[Target]
     at: Callable[..., Any] = lambda *_: contextlib.nullcontext()  # gives an error its line in the params file
 
     def __reduce__(self) -> Any:
-        return Suite, (self.params, self.targets)
+        return RunConfig, (self.params, self.targets)
 
     @property
     def has_card(self) -> bool:
@@ -114,17 +114,17 @@ class Plan:
     keys: dict[str, list[Row]]  # job -> its rows
 
 
-def make_plan(suite: Suite) -> Plan:
+def make_plan(config: RunConfig) -> Plan:
     """Plan the jobs and their rows. Call this on the machine that will run them: they depend on it."""
-    with suite.at("device"):
-        device = resolve_device(suite.params["device"])
+    with config.at("device"):
+        device = resolve_device(config.params["device"])
     if device != "cpu":  # a job sees only the GPU that it was given, as cuda:0
-        suite = Suite(suite.params | {"device": device.partition(":")[0]}, suite.targets, suite.at)
+        config = RunConfig(config.params | {"device": device.partition(":")[0]}, config.targets, config.at)
     jobs, keys, total = [], {}, 0
-    for job, rows in _jobs(suite):
+    for job, rows in _jobs(config):
         total += len(rows)
         if total > MAX_ROWS:
-            with suite.at("shapes"):
+            with config.at("shapes"):
                 raise UsageError(f"this is {total:,} rows or more; the limit is {MAX_ROWS:,} a run")
         jobs.append(job | {"planned": len(rows)})
         keys[job["name"]] = rows
@@ -133,19 +133,19 @@ def make_plan(suite: Suite) -> Plan:
     return Plan(described | {"tables": tables(), "jobs": jobs}, keys)
 
 
-def _jobs(suite: Suite) -> Iterator[tuple[dict[str, Any], list[Row]]]:
-    status = _job("status", "availability", None, "status", {"ops": suite.params["ops"]})
-    yield status, [key for target in suite.targets for key in suite.keys("availability", target)]
+def _jobs(config: RunConfig) -> Iterator[tuple[dict[str, Any], list[Row]]]:
+    status = _job("status", "availability", None, "status", {"ops": config.params["ops"]})
+    yield status, [key for target in config.targets for key in config.keys("availability", target)]
     for notebook, table, own_keys in (
         ("validation", "checks", CHECK_KEYS),
         ("benchmark", "timings", TIMING_KEYS),
     ):
-        for target in suite.targets:
-            parameters = _parameters_for(target, suite.params_here(target), (*SHARED_KEYS, *own_keys))
-            with suite.at("ops", suite.targets.index(target)):
-                rows = suite.keys(table, target)
+        for target in config.targets:
+            parameters = _parameters_for(target, config.params_here(target), (*SHARED_KEYS, *own_keys))
+            with config.at("ops", config.targets.index(target)):
+                rows = config.keys(table, target)
             yield _job(f"{notebook}-{slug(target.name)}", table, target.name, notebook, parameters), rows
-    for number, entry in enumerate(suite.params.get("notebooks", []), 1):
+    for number, entry in enumerate(config.params.get("notebooks", []), 1):
         name = f"extra{number}-{slug(Path(entry['path']).stem)}"
         yield _job(name, None, None, entry["path"], entry["parameters"]) | {"timeout": entry["timeout"]}, []
 

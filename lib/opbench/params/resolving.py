@@ -8,7 +8,7 @@ from typing import Any
 from opbench.errors import UsageError, find_name, unknown
 from opbench.params import bundled, calls, parsers, schema, user_notebooks
 from opbench.params.loader import KeyPath, RawParams, read
-from opbench.params.plan import BY_OP_KEYS, Suite
+from opbench.params.plan import BY_OP_KEYS, RunConfig
 from opbench.params.selection import backends_of, known_backends
 from opbench.targets import kernelbench
 from opbench.targets.cases import as_list, expand_shapes
@@ -31,12 +31,12 @@ def locate(given: str | Path) -> Path:
     return path
 
 
-def load(given: str | Path) -> Suite:
+def load(given: str | Path) -> RunConfig:
     path = locate(given)
     return resolve(read(path), path.resolve().parent)
 
 
-def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> Suite:
+def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> RunConfig:
     """Validate `raw` and load its ops. Paths start at `base`. Keys may mention `spare_ops` unused."""
     params = schema.validate(raw)
     targets = _targets(raw, params.ops, base)
@@ -56,7 +56,7 @@ def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> Suit
             entry["path"] = str(bundled.notebook(name))
         entry["path"] = str((base / Path(entry["path"]).expanduser()).resolve())
         user_notebooks.require_usable(raw, ("notebooks", index), entry)
-    return Suite(resolved, targets, raw.at)
+    return RunConfig(resolved, targets, raw.at)
 
 
 def _targets(raw: RawParams, given: list[str], base: Path) -> list[Target]:

@@ -46,7 +46,7 @@ def compare(request: Request, scratch: Path) -> int:
     if not base.holds_opbench:
         loading.builtin_ops()  # every worker needs them, and a forked one then has them already
     sides = load_sides(Path(request.params), base, Checkout(repository, repository))
-    notes += preparing.shared_code(sides.suite.targets, base)
+    notes += preparing.shared_code(sides.config.targets, base)
     notes += [f"At the base: {problem}" for problem in sides.base_problems]
     comparison = _Comparison(request, sides, base, state, notes)
     (scratch / "folder").write_bytes(os.fsencode(comparison.folder))
@@ -68,14 +68,14 @@ class _Comparison:
         self.request, self.sides, self.base, self.notes = request, sides, base, notes
         self.checks: list[Pair] = []
         self.pairs = PairedTimings(request.threshold, _say)
-        plan = make_plan(sides.suite)
+        plan = make_plan(sides.config)
         jobs = [job for job in plan.meta["jobs"] if job["op"]]
         self.meta: dict[str, Any] = plan.meta | state
         self.meta["jobs"] = [job | {"notebook": None, "parameters": {}} for job in jobs]
         self.meta |= {"kind": "pr", "passed": False, "engine": "local", "cwd": str(Path.cwd())}
-        self.meta |= {"params_file": request.params, "params": sides.suite.params}
-        self.device = resolve_device(sides.suite.params["device"])
-        index = {"device": self.device} if sides.suite.has_card else {}  # which the plan leaves out
+        self.meta |= {"params_file": request.params, "params": sides.config.params}
+        self.device = resolve_device(sides.config.params["device"])
+        index = {"device": self.device} if sides.config.has_card else {}  # which the plan leaves out
         keys = {job["name"]: [key | index for key in plan.keys[job["name"]]] for job in jobs}
         self.folder = writing.new_folder(Path(request.results))
         # All that a SIGKILL leaves: a summary that says "incomplete".
@@ -84,19 +84,19 @@ class _Comparison:
         report.write(load_run(self.folder))
 
     def measure(self, scratch: Path) -> None:
-        suite = self.sides.suite
-        barred = {target.name: self._check(target, scratch) for target in suite.targets}
+        config = self.sides.config
+        barred = {target.name: self._check(target, scratch) for target in config.targets}
         with _timing_alone(self.meta):
-            for target in suite.targets:
+            for target in config.targets:
                 base = self.sides.base.get(target.name)
-                self.pairs.screen(target, base, suite.timing_options(target), barred[target.name])
+                self.pairs.screen(target, base, config.timing_options(target), barred[target.name])
             self.pairs.confirm()
 
     def _check(self, target: Target, scratch: Path) -> set[str]:
         """Validate both sides. Returns the backends that newly fail, which are not timed."""
         _say(f"Checking {target.name}")
         began, journal = time.monotonic(), Journal(self.folder, f"validation-{slug(target.name)}")
-        options = self.sides.suite.check_options(target, artifacts=self.folder / "artifacts")
+        options = self.sides.config.check_options(target, artifacts=self.folder / "artifacts")
         with journal.recorder() as record:
 
             def keep(row: Row) -> None:
@@ -113,7 +113,7 @@ class _Comparison:
     def finish(self, stopped: list[str]) -> bool:
         """Seal the folder and write the report. Returns whether the change passed."""
         timings = [head for head, _ in self._timings()]
-        for target in self.sides.suite.targets:
+        for target in self.sides.config.targets:
             journal = Journal(self.folder, f"benchmark-{slug(target.name)}")
             with journal.recorder() as record:
                 for row in timings:

@@ -16,8 +16,8 @@ _FAILING = {Kind.BROKE: NEW_FAILURE, Kind.STILL_FAILING: OLD_FAILURE}
 
 def of_sides(sides: Sides) -> Iterator[Finding]:
     """The ops, backends and dtypes that only one side registers, and the ops that no longer load."""
-    wanted = sides.suite.params["backends"]
-    heads = {target.name: target for target in sides.suite.targets}
+    wanted = sides.config.params["backends"]
+    heads = {target.name: target for target in sides.config.targets}
     for op, reason in sides.broken.items():
         yield Finding(NEW_FAILURE, op, "", f"it no longer loads: {reason}", status="error")
     for op, base in sides.base.items():

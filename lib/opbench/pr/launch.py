@@ -78,7 +78,7 @@ def measure(request: Request) -> Ending:
 
 
 def _wait(driver: child.Child) -> int:
-    """Its exit code, as a shell gives it."""
+    """Wait for the process, pass a signal on to it, and return its exit code as a shell gives it."""
     try:
         driver.wait()
     except Interrupted as interruption:

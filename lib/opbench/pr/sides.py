@@ -9,7 +9,7 @@ from typing import Any
 from opbench.errors import UsageError
 from opbench.params import resolving, schema
 from opbench.params.loader import RawParams, read
-from opbench.params.plan import BY_OP_KEYS, Suite
+from opbench.params.plan import BY_OP_KEYS, RunConfig
 from opbench.params.selection import known_backends
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.targets.cases import Case
@@ -21,15 +21,15 @@ from opbench.targets.target import Target, describe
 
 @dataclass
 class Sides:
-    suite: Suite  # the working tree's
+    config: RunConfig  # the working tree's
     base: dict[str, Target]  # by op
     base_problems: list[str]  # why sources that the base has would not load
     broken: dict[str, str] = field(default_factory=dict)  # op -> why it no longer loads
 
 
 def load_sides(file: Path, base: Checkout, head: Checkout) -> Sides:
-    document = read(file)
-    sources = schema.validate(document).ops
+    raw = read(file)
+    sources = schema.validate(raw).ops
     loaded, problems = {}, {}
     for source in dict.fromkeys([*sources, *_sources_at_base(base.twin(file))]):
         try:
@@ -41,10 +41,10 @@ def load_sides(file: Path, base: Checkout, head: Checkout) -> Sides:
         with contextlib.suppress(UsageError):  # two of one name: the one that the working tree lists stands
             (at_base[target.name],) = resolve_targets([at_base.get(target.name, target), target])
     try:
-        sides = Sides(_resolve(head, document, file.parent, list(at_base)), at_base, [])
+        sides = Sides(_resolve(head, raw, file.parent, list(at_base)), at_base, [])
     except UsageError as error:
-        sides = _what_is_left(document, file.parent, head, loaded, at_base, error)
-    if any(target.name not in at_base for target in sides.suite.targets):
+        sides = _what_is_left(raw, file.parent, head, loaded, at_base, error)
+    if any(target.name not in at_base for target in sides.config.targets):
         sides.base_problems = list(dict.fromkeys(problems.values()))
     return sides
 
@@ -74,26 +74,26 @@ def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
         yield CheckoutTarget.of(describe(proxy, own), checkout)
 
 
-def _resolve(head: Checkout, document: RawParams, folder: Path, spare_ops: Collection[str]) -> Suite:
+def _resolve(head: Checkout, raw: RawParams, folder: Path, spare_ops: Collection[str]) -> RunConfig:
     """Resolve the params in a worker, so that this process imports neither side's ops."""
-    sources = schema.validate(document).ops
+    sources = schema.validate(raw).ops
     try:
-        job = run_in_worker(_resolved, head, document, folder, spare_ops, timeout=LOAD_TIMEOUT * len(sources))
-        (suite,) = job
+        job = run_in_worker(_resolved, head, raw, folder, spare_ops, timeout=LOAD_TIMEOUT * len(sources))
+        (config,) = job
     except WorkerDied as death:
         raise UsageError(f"cannot load {', '.join(sources)}: {death.reason}") from None
-    return replace(suite, at=document.at)
+    return replace(config, at=raw.at)
 
 
-def _resolved(head: Checkout, document: RawParams, folder: Path, spare_ops: list[str]) -> Iterator[Suite]:
+def _resolved(head: Checkout, raw: RawParams, folder: Path, spare_ops: list[str]) -> Iterator[RunConfig]:
     head.enter()
     set_phase("loading")
-    suite = resolving.resolve(document, folder, spare_ops)
-    yield Suite(suite.params, [CheckoutTarget.of(target, head) for target in suite.targets])
+    config = resolving.resolve(raw, folder, spare_ops)
+    yield RunConfig(config.params, [CheckoutTarget.of(target, head) for target in config.targets])
 
 
 def _what_is_left(
-    document: RawParams,
+    raw: RawParams,
     folder: Path,
     head: Checkout,
     loaded: dict[str, list[Target]],
@@ -101,7 +101,7 @@ def _what_is_left(
     mistake: UsageError,
 ) -> Sides:
     """The sides without what the params name and only the base has. Otherwise, raises `mistake`."""
-    given = schema.validate(document)
+    given = schema.validate(raw)
     working = {}
     broken: dict[str, str] = {}
     for source in given.ops:
@@ -112,15 +112,15 @@ def _what_is_left(
                 raise mistake from None
             broken |= {target.name: str(error) for target in loaded[source]}
     if not working:
-        return Sides(Suite(given.model_dump() | {key: {} for key in BY_OP_KEYS}, []), at_base, [], broken)
+        return Sides(RunConfig(given.model_dump() | {key: {} for key in BY_OP_KEYS}, []), at_base, [], broken)
     present = {name.lower() for targets in working.values() for name in known_backends(targets)}
     gone = {name.lower() for name in known_backends(at_base.values())} - present
     changes: dict[str, Any] = {"ops": list(working)}
     if given.backends:
         changes["backends"] = [name for name in given.backends if name.lower() not in gone] or ["pytorch"]
-    data = {key: value for key, value in document.data.items() if key.strip().lower() not in changes}
-    suite = _resolve(head, replace(document, data=data | changes), folder, list(at_base))
-    return Sides(suite, at_base, [], broken)
+    data = {key: value for key, value in raw.data.items() if key.strip().lower() not in changes}
+    config = _resolve(head, replace(raw, data=data | changes), folder, list(at_base))
+    return Sides(config, at_base, [], broken)
 
 
 def case_at_base(case: Case, head: Target, base: Target) -> Case | None:

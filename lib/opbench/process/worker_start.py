@@ -37,7 +37,7 @@ def prepare_to_fork() -> bool:
 
 
 def fork(task: worker_main.Task, descriptors: tuple[int, int], virtual: bool) -> child.Child:
-    """`descriptors` are those that `worker_main.serve` takes."""
+    """Fork a worker that runs `task`. `descriptors` are those that `worker_main.serve` takes."""
 
     def run(parent: worker_main.Connection) -> None:
         graphs.forget_compile_threads()

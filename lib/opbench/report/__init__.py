@@ -12,6 +12,6 @@ def write_report(run: Run) -> None:
         pr.write(run)
         return
     found = recent_changes.of_run(run)
-    drawn = figures.of_run(run, found.past)
+    drawn = figures.of_run(run, found.earlier)
     write_atomically(run.path / "summary.md", summary.render(run, drawn, found))
     write_atomically(run.path / "report.html", page.render(run, drawn, found))

@@ -35,7 +35,7 @@ class Plot:
     problem: str = ""  # why there is no file
 
 
-def of_run(run: Run, past: HistoryReport | None = None) -> list[Plot]:
+def of_run(run: Run, earlier: HistoryReport | None = None) -> list[Plot]:
     """Draw and save all of a run's plots. Timing plots hold only the backends that passed."""
     if run.checks.empty and run.timings.empty:
         return []
@@ -53,11 +53,9 @@ def of_run(run: Run, past: HistoryReport | None = None) -> list[Plot]:
         for draw in draws
     ]
     plots += _one_pass(run)
-    plots += _history_plots(run, past) if past else []
+    plots += _history_plots(run, earlier) if earlier else []
     for stale in set((run.path / "plots").glob("*.png")) - {plot.file for plot in plots}:
-        if (
-            _SIGNATURE.encode() in stale.read_bytes()
-        ):  # ours, of rows that no longer rank; not a user's own plot
+        if _SIGNATURE.encode() in stale.read_bytes():  # not a user's own plot
             stale.unlink()
     return plots
 
@@ -71,13 +69,13 @@ def _one_pass(run: Run) -> list[Plot]:
     return [_plot("", "pass", "pass", lambda: _write(file, one_pass(found.by_op), _SIGNATURE))]
 
 
-def _history_plots(run: Run, past: HistoryReport) -> list[Plot]:
+def _history_plots(run: Run, earlier: HistoryReport) -> list[Plot]:
     def save(op: str, name: str, draw: Callable[[str], "Figure"]) -> Path:
         return _write(_file(run.path, op, name), draw(op), _SIGNATURE)
 
     wanted = (
-        ("nights", past.times_figure, past.history.times),
-        ("errors", past.errors_figure, past.history.errors),
+        ("nights", earlier.times_figure, earlier.history.times),
+        ("errors", earlier.errors_figure, earlier.history.errors),
     )
     return [
         _plot(op, "history", name, partial(save, op, name, draw))

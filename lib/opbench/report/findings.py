@@ -251,7 +251,7 @@ def resume_command(run: Run) -> str:
 
 
 def in_words(run: Run, headline: str = "") -> list[str]:
-    """The end of a run, for a terminal."""
+    """The lines printed when a run ends: its verdict, failures, unfinished jobs and warnings."""
     failed = [f"{failure.title}: {first_line(failure.examples[0]['reason'])}" for failure in failures(run)]
     unfinished = [f"{job}: {first_line(problem)}" for job, problem in run.unfinished.items()]
     lines = [

@@ -150,5 +150,5 @@ def day(run: Run) -> str:
 
 
 def change(ratio: Any) -> str:
-    """Of a time: +12%, -30%, or 2.5× from twice as long on."""  # noqa: RUF002
+    """A ratio of times in words: +12%, -30%, or 2.5× from twice as long on."""  # noqa: RUF002
     return f"{ratio:.1f}\u00d7" if ratio >= 1.995 else f"{ratio - 1:+.0%}"

@@ -40,7 +40,7 @@ def render(run: Run, plots: list[Plot], recent: RecentChanges) -> str:
         savings=savings.of_run(run),
         pass_plots=[plot for plot in plots if plot.table == "pass"],
         about_savings=savings.EXPLANATION,
-        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op], recent.past) for op in ops],
+        ops=[_op_section(run, op, [plot for plot in plots if plot.op == op], recent.earlier) for op in ops],
         unavailable=run.availability[~run.availability["available"].astype(bool)].drop(columns="available"),
         devices=findings.devices(run),
         params=json.dumps(run.meta["params"], indent=2, ensure_ascii=False),
@@ -73,7 +73,7 @@ def _unfinished(run: Run) -> list[dict[str, Any]]:
     ]
 
 
-def _op_section(run: Run, op: str, plots: list[Plot], past: HistoryReport | None) -> dict[str, Any]:
+def _op_section(run: Run, op: str, plots: list[Plot], earlier: HistoryReport | None) -> dict[str, Any]:
     checks, timings = (rows[rows["op"] == op] for rows in (run.checks, run.timings))
     ranked = ranking.compared(checks, timings, run.missing)
     timed = set(timings.loc[timings["status"] == "ok", "backend"])
@@ -90,19 +90,19 @@ def _op_section(run: Run, op: str, plots: list[Plot], past: HistoryReport | None
             backend: why for (name, backend), why in barred.items() if name == op and backend in timed
         },
         "fastest": _trimmed(findings.fastest(ranked)),
-        "timings": _trimmed(_with_trends(shown, past)),
-        "steps": _trimmed(past.steps(op)) if past else [],
-        "drift": _trimmed(past.drift(op)) if past else [],
+        "timings": _trimmed(_with_trends(shown, earlier)),
+        "steps": _trimmed(earlier.steps(op)) if earlier else [],
+        "drift": _trimmed(earlier.drift(op)) if earlier else [],
         "checks": _trimmed(_closest_checks(checks)),
         "skipped": skipped[["stage", "backend", "rows", "reason"]],
         "notebooks": _notebooks(run, op),
     }
 
 
-def _with_trends(timings: pd.DataFrame, past: HistoryReport | None) -> pd.DataFrame:
+def _with_trends(timings: pd.DataFrame, earlier: HistoryReport | None) -> pd.DataFrame:
     shown = findings.timings_for_reading(timings)
-    if past:
-        values = past.history.times.values_for(timings)[-TREND_RUNS:]
+    if earlier:
+        values = earlier.history.times.values_for(timings)[-TREND_RUNS:]
         drawn = pd.Series([sparkline(column) for column in values.T], shown.index, dtype=object)
         shown.insert(shown.columns.get_loc("speed-up"), "trend", drawn)
     return shown

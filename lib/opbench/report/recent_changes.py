@@ -26,7 +26,7 @@ _CHANGE_WORDS = {
 class RecentChanges:
     run: Run
     choices: dispatch.Choices
-    past: HistoryReport | None = None  # None without an earlier run of this hardware
+    earlier: HistoryReport | None = None  # the history; None without an earlier run of this hardware
     previous: Run | None = None  # what `environment` compares with
     changes: list[StatusChange] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
@@ -63,10 +63,10 @@ class RecentChanges:
     @property
     def drifted(self) -> list[str]:
         """For each backend whose error has grown, the check nearest to its limit."""
-        if not self.past:
+        if not self.earlier:
             return []
-        rows = self.past.drift()[
-            self.past.history.errors.is_current[self.past.grown_errors["column"].tolist()]
+        rows = self.earlier.drift()[
+            self.earlier.history.errors.is_current[self.earlier.grown_errors["column"].tolist()]
         ]
         return [
             f"{row['op']} / {row['backend']}: margin {row['margin']} at {row['case']}; {row['commits']}"
@@ -122,9 +122,9 @@ def _compare_with_history(recent: RecentChanges) -> None:
     earlier = _baseline(run, history.runs[:-1], skipped)
     recent.warnings = first_few([f"Skipped the run {name}: {why}" for name, why in skipped.items()])
     if earlier:
-        recent.past, recent.previous = HistoryReport(history), earlier[-1]
+        recent.earlier, recent.previous = HistoryReport(history), earlier[-1]
         recent.changes = between_runs(earlier, run)
-        recent.slowdowns = slowdowns(recent.past)
+        recent.slowdowns = slowdowns(recent.earlier)
     elif history.elsewhere:
         recent.previous = history.elsewhere[-1]
     if recent.previous:

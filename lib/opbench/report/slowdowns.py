@@ -44,32 +44,32 @@ class Slowdown:
         return f"{who}: {change(self.ratio)}"
 
 
-def slowdowns(past: HistoryReport) -> list[Slowdown]:
+def slowdowns(report: HistoryReport) -> list[Slowdown]:
     """One for each backend that is slower: confirmed ones first, then the worst first."""
-    steps = _recent_steps(past)
+    steps = _recent_steps(report)
     known = {row["column"] for row in steps}
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for row in [*steps, *(row for row in _jumps(past) if row["column"] not in known)]:
+    for row in [*steps, *(row for row in _jumps(report) if row["column"] not in known)]:
         groups.setdefault((row["op"], row["backend"]), []).append(row)
-    found = [_worst(past, rows) for rows in groups.values()]
+    found = [_worst(report, rows) for rows in groups.values()]
     return sorted(found, key=lambda each: (not each.is_confirmed, -each.ratio))
 
 
-def _recent_steps(past: HistoryReport) -> list[dict[str, Any]]:
+def _recent_steps(report: HistoryReport) -> list[dict[str, Any]]:
     """The recent steps upwards that the newest run still shows."""
-    values, bound = past.timeline.series.values, 1 + past.threshold
+    values, bound = report.timeline.series.values, 1 + report.threshold
     return [
         row | {"is_confirmed": True}
-        for row in past.timeline.steps.to_dict("records")
+        for row in report.timeline.steps.to_dict("records")
         if min(row["ratio"], row["now"] / row["before"]) >= bound
         and values[-1, row["column"]] >= row["before"] * math.sqrt(bound)
         and np.isfinite(values[row["at"] :, row["column"]]).sum() <= RECENT_RUNS
     ]
 
 
-def _jumps(past: HistoryReport) -> list[dict[str, Any]]:
+def _jumps(report: HistoryReport) -> list[dict[str, Any]]:
     """The newest run against the usual time of the runs before it."""
-    runs, times = past.history.runs, past.history.times
+    runs, times = report.history.runs, report.history.times
     rows = sound_timings(runs[-1]).merge(times.keys.reset_index(names="column"))
     earlier = times.values[:-1, rows["column"].to_numpy(int)]
     usual = robust.median(robust.last(earlier, _USUAL_RUNS))
@@ -78,7 +78,7 @@ def _jumps(past: HistoryReport) -> list[dict[str, Any]]:
     since = runs[max(len(runs) - 1 - _USUAL_RUNS // 2, 0)]
     same_reference = not environment.moves_the_reference(environment.differences(since.meta, runs[-1].meta))
     judged = unpaired.judge(
-        rows[is_known], earlier[:, is_known], past.threshold, same_reference=same_reference
+        rows[is_known], earlier[:, is_known], report.threshold, same_reference=same_reference
     ).rows
     return [
         row
@@ -94,18 +94,18 @@ def _onset(values: Matrix, halfway: float) -> dict[str, int]:
     return {"last_old": last_old, "at": at, "first_new": at}
 
 
-def _worst(past: HistoryReport, rows: list[dict[str, Any]]) -> Slowdown:
+def _worst(report: HistoryReport, rows: list[dict[str, Any]]) -> Slowdown:
     row = max(rows, key=lambda row: (row["is_confirmed"], row["ratio"]))
     others = len({each["column"] for each in rows}) - 1
     detail = f"every backend, {row['clock']} clock"
     if row["backend"] != EVERY_BACKEND:
         detail = f"{format_us(row['before'])} → {format_us(row['after'])} at {findings.case_in_words(row)}"
         detail += f", and {plural(others, 'other case')}" if others else ""
-    between = past.between(row["last_old"], row["first_new"])
+    between = report.between(row["last_old"], row["first_new"])
     when = "; ".join(
         filter(None, (f"Between {between['between']}: {between['commits']}", between["also changed"]))
     )
-    values = past.timeline.series.values[:, row["column"]]
+    values = report.timeline.series.values[:, row["column"]]
     first = max(min(len(values) - TREND_RUNS, row["last_old"]), 0)
     trend = values[first:], row["at"] - first
     return Slowdown(row["op"], row["backend"], row["ratio"], detail, when, row["is_confirmed"], *trend)

@@ -49,7 +49,7 @@ def _undisturbed(rows: pd.DataFrame) -> pd.DataFrame:
 def compared(
     checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
 ) -> pd.DataFrame:
-    """For plots and tables: the `passing` rows, each against the fastest of PyTorch's own among them."""
+    """The `passing` rows, with speed-ups over the fastest of PyTorch's own among them."""
     from opbench.timing import baselines  # imports torch, which reading a run does not need
 
     return baselines.among(passing(checks, timings, missing))

@@ -146,13 +146,7 @@ def _reading(path: Path) -> Iterator[Path]:
         yield path
     except UsageError:
         raise
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        KeyError,
-        NotImplementedError,
-    ) as error:  # Arrow's are among these
+    except (OSError, ValueError, TypeError, KeyError, NotImplementedError) as error:  # Arrow raises these too
         raise UsageError(f"{path} is damaged or missing: {describe_error(error)}") from None
 
 

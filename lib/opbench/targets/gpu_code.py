@@ -33,7 +33,7 @@ class Sign(enum.IntEnum):
 
 
 def backend_signs(proxy: OpsProxy, files: Iterable[Path]) -> dict[str, Sign]:
-    """For each backend of an op that came from `files`. The built-in backends declare all that they are."""
+    """The sign of GPU code in each backend of an op from `files`, except the built-in backends."""
     texts = (file.read_text(errors="replace") for file in files)
     shared = sign_of(proxy.spec.inputs, proxy._pytorch_fallback)
     shared = min(Sign.POSSIBLE, max(shared, Sign(any(map(_GPU_WORDS.search, texts)))))

@@ -48,7 +48,7 @@ class _Observation:
 
 
 def placements(target: Target, names: list[str], device: Any, timeout: float) -> dict[str, Placement]:
-    """For each of these backends, under the `device` option as the user gave it."""
+    """The devices on which to check each of these backends, given the user's `device` option."""
     chosen = target.select_device(device)
     if chosen == VIRTUAL:
         return {name: _on_virtual() for name in names}

@@ -53,7 +53,7 @@ class Footprint:
         return max(sizes)
 
     def operations(self, shape: Mapping[str, int]) -> float:
-        """Grows only where the reference loops in Python."""
+        """The predicted count of operations. It grows only where the reference loops in Python."""
         count = float(len(self._base))
         for name, doubled in self._doubled.items():
             added = max(len(doubled) / len(self._base) - 1, 0)

@@ -18,7 +18,7 @@ HUGE_ELEMENTS = 2**31
 
 
 def side_stream(trial: Trial) -> None:
-    """The inputs arrive late on a side stream. A kernel launched on any other stream reads them too early."""
+    """Write the inputs late on a side stream, so that a kernel on any other stream reads them too early."""
     judge = trial.expect(wanted=[])
     trial.forward(judge, judge.oracle.arguments.copy())  # compiles, so that the launch below is prompt
     kernel, stand_ins = trial.kernel, _stand_ins(trial)

@@ -109,7 +109,7 @@ class Jitter(DispatchMode):
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Sound kernels keep saved tensors and intermediate gradients in the inputs' dtype."""
+        """Also add the noise of storing operands in the inputs' dtype, as a sound backward kernel may."""
         self._in_backward = self.storage is not None
         try:
             yield
@@ -153,7 +153,7 @@ class Jitter(DispatchMode):
         return _finite(size * self._uniform(size)).mul_(unit * self.shrink)
 
     def _uniform(self, like: Tensor) -> Tensor:
-        """Mean 0 and RMS 1."""
+        """Uniform noise with mean 0 and RMS 1."""
         if like.device not in self._generators:
             self._generators[like.device] = torch.Generator(like.device).manual_seed(self._seed)
         blank = torch.empty(like.shape, dtype=torch.float32, device=like.device)

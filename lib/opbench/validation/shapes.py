@@ -15,9 +15,8 @@ _FULL = {
     "long": (2056, 4096, 4099, 16386),
 }
 _QUICK = {"empty": (0,), "one": (1,), "odd": (3,), "block": (34,), "long": (4104,)}
-_LONGEST = (
-    1 << 17
-)  # past 16-bit indices, the limit on a grid's y and z, and what half precision can accumulate
+# Beyond 16-bit indices, the limit on a grid's y and z, and what half precision can accumulate.
+_LONGEST = 1 << 17
 _VOLUME = {"quick": 1 << 17, "full": 1 << 20}
 
 
@@ -57,9 +56,8 @@ def _mixed(defaults: Mapping[str, int], level: str, seed: int) -> Iterator[Shape
     if level == "quick":
         return
     side = min(257, int((_VOLUME[level] / 4) ** (1 / len(defaults))))
-    yield dict.fromkeys(
-        defaults, min(side, 32)
-    )  # equal sizes hide from, or trip, code that tells axes by size
+    # Equal sizes expose code that tells axes apart by their size.
+    yield dict.fromkeys(defaults, min(side, 32))
     yield dict.fromkeys(defaults, side)
     chance = random.Random(seed)
     for _ in range(3):

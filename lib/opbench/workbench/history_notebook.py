@@ -20,7 +20,7 @@ _PARAMETERS = ("results", "run_folder", "ops", "last", "threshold", "most_cases"
 
 @dataclass(frozen=True)
 class HistoryView:
-    past: HistoryReport
+    past: HistoryReport  # users' copies of the notebook read this name
     ops: list[str]
     most_cases: int | None
 
@@ -57,5 +57,5 @@ def _history(results: Any, run_folder: Any, last: int | None) -> History:
             return history
     print("There are not yet two runs in results/, so what follows is SIMULATED: nothing in it was measured.")
     with tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
-        simulation.write_story(Path(scratch))
+        simulation.write_example_history(Path(scratch))
         return load_history(scratch, last=last)

@@ -14,7 +14,7 @@ from IPython.display import Image, display
 from opbench.batch import measuring
 from opbench.errors import UsageError, find_name
 from opbench.params import loader, parsers, plan, resolving
-from opbench.params.plan import Suite
+from opbench.params.plan import RunConfig
 from opbench.params.user_notebooks import assigned_names
 from opbench.progress import with_progress
 from opbench.report import figures
@@ -38,18 +38,20 @@ class Study:
             raise UsageError("run_folder and job are set together, by `opbench run`; leave both out")
         self.folder = Path(folder) if folder else None
         self.table = table
-        self.suite = _suite(file, parsed({name: value for name, value in given.items() if value is not None}))
+        self.config = _config(
+            file, parsed({name: value for name, value in given.items() if value is not None})
+        )
         show_whole_tables()
 
     def plan(self) -> pd.DataFrame:
         """The number of planned rows, by op, backend and dtype."""
-        keys = pd.DataFrame(key for t in self.suite.targets for key in self.suite.keys(self.table, t))
+        keys = pd.DataFrame(key for t in self.config.targets for key in self.config.keys(self.table, t))
         return keys.groupby(["op", "backend", "dtype"], sort=False).size().unstack(fill_value=0, sort=False)
 
     def run(self) -> pd.DataFrame:
         if self.folder is None:
-            return self._measure(self.suite, self.table)
-        rows = measuring.record_missing(self.suite, self.table, self.folder, self.job)
+            return self._measure(self.config, self.table)
+        rows = measuring.record_missing(self.config, self.table, self.folder, self.job)
         return _frame(rows, self.table)
 
     def checks_behind(self, timings: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame | None]:
@@ -60,8 +62,8 @@ class Study:
         timed = timings[timings["status"] == "ok"]
         chosen: dict[str, Any] = {"backends": list(set(timed["backend"])), "probes": "quick", "on_cpu": None}
         chosen |= {name: {} for name in ("shapes", "check_shapes", "calls")}
-        targets = [target for target in self.suite.targets if target.name in set(timed["op"])]
-        return self._measure(Suite(self.suite.params_here() | chosen, targets), "checks"), None
+        targets = [target for target in self.config.targets if target.name in set(timed["op"])]
+        return self._measure(RunConfig(self.config.params_here() | chosen, targets), "checks"), None
 
     def with_whole_paths(self, checks: pd.DataFrame) -> pd.DataFrame:
         """`checks` with full paths in `artifact`. A run stores them relative to its folder."""
@@ -74,9 +76,9 @@ class Study:
         for _, own in rows.groupby("op", sort=False):
             display(Image(figures.saved(self.folder, draw, own).read_bytes()) if self.folder else draw(own))
 
-    def _measure(self, suite: Suite, table: str) -> pd.DataFrame:
-        total = sum(len(suite.keys(table, target)) for target in suite.targets)
-        return _frame(list(with_progress(measuring.produce(suite, table, {}), total, table)), table)
+    def _measure(self, config: RunConfig, table: str) -> pd.DataFrame:
+        total = sum(len(config.keys(table, target)) for target in config.targets)
+        return _frame(list(with_progress(measuring.produce(config, table, {}), total, table)), table)
 
 
 def show_whole_tables() -> None:
@@ -112,7 +114,7 @@ def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _suite(file: str | None, given: dict[str, Any]) -> Suite:
+def _config(file: str | None, given: dict[str, Any]) -> RunConfig:
     """Resolve the params `file`, if any, with the values of `given` overriding it."""
     if file is None:
         return resolving.resolve(loader.RawParams("parameters", given), Path.cwd())

@@ -88,7 +88,7 @@ def small_frames(ops: tuple[str, ...] = ("rmsnorm",)) -> tuple[pd.DataFrame, pd.
     return checks_frame(checks), timings_frame(timings, medians)
 
 
-def write_story(results: Path) -> None:
+def write_example_history(results: Path) -> None:
     """Write sixty nights with 2% noise, outliers, three slow nights, two steps and a growing error."""
     random = np.random.default_rng(0)
     checks, timings = small_frames()

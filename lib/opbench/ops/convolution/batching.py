@@ -1,4 +1,4 @@
-"""A vmap over convolutions as one convolution."""
+"""Run a vmap over convolutions as one convolution."""
 
 from collections.abc import Sequence
 from typing import Any

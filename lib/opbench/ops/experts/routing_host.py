@@ -24,7 +24,7 @@ class Kernels(Protocol):
     def sort_and_spread(
         self, source: Tensor, indices: Tensor, order: Tensor, out: Tensor, *sizes: int
     ) -> None:
-        """Writes `order` too."""
+        """Write the sorted order of `indices` to `order`, and spread the tokens by it."""
 
     def spread(self, tensors: tuple[Any, ...], sizes: tuple[int, ...]) -> None:
         """Takes SPREAD_PARAMETERS. A slot's entry of `dots` is its token times its row of `partner`, or 0."""

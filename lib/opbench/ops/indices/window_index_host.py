@@ -17,7 +17,7 @@ class Kernels(Protocol):
     """A backend's module."""
 
     def fill(self, order: Tensor, bounds: Tensor, table: Table, tokens: int, side: int, merge: int) -> None:
-        """There is at least one token. `side` is a window's, in tokens."""
+        """Write `order` and `bounds`, for at least one token. `side` is a window's, in tokens."""
 
 
 def accepts(

@@ -19,7 +19,7 @@ class Kernels(Protocol):
     """A backend's module."""
 
     def angles(self, inv_freq: Tensor, out: Tensor, table: Table, merge: int) -> None:
-        """Both tensors are contiguous, and not empty."""
+        """Write each patch's angles to `out`. Both tensors are contiguous, and not empty."""
 
 
 def accepts(inv_freq: Tensor, grid_thw: Tensor, spatial_merge_size: int = MERGE) -> bool | str:

@@ -106,7 +106,7 @@ def sort_act_order(packed: PackedWeight, g_idx: Tensor) -> tuple[PackedWeight, T
 
 
 def to_fp8(values: Tensor) -> Tensor:
-    """Rounds to nearest even, and saturates."""
+    """Convert to fp8, rounding to nearest even and saturating."""
     return values.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
@@ -172,7 +172,7 @@ def require_layout(packed: PackedWeight) -> None:
 
 
 def _require_matrix(name: str, part: Tensor, dtype: torch.dtype | None) -> None:
-    """`dtype`: None for any that arithmetic is done in."""
+    """Raise unless `part` is a matrix of `dtype`, or for None of floats with 16 bits or more."""
     if not isinstance(part, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(part).__name__}")
     fits = part.dtype == dtype if dtype else part.is_floating_point() and part.dtype.itemsize > 1

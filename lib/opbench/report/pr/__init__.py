@@ -23,5 +23,5 @@ def write(run: Run) -> None:
 
 
 def in_words(run: Run) -> list[str]:
-    """The end of a run, for a terminal."""
+    """The lines printed when a comparison ends."""
     return [*comment.in_words(Outcome.load(run.path)), f"Summary: {run.path / 'summary.md'}"]
