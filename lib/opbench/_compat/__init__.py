@@ -5,7 +5,7 @@ The modules of this package look them up with `private`. Nothing else in opbench
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 

@@ -41,7 +41,9 @@ def _call(raw: RawParams, where: KeyPath, given: Any, target: Target) -> dict[st
     for key, place, value in raw.entries(where, given, "key", _CALL_KEYS):
         with raw.at(*place):
             if key == "count":
-                call[key] = parsers.count(value)
+                if not (count := parsers.size(value)):
+                    raise UsageError("expected a count from 1 up")
+                call[key] = count
             elif key == "dtype":
                 call[key] = dtype_name(value)
             elif key == "direction":

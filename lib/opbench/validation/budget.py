@@ -22,7 +22,7 @@ _BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
 
 
 class Budget:
-    """Decides which shapes to skip for one backend. `measure(case)` runs the backend, and gives its seconds."""
+    """Decides which shapes to skip for one backend. `measure(case)` runs it, and gives its seconds."""
 
     def __init__(
         self,
