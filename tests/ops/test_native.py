@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
+from builtin import ALL_OPS
 from torch.nn import functional
 
 import opbench
 from opbench import ops
 
-EVERY = [getattr(ops, name) for name in ops.__all__]
-WITH_NATIVE = [op for op in EVERY if "torch_native" in op.backends]
+WITH_NATIVE = [op for op in ALL_OPS if "torch_native" in op.backends]
 each_op = pytest.mark.parametrize("op", WITH_NATIVE, ids=lambda op: op.name)
 
 

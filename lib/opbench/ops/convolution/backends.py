@@ -22,6 +22,7 @@ def register_algorithms(
     measure: Callable[..., Geometry],
     gradient: Callable[..., Any] | None = None,
     backward: bool = True,
+    vendor_deviations: dict[str, str] | None = None,
 ) -> None:
     """Register `vendor`, its descriptors and `im2col`.
 
@@ -36,6 +37,7 @@ def register_algorithms(
             automatic=kind is Vendor,
             gradient=gradient,
             backward=backward,
+            deviations=(vendor_deviations or {}) if kind is Vendor else {},
             configs=[{"layout": layout} for layout in LAYOUTS] if kind is Vendor else [],
             sources=[Path(__file__).parents[1] / "common"],
         )

@@ -114,6 +114,17 @@ def filter_grad_objection(upstream: Tensor, *rest: Any) -> str | None:
 # Forward-only, so that second derivatives come from the references.
 register_algorithms(conv2d_input_grad, Algorithm.input_grad, _measure_input_grad, backward=False)
 register_native(conv2d_input_grad, _native_input_grad, vendor_checker(_measure_input_grad), backward=False)
-register_algorithms(conv2d_filter_grad, Algorithm.filter_grad, _measure_filter_grad, backward=False)
-_accepts = vendor_checker(_measure_filter_grad)
-register_native(conv2d_filter_grad, _native_filter_grad, _accepts, filter_grad_objection, backward=False)
+register_algorithms(
+    conv2d_filter_grad,
+    Algorithm.filter_grad,
+    _measure_filter_grad,
+    backward=False,
+    vendor_deviations={"values.nan": "in bfloat16 and channels-last, oneDNN spreads a NaN to further taps"},
+)
+register_native(
+    conv2d_filter_grad,
+    _native_filter_grad,
+    vendor_checker(_measure_filter_grad),
+    filter_grad_objection,
+    backward=False,
+)
