@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opbench
-from opbench._compat.validation import DispatchMode
+from opbench._compat.dispatcher import DispatchMode
 from opbench.targets.cases import Case
 from opbench.timing import ceilings
 from opbench.timing.backend import TimedBackend
