@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import opbench
-from opbench._compat import Missing
+from opbench._compat import Missing, dispatcher
 from opbench._compat import validation as private_names
 from opbench.batch import measuring
 from opbench.jit.emulator.session import OverBudget
-from opbench.params.plan import Suite
+from opbench.params.plan import RunConfig
 from opbench.statuses import Cause
 from opbench.store.journal import Journal
 from opbench.targets.resolving import resolve_targets
@@ -104,13 +104,13 @@ def test_a_row_that_a_full_disk_spoilt_is_not_recorded(tmp_path):
     op = square()
     op.register_lazy("mine", raising(DISK_FULL))
     with pytest.raises(OSError, match="1 rows could not be made"):
-        measuring.record_missing(Suite({}, resolve_targets(op)), "availability", tmp_path, "job")
+        measuring.record_missing(RunConfig({}, resolve_targets(op)), "availability", tmp_path, "job")
     assert list(Journal(tmp_path, "job").recorded(["backend"])) == [("pytorch",)]
 
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(noise, "decompositions"), (private_names, "_DispatchMode"), (private_names, "_version")],
+    [(noise, "decompositions"), (dispatcher, "_DispatchMode"), (private_names, "_version")],
 )
 def test_losing_a_private_name_skips_the_checks_that_need_it(tmp_path, monkeypatch, module, name):
     op = opbench.op(inputs=inputs, dtypes=[torch.float32], name="softmax")(lambda x: x.softmax(0))

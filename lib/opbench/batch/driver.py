@@ -1,6 +1,7 @@
 """A run from start to end: validate, plan, run the jobs, seal the folder, report."""
 
 import contextlib
+import json
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,9 +14,9 @@ import yaml
 from opbench.batch import provenance, resuming
 from opbench.batch.local import LocalEngine
 from opbench.batch.progress import Progress
-from opbench.errors import UsageError
+from opbench.errors import UsageError, os_error_means
 from opbench.params import bundled, resolving
-from opbench.params.plan import Plan, Suite, make_plan
+from opbench.params.plan import Plan, RunConfig, make_plan
 from opbench.process.signals import Interrupted, signals_raise
 from opbench.report import write_report
 from opbench.report.findings import resume_command
@@ -29,7 +30,7 @@ _MIXED = "Code changed while the run went on, so rows may mix versions"
 
 
 class Engine(Protocol):
-    def plan(self, suite: Suite) -> Plan: ...
+    def plan(self, config: RunConfig) -> Plan: ...
     def run(
         self, folder: Path, meta: dict[str, Any], jobs: list[dict[str, Any]], progress: Progress
     ) -> None: ...
@@ -45,20 +46,18 @@ class Ending:
 def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
     """Run the params file `given`, into a new folder in `results`."""
     file = resolving.locate(given).resolve()
-    suite = resolving.load(given)
-    with signals_raise(), contextlib.closing(_engine(engine_name, suite, results)) as engine:
-        plan = engine.plan(suite)
+    config = resolving.load(given)
+    with signals_raise(), contextlib.closing(_engine(engine_name, config, results)) as engine:
+        plan = engine.plan(config)
         is_bundled = file.parent == bundled.folder("params")
-        meta = {"params_file": file.stem if is_bundled else str(file), "params": suite.params}
+        meta = {"params_file": file.stem if is_bundled else str(file), "params": config.params}
         meta |= provenance.commit(Path.cwd() if is_bundled else file.parent)
-        meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(suite.params)}
+        meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(config.params)}
         folder = writing.new_folder(results)
         with _locked(folder):
-            try:
+            with os_error_means(f"cannot write in {folder}"):
                 writing.begin(folder, meta | plan.meta, plan.keys)
                 write_report(load_run(folder))  # all that a SIGKILL leaves: a page that says "incomplete"
-            except OSError as error:
-                raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
             return _run_jobs(load_run(folder), engine)
 
 
@@ -69,41 +68,37 @@ def resume(path: Path, given: str | None = None, engine_name: str | None = None)
         raise UsageError(f"{run.path} was made by `opbench pr`, which cannot be resumed; run it again")
     with signals_raise(), _locked(run.path):
         run = load_run(run.path)
-        suite = resuming.unchanged_suite(run, given)
+        config = resuming.unchanged_config(run, given)
         if run.complete:
             print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
             newest = resuming.find_run(run.path.parent)
             if newest.name > run.path.name and newest.parent == run.path.parent:
                 print(f"There is a newer run: {newest}", file=sys.stderr)
             return Ending(_finish(run, run.meta["notes"]))
-        engine = _engine(engine_name or run.meta["engine"], suite, run.path.parent)
+        engine = _engine(engine_name or run.meta["engine"], config, run.path.parent)
         with contextlib.closing(engine):
-            resuming.require_same_machine(run, engine.plan(suite))
-            run.meta["params"]["workers"] = suite.params["workers"]
+            resuming.require_same_machine(run, engine.plan(config))
+            run.meta["params"]["workers"] = config.params["workers"]
             return _run_jobs(run, engine)
 
 
 def describe(given: str | Path, engine_name: str = "local") -> str:
     """The resolved params and the jobs, as YAML."""
-    suite = resolving.load(given)
-    shown: dict[str, Any] = {"params": suite.params}
+    config = resolving.load(given)
+    shown: dict[str, Any] = {"params": config.params}
     if engine_name == "local":  # under Slurm the rows depend on a node's device
-        meta = make_plan(suite).meta
+        meta = make_plan(config).meta
         shown |= {"device": meta["device"], "rows": {job["name"]: job["planned"] for job in meta["jobs"]}}
-    return yaml.dump(shown, Dumper=_NoAliases, sort_keys=False, default_flow_style=None, width=110).strip()
+    unshared = json.loads(json.dumps(shown))  # YAML would write a repeated list as an alias
+    return yaml.safe_dump(unshared, sort_keys=False, default_flow_style=None, width=110).strip()
 
 
-class _NoAliases(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-def _engine(name: str, suite: Suite, results: Path) -> Engine:
+def _engine(name: str, config: RunConfig, results: Path) -> Engine:
     if name == "local":
         return LocalEngine()
     from opbench.batch.slurm import SlurmEngine
 
-    return SlurmEngine(suite.params, results)
+    return SlurmEngine(config.params, results)
 
 
 def _run_jobs(run: Run, engine: Engine) -> Ending:
@@ -167,10 +162,8 @@ def _report_by_notebook(run: Run, engine: Engine, progress: Progress) -> bool:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        try:
+        with os_error_means(f"cannot write in {folder}"):
             is_ours = held.enter_context(writing.locked(folder / ".lock", wait=False))
-        except OSError as error:
-            raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
         if not is_ours:
             raise UsageError(f"{folder} is still running in another process")
         yield

@@ -15,8 +15,8 @@ from typing import Any
 
 from opbench.batch.job import execute
 from opbench.batch.progress import Progress
-from opbench.errors import UsageError, shorten
-from opbench.params.plan import Plan, Suite, make_plan
+from opbench.errors import UsageError, os_error_means, shorten
+from opbench.params.plan import Plan, RunConfig, make_plan
 from opbench.process.child import watchdog
 from opbench.store.journal import Journal
 
@@ -44,17 +44,15 @@ class SlurmEngine:
         self.options = params["slurm"]
         needs_gpu = params["device"] not in ("cpu", "virtual")
         self.gpus = int(needs_gpu) if self.options["gpus"] is None else self.options["gpus"]
-        try:
+        with os_error_means(f"cannot write in {results}"):
             # Beside the run folder, not in it: Slurm's logs name hosts.
             results.mkdir(parents=True, exist_ok=True)
             self.logs = Path(tempfile.mkdtemp(prefix=".slurm-", dir=results)).resolve()
-        except OSError as error:
-            raise UsageError(f"cannot write in {results}: {error.strerror}") from None
         self.keep_logs = False
 
-    def plan(self, suite: Suite) -> Plan:
+    def plan(self, config: RunConfig) -> Plan:
         """Plan the run in a Slurm job: the node that submits may have no GPU, and another CPU."""
-        with self._array("plan", _plan_or_error, [suite], exclusive=False) as (job,):
+        with self._array("plan", _plan_or_error, [config], exclusive=False) as (job,):
             ((_, state),) = _as_completed([job], lambda: None)
         if not (state == "COMPLETED" and _wait_until(job.paths.result_pickle.exists)):
             self.keep_logs = True
@@ -137,9 +135,9 @@ class SlurmEngine:
             shutil.rmtree(self.logs, ignore_errors=True)
 
 
-def _plan_or_error(suite: Suite) -> Plan | str:
+def _plan_or_error(config: RunConfig) -> Plan | str:
     try:
-        return make_plan(suite)
+        return make_plan(config)
     except UsageError as error:
         return str(error)
 

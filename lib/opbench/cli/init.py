@@ -12,10 +12,8 @@ from opbench.errors import UsageError
 from opbench.params import bundled
 
 _STARTER = Path(__file__).parent / "starter"
-_PLACES = {
-    "workflows": ".github/workflows",
-    "gitignore": ".gitignore",
-}  # tools skip hidden files in a package
+# Stored under other names, since tools skip hidden files in a package.
+_PLACES = {"workflows": ".github/workflows", "gitignore": ".gitignore"}
 _NOTEBOOKS = (
     "tutorial",
     "explorer",
@@ -110,6 +108,3 @@ def _own_requirement() -> str | None:
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return f"opbench @ {url}" + (f"#subdirectory={inner}" if (inner := origin.get("subdirectory")) else "")
-
-
-COMMANDS = {"init": (init, init_options)}

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from opbench._compat.graphs import NN_BUILTINS, OPERATOR_TYPES, has_hooks
+from opbench._compat.dispatcher import OpOverload, OpOverloadPacket
+from opbench._compat.graphs import NN_BUILTINS, has_hooks
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.call_sites import in_words, is_users
 from opbench.dispatch.torch_library.selection import proxy_of
@@ -44,7 +45,7 @@ def name_of(node: fx.Node) -> str:
         return target
     if node.op != "call_function":
         return ""
-    if isinstance(target, OPERATOR_TYPES):
+    if isinstance(target, (OpOverload, OpOverloadPacket)):
         namespace, name = str(target).split(".")[:2]
         return name if namespace == "aten" else ""
     name = getattr(target, "__name__", "")
@@ -105,7 +106,7 @@ def writes(node: fx.Node) -> bool:
 
 
 def is_barrier(node: fx.Node) -> bool:
-    """Whether work may not move across it: it writes, switches a mode, or is not known."""
+    """Whether no work may move across this node: it writes, switches a mode, or is not known."""
     if node.op in ("placeholder", "get_attr") or is_stand_in(node):
         return False
     if node.op == "call_module" and node.graph.owning_module:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opbench._compat.validation import DispatchMode
+from opbench._compat.dispatcher import DispatchMode
 from opbench.dispatch import OpsProxy
 from opbench.targets.cases import Case
 from opbench.tensors import tensors_in
@@ -53,7 +53,7 @@ class Footprint:
         return max(sizes)
 
     def operations(self, shape: Mapping[str, int]) -> float:
-        """Grows only where the reference loops in Python."""
+        """The predicted count of operations. It grows only where the reference loops in Python."""
         count = float(len(self._base))
         for name, doubled in self._doubled.items():
             added = max(len(doubled) / len(self._base) - 1, 0)
