@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 
 # Tests share the cores, and OpenMP's idle threads would spin on them. It reads this as torch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -35,6 +36,12 @@ def github(monkeypatch):
         monkeypatch.setenv(name, value)
     yield server
     server.close()
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """Loading a user's file puts its folder on the path, where a later test must not find it."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
 
 
 def turn(item):

@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 
+from opbench.machine import host
 from opbench.timing import noise_control
 from opbench.timing.devices import sample_on
 from opbench.timing.noise_control import MOST_RETAKES, CoreWaits, OtherLoad, Retaking
@@ -90,10 +91,12 @@ def sharing_a_core_with_a_loop():
 
 def test_linux_reports_the_wait_for_a_core():
     with sharing_a_core_with_a_loop():
-        waits, end = CoreWaits(), time.thread_time() + 0.05
+        waits, others, end = CoreWaits(), OtherLoad(), time.thread_time() + 0.05
         while time.thread_time() < end:
             pass
-        assert waits.are_long()
+        assert waits.are_long() and host.current_core() == min(os.sched_getaffinity(0))
+        time.sleep(0.5)
+        assert others.fills_a_core()
     waits.restart()
     time.sleep(0.5)
     assert not waits.are_long()

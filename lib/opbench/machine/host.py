@@ -115,3 +115,17 @@ def _total_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def busy_cpu_seconds() -> float:
+    """The time that all cores have spent in user and system code. 0 where Linux does not say."""
+    with contextlib.suppress(OSError):
+        return sum(map(int, Path("/proc/stat").read_text().split()[1:4])) / os.sysconf("SC_CLK_TCK")
+    return 0.0
+
+
+def current_core() -> int | None:
+    """The core that this process is on. None where Linux does not say."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[36])
+    return None

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import psutil
-
 from opbench.dispatch import REFERENCE
+from opbench.machine import host
 from opbench.process.workers import WorkerDied
 from opbench.statuses import Cause, Status
 from opbench.targets.target import Target
@@ -186,7 +185,7 @@ class _Attempt:
 
     def _time(self, entries: list[Entry], new_values: bool) -> dict[Entry, Row]:
         """Sample these entries, all of one clock, against each other."""
-        core = _current_core() if self.sides.are_paired else None
+        core = host.current_core() if self.sides.are_paired else None
         sources = {}
         for entry in entries:
             ask = functools.partial(self._ask, entry.side, entry.backend)
@@ -252,9 +251,3 @@ def _died_loading(death: WorkerDied) -> Row:
     if death.cause == Cause.OUT_OF_MEMORY:
         return rows.failure(Status.SKIPPED, death.cause, f"too large for memory: {death.summary}")
     return rows.failure(death.status, death.cause, f"in the input factory or the reference: {death.reason}")
-
-
-def _current_core() -> int | None:
-    """The core that this process is on, which the scheduler found free."""
-    process = psutil.Process()
-    return process.cpu_num() if hasattr(process, "cpu_num") else None

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter, process_time
 
-import psutil
 import torch
 
 from opbench.machine import host
@@ -148,5 +147,4 @@ class OtherLoad:
 
     @staticmethod
     def _seconds() -> float:
-        times = psutil.cpu_times()
-        return float(times.user + times.nice + times.system - process_time())
+        return host.busy_cpu_seconds() - process_time()
