@@ -18,6 +18,7 @@ from opbench import timing, validation
 from opbench.batch.measuring import device_id
 from opbench.params.selection import backends_of
 from opbench.process.workers import set_phase
+from opbench.statuses import Cause
 from opbench.targets.resolving import resolve_targets
 from opbench.targets.target import Target
 from opbench.timing.plan import NOT_TIMED
@@ -115,7 +116,9 @@ class _Planner:
             grid = {name: sizes[-1] if isinstance(sizes, list) else sizes for name, sizes in grid.items()}
         options = timing.TimingOptions(shapes=grid, budget=0.2, **self._options(target, **chosen))
         planned = timing.plan_timings(target, options) if options.backends else []
-        items = [replace(item, skip="") if item.skip == NOT_TIMED else item for item in planned]
+        items = [
+            replace(item, skip=None) if item.skip == (Cause.EMULATED, NOT_TIMED) else item for item in planned
+        ]
         return Step(stage, target.name, "timings", target, options, self._new(items))
 
     def check(self, stage: str, target: Target, all_variants: bool = False, **chosen: Any) -> Step:

@@ -37,7 +37,7 @@ FAULTS = {
 def assert_only_bad_rows_are(rows, status, words, count):
     assert rows.loc[["bad"], "status"].tolist() == [status] * count
     assert all(words in reason and len(reason) < 3000 for reason in rows.loc[["bad"], "reason"])
-    assert rows.drop("bad")["status"].tolist() == ["ok"] * 2 * count
+    assert rows.drop("bad")["status"].tolist() == ["ok"] * 2 * count, rows["reason"].tolist()
     assert rows.loc[["good"], "speedup"].notna().all()
 
 

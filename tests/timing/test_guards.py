@@ -202,6 +202,19 @@ def test_the_clock_of_the_time_module_is_not_the_one_that_is_read(square, bench)
     assert row["status"] == "ok" and min(row["samples_us"]) >= 1000  # as long as it sleeps
 
 
+def test_work_that_a_batch_puts_off_is_no_replaced_clock(square, bench):
+    class Garbage:
+        def __del__(self):
+            sum(range(2000))
+
+    def leaves_a_cycle(x):
+        garbage = Garbage()
+        garbage.itself = garbage
+        return x * x
+
+    assert set(bench(square(mine=leaves_a_cycle), isolate=True)["status"]) == {"ok"}
+
+
 def test_a_replaced_clock_is_found_from_outside(square, bench):
     cheat = hiding_half_of_its_time(lambda clock: setattr(clocks, "perf_counter_ns", clock))
     rows = bench(square(cheat=cheat, sound=torch.square), isolate=True)

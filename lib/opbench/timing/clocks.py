@@ -81,6 +81,10 @@ class WallClock(Stopwatch):
         return time_calls(batch, drain) / len(batch)
 
 
+def wall_seconds() -> float:
+    return perf_counter_ns() / 1e9
+
+
 def time_calls(calls: Iterable[Thunk], drain: Thunk | None = None) -> float:
     """Wall seconds for all of `calls`, and then for `drain`."""
     with no_collection():

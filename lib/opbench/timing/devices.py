@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 
@@ -11,7 +11,16 @@ from opbench._compat import profiler
 from opbench.errors import find_name
 from opbench.machine import host
 from opbench.machine.allocator import steady_allocator
-from opbench.timing.clocks import Stopwatch, Thunk, WallClock, Work, cpu_cache_bytes, cpu_flusher, time_calls
+from opbench.timing.clocks import (
+    Stopwatch,
+    Thunk,
+    WallClock,
+    Work,
+    cpu_cache_bytes,
+    cpu_flusher,
+    time_calls,
+    wall_seconds,
+)
 from opbench.timing.gpu import Gpu
 from opbench.timing.gpu_clocks import held_sample, open_gpu_clock
 from opbench.timing.noise_control import fixed_threads
@@ -46,9 +55,10 @@ class CpuDevice:
         """One quick sample with warm caches, for the ceilings."""
         return time_calls([call])
 
-    def readings(self, calls: Iterable[Thunk]) -> list[float]:
-        """The seconds from the first call's start to the last one's end, by each timer that clocks use."""
-        return [time_calls(calls)]
+    def start_timers(self) -> Callable[[], list[float]]:
+        """A function that gives the seconds since now, by each timer that the clocks use."""
+        start = wall_seconds()
+        return lambda: [wall_seconds() - start]
 
     def synchronize(self) -> None:
         """Wait for the device. Raises if it is beyond use."""
@@ -73,12 +83,15 @@ class GpuDevice(CpuDevice):
     def warm_seconds(self, call: Thunk) -> float:
         return held_sample(self.gpu, [call] * _PROBE_CALLS, 1e-3, flush=False)[0] / _PROBE_CALLS
 
-    def readings(self, calls: Iterable[Thunk]) -> list[float]:
-        start = self.gpu.record()
-        wall = time_calls(calls, self.gpu.synchronize)
-        end = self.gpu.record()
-        self.gpu.synchronize()
-        return [wall, self.gpu.seconds_between(start, end)]
+    def start_timers(self) -> Callable[[], list[float]]:
+        wall, start = super().start_timers(), self.gpu.record()
+
+        def read() -> list[float]:
+            end = self.gpu.record()
+            self.gpu.synchronize()
+            return [*wall(), self.gpu.seconds_between(start, end)]
+
+        return read
 
     def synchronize(self) -> None:
         self.gpu.synchronize()

@@ -236,7 +236,8 @@ class _Attempt:
         for seconds in _LONG_BATCH_SECONDS:
             calls = max(1, round(seconds / max(seconds_a_call, 1e-7)))
             start = perf_counter()
-            inside = self._ask(side, backend, "time_long_batch", calls, seconds)
+            self._ask(side, backend, "run_long_batch", calls, seconds)
+            inside = self.group.running(side, backend) and self._ask(side, backend, "read_timers")
             outside = perf_counter() - start
             if not inside or all(abs(reading / outside - 1) < _CLOCK_TOLERANCE for reading in inside):
                 return

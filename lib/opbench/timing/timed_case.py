@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -18,7 +17,7 @@ from opbench.statuses import Cause, Status
 from opbench.targets.cases import Case
 from opbench.timing.backend import TimedBackend
 from opbench.timing.ceilings import Ceilings
-from opbench.timing.clocks import Thunk
+from opbench.timing.clocks import time_calls
 from opbench.timing.devices import CpuDevice
 from opbench.timing.new_values import NewValues
 from opbench.timing.noise_control import BUSY_NOTE, OtherLoad, Retaking
@@ -214,20 +213,20 @@ class TimedCase:
             backend.require_fresh_answers(self.first, self.new_values, _LEADING_CALLS)
         return backend.gain_on_seen_values(self.new_values, timed_seconds)
 
-    def time_long_batch(self, name: str, calls: int, seconds: float) -> list[float]:
-        """Its seconds on each of the device's timers, for the driver to hold against its own."""
-        work = self.backends[name].work
+    def run_long_batch(self, name: str, calls: int, seconds: float) -> None:
+        """Start the device's timers and make these calls, for the driver to hold against its own clock."""
+        self.timers, backend = self.device.start_timers(), self.backends[name]
+        deadline = perf_counter() + seconds
+        with backend.running():
+            if not backend.work.inputs.writable:
+                time_calls(backend.work.calls(calls))
+                return
+            while perf_counter() < deadline:  # each call finds its inputs put back
+                time_calls(backend.work.calls(1))
 
-        def one_at_a_time() -> Iterator[Thunk]:
-            """Each call finds its inputs put back, which may take far longer than the call."""
-            deadline = perf_counter() + seconds
-            for _ in range(calls):
-                yield from work.calls(1)
-                if perf_counter() > deadline:
-                    return
-
-        with self.backends[name].running():
-            return self.device.readings(one_at_a_time() if work.inputs.writable else work.calls(calls))
+    def read_timers(self, name: str) -> list[float]:
+        """A step of its own, so that they also count what the batch put off, such as freeing memory."""
+        return self.timers()
 
     def measure_ceilings(self, ceilings: Ceilings, fastest_seconds: float) -> Ceilings:
         traffic, dtype = self.facts.traffic, self.setup.case.dtype
