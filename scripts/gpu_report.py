@@ -24,11 +24,10 @@ from opbench.dispatch.devices import has_card
 from opbench.machine import host
 from opbench.params import plan
 from opbench.process.workers import WorkerDied, run_in_worker
-from opbench.statuses import FAILURES
+from opbench.statuses import FAILURES, Cause
 from opbench.store import load_run, writing
 from opbench.store.files import write_atomically
 from opbench.store.journal import Journal, Key, Row, key_of
-from opbench.timing.run import REHEARSED
 from opbench.virtual import activation
 
 TABLES = ("checks", "timings")  # a job for each
@@ -220,7 +219,7 @@ class Report:
         for stage in dict.fromkeys(step.stage for step in self.steps):
             steps = [step for step in self.steps if step.stage == stage]
             rows = [row for step in steps for row in self.rows_of(step)]
-            tally = Counter("rehearsed" if row["reason"] == REHEARSED else row["status"] for row in rows)
+            tally = Counter("rehearsed" if row["cause"] == Cause.EMULATED else row["status"] for row in rows)
             tally["to come"] = sum(len(step.items) for step in steps) - len(rows)
             ended = f"{sum(step.name in self.meta['steps'] for step in steps)} of {len(steps)} steps"
             lines.append(f"{stage:<24} {ended:<15} {', '.join(f'{n} {k}' for k, n in tally.items() if n)}")
