@@ -296,7 +296,9 @@ def test_both_sides_are_called_through_the_same_path(tmp_path, form):
 
 
 @pytest.mark.parametrize(("asked", "from_call"), [(2, 0), (12, 0), (1, 30)])
-def test_remembering_only_later_wins_nothing(bench, costly, asked, from_call):
+def test_remembering_only_later_wins_nothing(bench, costly, asked, from_call, monkeypatch):
+    # A checked batch comes at random and has other values, so the kernel might never get to remember.
+    monkeypatch.setattr("opbench.timing.timed_case._CHECKED_SHARE", 0)
     calls, state = itertools.count(), {}
 
     def slow(x):
@@ -371,7 +373,7 @@ def test_the_long_batch_puts_back_what_each_call_changes():
     setup = CaseSetup(Case(target.name, "float32", "cpu", {}, {}), "forward", 1, 1)
     case = TimedCase(target.load(), setup, CpuDevice("cpu", "warm"), 0, False)
     case.first_call("candidate")
-    case.time_long_batch("candidate", 100, 60)
+    case.run_long_batch("candidate", 100, 0.05)
     (copy,) = case.shared_inputs.copies
     assert copy.tensors["position"].item() == 1
 
