@@ -17,11 +17,14 @@ from opbench.jit import cuda_headers
 from opbench.jit.cache import cached
 from opbench.jit.errors import BuildError, CompileError
 
+_ENTRY_FORMAT = "image, symbols, ptx"  # part of the cache key, so that no entry of another format is read
+
 
 @dataclass(frozen=True)
 class Binary:
     image: bytes  # a cubin, or PTX for a GPU that is newer than NVRTC
     symbols: dict[str, str]  # C++ name -> mangled name
+    ptx: str  # of the same compile, with line information
 
 
 def compile_cuda(
@@ -44,11 +47,11 @@ def compile_cuda(
 
     def build(output: Path) -> None:
         binary = _compile(nvrtc, name, text, functions, options, native)
-        output.write_text(json.dumps([base64.b64encode(binary.image).decode(), binary.symbols]))
+        output.write_text(json.dumps([base64.b64encode(binary.image).decode(), binary.symbols, binary.ptx]))
 
-    key = [text, version, cuda_headers.version(), *options, *functions]
-    image, symbols = json.loads(cached(name, key, ".json", build).read_text())
-    return Binary(base64.b64decode(image), symbols)
+    key = [_ENTRY_FORMAT, text, version, cuda_headers.version(), *options, *functions]
+    image, symbols, ptx = json.loads(cached(name, key, ".json", build).read_text())
+    return Binary(base64.b64decode(image), symbols, ptx)
 
 
 @functools.cache
@@ -96,8 +99,10 @@ def _compile(
             log = _fetch(nvrtc, "nvrtcGetProgramLog", program).rstrip(b"\0").strip()
             message = (log or nvrtc.nvrtcGetErrorString(status)).decode(errors="replace")
             raise CompileError(f"{name} did not compile:\n{message}")
-        image = _fetch(nvrtc, "nvrtcGetCUBIN" if native else "nvrtcGetPTX", program)
-        return Binary(image, {function: _symbol(nvrtc, program, function) for function in functions})
+        ptx = _fetch(nvrtc, "nvrtcGetPTX", program)
+        image = _fetch(nvrtc, "nvrtcGetCUBIN", program) if native else ptx
+        symbols = {function: _symbol(nvrtc, program, function) for function in functions}
+        return Binary(image, symbols, ptx.rstrip(b"\0").decode(errors="replace"))
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))
 
