@@ -4,7 +4,7 @@ import contextlib
 import html
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -13,6 +13,13 @@ T = TypeVar("T")
 _AFTER_SECONDS = 2.0
 _EVERY_SECONDS = 0.5
 _place: ContextVar[Any] = ContextVar("place", default=None)
+heartbeat_listeners: list[Callable[[], None]] = []  # a worker adds one
+
+
+def heartbeat() -> None:
+    """Say that slow work, such as a build, is advancing. In a worker, this restarts the timeout."""
+    for listener in heartbeat_listeners:
+        listener()
 
 
 def ipython_shell() -> Any:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from opbench import progress
 from opbench.errors import UsageError, describe_error
 from opbench.process.child import run_and_exit
 
@@ -33,6 +34,11 @@ def set_phase(label: str) -> None:
     if _phase_page is not None:
         _phase_count += 1
         PHASE.pack_into(_phase_page, 0, _phase_count, label.encode(errors="replace"))
+
+
+def _repeat_phase() -> None:
+    if _phase_page is not None:
+        set_phase(PHASE.unpack(_phase_page)[1].decode(errors="replace"))
 
 
 class Connection:
@@ -73,6 +79,7 @@ def serve(task: Task, socket_fd: int, phase_fd: int) -> None:
     """Set this process up as a worker, and run `task`."""
     global _phase_page
     _phase_page = mmap.mmap(phase_fd, PHASE.size)
+    progress.heartbeat_listeners[:] = [_repeat_phase]
     # Jupyter and pytest replace these with objects that talk to the parent's threads.
     sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)

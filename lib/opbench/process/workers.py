@@ -43,8 +43,8 @@ def run_in_worker(
     """Yield what the module-level generator function `job(*args)` yields in a process of its own.
 
     Raises WorkerDied when the process ends early, outgrows the memory limit, or neither yields nor calls
-    `set_phase` for `timeout` seconds. A UsageError in the job is raised here. The worker and everything it
-    started end with this generator, or with this process, however that ends.
+    `set_phase` or `progress.heartbeat` for `timeout` seconds. A UsageError in the job is raised here.
+    The worker and everything it started end with this generator, or with this process, however that ends.
     With `virtual`, the job's `cuda:0` is the virtual GPU.
     """
     if not isolate:
