@@ -14,6 +14,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "reset_peak": (None,),
     "limit_memory": (None, c_int64),
     "resize_storage": (_ERROR, c_void_p, c_size_t),
+    "block_at": (c_bool, c_void_p, c_void_p),
+    "storage_at": (c_void_p, c_void_p),
     "set_sync_debug_mode": (None, c_int),
     "current_stream": (c_int64,),
     "set_stream": (None, c_int64),

@@ -1,5 +1,6 @@
 """Patch torch so that `torch.cuda` and CUDA storages use the virtual GPU."""
 
+import ctypes
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +41,13 @@ class VirtualGpu:
         torch.cuda.default_generators = (generator,)  # type: ignore[assignment]
         runtime.start(bindings.address_of(generator))
 
+    def block_at(self, address: int) -> tuple[int, int] | None:
+        """The start and stop of the live allocation, device or pinned, that holds `address` or ends there."""
+        bounds = (ctypes.c_size_t * 2)()
+        return (bounds[0], bounds[1]) if runtime.block_at(address, bounds) else None
+
     def limit_memory(self, fraction: float, device: int = 0) -> None:
+        """Above 1, this admits tensors that no card holds. They cost only the pages that are touched."""
         self.memory_fraction = fraction
         runtime.limit_memory(int(fraction * CARD.total_memory))
 

@@ -64,6 +64,7 @@ class HostViews {
     if (storage.data() != host.storage().data() && storage.nbytes() < host.storage().nbytes()) {
       storage.set_data_ptr_noswap(copy_of(host.storage(), true));
       storage.set_nbytes(host.storage().nbytes());
+      DeviceMemory::blocks.set_owner(storage);
     }
     auto* impl = gpu.unsafeGetTensorImpl();
     if (!storage.is_alias_of(gpu.storage())) impl->set_storage_keep_dtype(storage);
@@ -83,6 +84,7 @@ class HostViews {
     for (const auto& pair : storages_)
       if (pair.host.is_alias_of(host)) return pair.gpu;
     allocated.emplace_back(c10::Storage::use_byte_size_t(), host.nbytes(), copy_of(host, has_values), device_memory, true);
+    DeviceMemory::blocks.set_owner(allocated.back());
     return storages_.emplace_back(Pair<c10::Storage>{allocated.back(), host}).gpu;
   }
 

@@ -49,6 +49,7 @@ void register_operators() {
   for (const auto& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::")) continue;
+    if (is_among(name.name, {"aten::empty_like", "aten::new_empty", "aten::new_empty_strided"})) continue;  // they call `empty`
     const std::string full = c10::toString(name);
     const auto has = [&](DispatchKey key) { return op->hasKernelForDispatchKey(key); };
     const auto set = [&](DispatchKey key, torch::CppFunction kernel) {
@@ -118,7 +119,22 @@ EXPORT const char* virtual_resize_storage(c10::StorageImpl* storage, size_t byte
     if (data && storage->data()) std::memcpy(data.get(), storage->data(), std::min(bytes, storage->nbytes()));
     storage->set_data_ptr_noswap(std::move(data));
     storage->set_nbytes(bytes);
+    DeviceMemory::blocks.set_owner(storages_at(&storage, 1)[0]);
   });
+}
+
+// Writes the start and the stop of the device or pinned block at `address`. False if there is none.
+EXPORT bool virtual_block_at(const void* address, char** bounds) {
+  auto block = DeviceMemory::blocks.at(address);
+  if (!block) block = PinnedMemory::blocks.at(address);
+  if (block) bounds[0] = block->start, bounds[1] = block->start + block->bytes;
+  return block.has_value();
+}
+
+// The storage that owns the device block at `address`, or null.
+EXPORT c10::StorageImpl* virtual_storage_at(const void* address) {
+  const auto block = DeviceMemory::blocks.at(address);
+  return block && block->owner ? block->owner->lock().get() : nullptr;
 }
 
 EXPORT int64_t virtual_current_stream() { return current_stream; }

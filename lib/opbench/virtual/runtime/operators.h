@@ -1,6 +1,7 @@
 // ATen's operators on CUDA tensors: each runs its CPU kernel, under the rules of a card.
 #pragma once
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
@@ -65,7 +66,8 @@ class Call {
       for (const auto& tensor : mutated)
         if (is_kernel) device.note_write(tensor.storage(), false);
       const auto narrow = widen_sums();
-      run_cpu_kernel();
+      if (is_among(name_, {"empty", "empty_strided"}) && !is_kernel && !schema_.is_mutable()) make_layout();
+      else run_cpu_kernel();
       // Layer norm's statistics, which follow its output, stay in float32.
       if (narrow) convert(at::kFloat, *narrow, name_ == "native_layer_norm" ? first_ + 1 : stack_.size());
     }
@@ -198,6 +200,19 @@ class Call {
   void convert(at::ScalarType from, at::ScalarType to, size_t end) {
     for (size_t i = first_; i < end; ++i)
       stack_[i] = map_tensors(stack_[i], [&](const at::Tensor& t) { return t.scalar_type() == from ? t.to(to) : t; });
+  }
+
+  // The result of `empty` with no memory behind it, since the CPU's allocator refuses more than the machine has.
+  void make_layout() {
+    const auto sizes = argument("size")->toIntVector();
+    const auto dtype = c10::dtype_or_default(argument("dtype")->toOptional<at::ScalarType>());
+    const c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
+    at::Tensor layout =
+        name_ == "empty"
+            ? at::detail::empty_generic(sizes, no_memory, cpu, dtype, argument("memory_format")->toOptional<at::MemoryFormat>())
+            : at::detail::empty_strided_generic(sizes, argument("stride")->toIntVector(), no_memory, cpu, dtype);
+    stack_.resize(first_);
+    stack_.emplace_back(std::move(layout));
   }
 
   void run_cpu_kernel() {
