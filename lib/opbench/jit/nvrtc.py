@@ -5,19 +5,20 @@ torch's, and a CUDA 12 driver cannot load what CUDA 13 compiles.
 """
 
 import base64
+import contextlib
 import ctypes
 import functools
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from opbench.jit import cuda_headers
+from opbench.jit import cuda_headers, device_includes
 from opbench.jit.cache import cached
+from opbench.jit.device_code import DEFAULT_DEVICE, compile_device_code
 from opbench.jit.errors import BuildError, CompileError
-
-_ENTRY_FORMAT = "image, symbols, ptx"  # part of the cache key, so that no entry of another format is read
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ class Binary:
 def compile_cuda(
     name: str, text: str, functions: Sequence[str], capability: int, flags: Sequence[str] = ()
 ) -> Binary:
-    """Compile for a compute capability such as 90."""
+    """Compile for a compute capability such as 90.
+
+    A text that NVRTC rejects as it is, for host code or standard headers, is reduced to its device code.
+    """
     nvrtc = _load(cuda_headers.release())
     version, supported = _version(nvrtc), _architectures(nvrtc)
     native = capability in supported
@@ -45,13 +49,33 @@ def compile_cuda(
         *flags,
     ]
 
+    def compile_part(part: str, wanted: Sequence[str] = functions) -> Binary:
+        # The option admits constexpr functions and constants that have no __device__, as nvcc does.
+        lenient = options if set(DEFAULT_DEVICE) & set(flags) else [*options, DEFAULT_DEVICE[0]]
+        lenient = [f"--include-path={device_includes.STAND_INS}", *lenient]
+        return _compile(nvrtc, name, part, wanted, lenient, native, device_includes.stand_ins())
+
     def build(output: Path) -> None:
-        binary = _compile(nvrtc, name, text, functions, options, native)
+        binary = None
+        with contextlib.suppress(CompileError):
+            binary = _compile(nvrtc, name, text, functions, options, native, {})
+        binary = binary or compile_device_code(
+            text, functions, flags, compile_part, lambda part: compile_part(part, ()).ptx
+        )
         output.write_text(json.dumps([base64.b64encode(binary.image).decode(), binary.symbols, binary.ptx]))
 
-    key = [_ENTRY_FORMAT, text, version, cuda_headers.version(), *options, *functions]
+    key = [_revision(), text, version, cuda_headers.version(), *options, *functions]
     image, symbols, ptx = json.loads(cached(name, key, ".json", build).read_text())
     return Binary(base64.b64decode(image), symbols, ptx)
+
+
+@functools.cache
+def _revision() -> str:
+    """A digest of the files that decide what is compiled and how it is stored, for the cache key."""
+    modules = ("nvrtc", "device_code", "device_includes", "declarations", "tokens")
+    paths = [Path(__file__).with_name(f"{module}.py") for module in modules]
+    paths += sorted(device_includes.STAND_INS.rglob("*.*"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 @functools.cache
@@ -87,15 +111,29 @@ def _architectures(nvrtc: ctypes.CDLL) -> list[int]:
 
 
 def _compile(
-    nvrtc: ctypes.CDLL, name: str, text: str, functions: Sequence[str], options: Sequence[str], native: bool
+    nvrtc: ctypes.CDLL,
+    name: str,
+    text: str,
+    functions: Sequence[str],
+    options: Sequence[str],
+    native: bool,
+    headers: Mapping[str, str],
 ) -> Binary:
     program = c_void_p()
-    _call(nvrtc, "nvrtcCreateProgram", byref(program), text.encode(), b"kernel.cu", 0, None, None)
+    _call(
+        nvrtc,
+        "nvrtcCreateProgram",
+        byref(program),
+        text.encode(),
+        b"kernel.cu",
+        len(headers),
+        _strings(headers.values()),
+        _strings(headers),
+    )
     try:
         for function in functions:
             _call(nvrtc, "nvrtcAddNameExpression", program, function.encode())
-        encoded = (c_char_p * len(options))(*(option.encode() for option in options))
-        if status := nvrtc.nvrtcCompileProgram(program, len(options), encoded):
+        if status := nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
             log = _fetch(nvrtc, "nvrtcGetProgramLog", program).rstrip(b"\0").strip()
             message = (log or nvrtc.nvrtcGetErrorString(status)).decode(errors="replace")
             raise CompileError(f"{name} did not compile:\n{message}")
@@ -105,6 +143,10 @@ def _compile(
         return Binary(image, symbols, ptx.rstrip(b"\0").decode(errors="replace"))
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+def _strings(texts: Collection[str]) -> ctypes.Array[c_char_p]:
+    return (c_char_p * len(texts))(*(text.encode() for text in texts))
 
 
 def _symbol(nvrtc: ctypes.CDLL, program: c_void_p, function: str) -> str:

@@ -13,10 +13,14 @@ SLOT_BYTES = 8  # every argument is packed into a slot of this size
 # C type -> its `struct` code. include/opbench/abi.h derives the same codes from the compiled function.
 _SCALARS = {
     "bool": "?",
+    **dict.fromkeys(("char", "signed char", "int8_t"), "b"),
+    **dict.fromkeys(("unsigned char", "uint8_t"), "B"),
+    **dict.fromkeys(("short", "int16_t"), "h"),
+    **dict.fromkeys(("unsigned short", "ushort", "uint16_t"), "H"),
     **dict.fromkeys(("int", "int32_t"), "i"),
-    **dict.fromkeys(("unsigned", "unsigned int", "uint32_t"), "I"),
-    **dict.fromkeys(("long", "long long", "int64_t"), "q"),
-    **dict.fromkeys(("unsigned long", "unsigned long long", "uint64_t", "size_t"), "Q"),
+    **dict.fromkeys(("unsigned", "unsigned int", "uint", "uint32_t"), "I"),
+    **dict.fromkeys(("long", "long long", "int64_t", "ptrdiff_t", "ssize_t"), "q"),
+    **dict.fromkeys(("unsigned long", "unsigned long long", "ulong", "uint64_t", "size_t"), "Q"),
     "float": "f",
     "double": "d",
 }
@@ -106,11 +110,12 @@ class Signature:
 
 
 def _unqualified(declaration: str) -> str:
-    return " ".join(re.sub(r"\bconst\b|\b\w+::", " ", declaration).split())
+    plain = " ".join(re.sub(r"\b(const|volatile|__grid_constant__)\b|\b\w+::", " ", declaration).split())
+    return re.sub(r"\b(short|long) int\b", r"\1", plain)
 
 
 def _code(parameter: str) -> str:
-    if "*" in parameter:
+    if "*" in parameter or parameter.endswith("]"):
         return _POINTER
     plain = _unqualified(parameter)
     for ctype in (plain, plain.rpartition(" ")[0]):

@@ -11,10 +11,12 @@ from opbench.jit.errors import BuildError
 
 Source = str | os.PathLike[str]
 INCLUDE = Path(__file__).parent / "include"
+LINE_MARK = re.compile(r'#line (\d+) "(.*)"')
 
 _HEADERS = ("", ".h", ".hpp", ".hh", ".hxx", ".cuh", ".inl", ".inc")
 _LOCAL_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
 _PRAGMA_ONCE = re.compile(r"\s*#\s*pragma\s+once\b")
+_BRANCH_END = re.compile(r"\s*#\s*(elif|else|endif)\b(?!.*(\\\s*$|/\*(?!.*\*/)))")  # all on one line
 _FILE_NAME = re.compile(r"[^\n;{}]+\.(cu|cuh|cpp|cc|cxx|c|h|hpp)")
 
 
@@ -42,18 +44,35 @@ def _flatten_file(path: Path, parents: tuple[Path, ...]) -> str:
 
 def _flatten(text: str, name: str, folder: Path, parents: tuple[Path, ...]) -> str:
     label = re.sub(r'["\\\n]', "_", name)
-    lines, once = [f'#line 1 "{label}"'], False
-    for number, line in enumerate(text.split("\n"), start=1):
-        if _PRAGMA_ONCE.match(line):
-            line, once = "", True
-        elif (include := _LOCAL_INCLUDE.match(line)) and (header := _find(include[1], folder)):
-            body = "" if header in parents else _flatten_file(header, parents)
-            line = f'{body}\n#line {number + 1} "{label}"'
-        lines.append(line)
-    if once:
+    written = text.split("\n")
+    lines = [f'#line 1 "{label}"', *("" if _PRAGMA_ONCE.match(line) else line for line in written)]
+    lines = _write_out(lines, _LOCAL_INCLUDE, (folder, INCLUDE), parents)
+    if any(map(_PRAGMA_ONCE.match, written)):
         guard = f"OPBENCH_ONCE_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         lines = [f"#ifndef {guard}", f"#define {guard}", *lines, "#endif"]
     return "\n".join(lines) + "\n"
+
+
+def write_out(text: str, pattern: re.Pattern[str], folders: Sequence[Path]) -> str:
+    """A flattened text with more headers written out: those that `pattern` captures and `folders` hold."""
+    return "\n".join(_write_out(text.split("\n"), pattern, folders, ()))
+
+
+def _write_out(
+    lines: list[str], pattern: re.Pattern[str], folders: Sequence[Path], parents: tuple[Path, ...]
+) -> list[str]:
+    result, label, number, included = [], "source", 1, False
+    for line in lines:
+        number += 1  # that of the next line
+        if mark := LINE_MARK.match(line):
+            label, number = mark[2], int(mark[1])
+        elif (include := pattern.match(line)) and (header := _find(include[1], folders)):
+            body = "" if header in parents else _flatten_file(header, parents)
+            line, included = f'{body}\n#line {number} "{label}"', True
+        elif included and _BRANCH_END.match(line):  # a false branch skips `#line`, but its lines count
+            line += f'\n#line {number} "{label}"'
+        result.append(line)
+    return result
 
 
 def include_stamp(flags: Sequence[str]) -> str:
@@ -61,14 +80,29 @@ def include_stamp(flags: Sequence[str]) -> str:
 
     These are not written out: such a folder may hold a library of thousands.
     """
-    named = [
-        after if flag == "-I" else flag[2:] for flag, after in pairwise([*flags, ""]) if flag[:2] == "-I"
+    headers = [
+        path
+        for folder in named_folders(flags)
+        for path in sorted(folder.rglob("*"))
+        if path.suffix in _HEADERS
     ]
-    headers = [path for name in named for path in sorted(Path(name).rglob("*")) if path.suffix in _HEADERS]
     states = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in headers if path.is_file()]
     return f"// headers {hashlib.sha256(repr(states).encode()).hexdigest()}\n" if states else ""
 
 
-def _find(header: str, folder: Path) -> Path | None:
-    candidates = (folder / header, INCLUDE / header)
+def named_folders(flags: Sequence[str]) -> list[Path]:
+    return [Path(name) for name in flag_values(flags, "-I", "--include-path")]
+
+
+def flag_values(flags: Sequence[str], short: str, long: str) -> list[str]:
+    """The values of an option, whether written as `-Ix`, `-I x` or `--include-path=x`."""
+    return [
+        flag.removeprefix(short).removeprefix(long).removeprefix("=").strip() or after
+        for flag, after in pairwise([*flags, ""])
+        if flag.startswith((short, long))
+    ]
+
+
+def _find(header: str, folders: Sequence[Path]) -> Path | None:
+    candidates = (folder / header for folder in folders)
     return next((path.resolve() for path in candidates if path.is_file()), None)

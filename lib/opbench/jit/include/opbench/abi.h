@@ -13,6 +13,11 @@ namespace opbench_abi {
 template <class T> struct Code { static constexpr char value = 'x'; };
 template <class T> struct Code<T*> { static constexpr char value = 'P'; };
 template <> struct Code<bool> { static constexpr char value = '?'; };
+template <> struct Code<char> { static constexpr char value = 'b'; };
+template <> struct Code<signed char> { static constexpr char value = 'b'; };
+template <> struct Code<unsigned char> { static constexpr char value = 'B'; };
+template <> struct Code<short> { static constexpr char value = 'h'; };
+template <> struct Code<unsigned short> { static constexpr char value = 'H'; };
 template <> struct Code<int> { static constexpr char value = 'i'; };
 template <> struct Code<unsigned> { static constexpr char value = 'I'; };
 template <> struct Code<long> { static constexpr char value = sizeof(long) == 8 ? 'q' : 'i'; };
@@ -40,8 +45,7 @@ OPBENCH_ABI_FUNCTION constexpr bool takes(void (*)(Parameters...)) {
 
 namespace opbench_abi {
 
-// The attribute keeps the CUDA emulator from taking this for one of the kernel's loads.
-template <class T> __attribute__((no_sanitize("thread"))) T unpack(const char* slot) {
+template <class T> T unpack(const char* slot) {
   T value;
   __builtin_memcpy(&value, slot, sizeof value);
   return value;
