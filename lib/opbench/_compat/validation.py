@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -44,15 +43,3 @@ def default_device() -> torch.device:
 def delay_stream(cycles: int) -> None:
     """Keep the current CUDA stream busy. Looked up late, since the virtual GPU replaces it."""
     private("torch.cuda._sleep", "holding a CUDA stream")(cycles)
-
-
-def triton_source(kernel: Any, target: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """The source and the options that Triton would compile for this launch."""
-    from triton.compiler import ASTSource, make_backend
-
-    feature, backend = "checking that a Triton kernel compiles", make_backend(target)
-    binder = private("triton.runtime.jit.create_function_from_signature", feature)
-    pack = private("triton.runtime.jit.JITFunction._pack_args", feature)
-    bound = binder(kernel.signature, kernel.params, backend)(*args, **kwargs)
-    options, signature, constants, attributes = pack(kernel, backend, kwargs, *bound)
-    return ASTSource(kernel, signature, constants, attributes), vars(options)

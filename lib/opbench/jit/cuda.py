@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 import torch
 
+from opbench.architectures import Architecture, emulated
 from opbench.dispatch.devices import virtual_device
 from opbench.jit import driver, nvrtc
 from opbench.jit.emulator import session
-from opbench.jit.emulator.cuda import EmulatedLibrary
+from opbench.jit.emulator.ptx import Module
+from opbench.jit.emulator.spans import spans_of
 from opbench.jit.geometry import Extent, Geometry
 from opbench.jit.kernel import PLAIN_TYPES, SourceKernel
-
-_EMULATED, _VIRTUAL = "emulated", "virtual"
+from opbench.jit.signature import SLOT_BYTES
 
 
 class CudaKernel(SourceKernel):
@@ -22,11 +23,11 @@ class CudaKernel(SourceKernel):
     _type_names: ClassVar = {**PLAIN_TYPES, torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
 
     def build(self) -> None:
-        """Compile and load now: for the CPU inside `emulate()`, else for the current GPU."""
+        """Compile and load now: for the emulator inside `emulate()`, else for the current GPU."""
         if session.current():
-            self._emulated()
-        elif gpu := virtual_device():
-            self._build_for_virtual(gpu.capability)
+            self._emulated(session.architecture())
+        elif virtual_device():
+            self._emulated(emulated())
         else:
             self._native(self._device_index([]))
 
@@ -46,32 +47,28 @@ class CudaKernel(SourceKernel):
         if 0 in geometry.grid:
             return
         if emulation:
-            self._emulated_launch(instance, geometry, packed, args)()
+            self._emulated_launch(instance, geometry, packed, args, session.architecture())()
         elif gpu := virtual_device():
-            self._build_for_virtual(gpu.capability)
-            gpu.launch(self._emulated_launch(instance, geometry, packed, args), tensors)
+            gpu.launch(self._emulated_launch(instance, geometry, packed, args, emulated()), tensors)
         else:
             index = self._device_index(tensors)
             stream = torch.cuda.current_stream(index).cuda_stream
             driver.device(index).launch(self._native(index)[instance], geometry, stream, packed)
 
     def _emulated_launch(
-        self, instance: str, geometry: Geometry, packed: bytes, args: Sequence[Any]
+        self, instance: str, geometry: Geometry, packed: bytes, args: Sequence[Any], target: Architecture
     ) -> Callable[[], None]:
         session.admit_cuda(self.name, math.prod(geometry.grid))
-        library = self._emulated()
+        module, symbols = self._emulated(target)
+        kernel = module.kernel(symbols[instance])
+        slots = range(0, len(packed), SLOT_BYTES)
+        arguments = [packed[at : at + size] for at, size in zip(slots, kernel.parameter_sizes, strict=True)]
 
         def run() -> None:
             with self._located():
-                library.launch(instance, geometry, packed, self._signature.tensors(args))
+                kernel.launch(instance, geometry, arguments, spans_of(self._signature.tensors(args)))
 
         return run
-
-    def _build_for_virtual(self, capability: int) -> None:
-        """Compile with NVRTC and then for the emulator, whose compiler accepts more than a GPU's does."""
-        if _VIRTUAL not in self._loaded:
-            self._loaded[_VIRTUAL] = self._binary(capability)
-        self._emulated()
 
     def _device_index(self, tensors: Sequence[torch.Tensor]) -> int:
         indices = {tensor.get_device() for tensor in tensors}
@@ -92,11 +89,9 @@ class CudaKernel(SourceKernel):
             self._loaded[index] = device.load(self._binary(device.capability))
         return self._loaded[index]
 
-    def _emulated(self) -> EmulatedLibrary:
-        if _EMULATED not in self._loaded:
-            functions = list(self._instances.values())
-            with self._located():
-                self._loaded[_EMULATED] = EmulatedLibrary(
-                    self.name, self._checked_text(), functions, self._flags
-                )
-        return self._loaded[_EMULATED]
+    def _emulated(self, target: Architecture) -> tuple[Module, dict[str, str]]:
+        """The module, and each instance's symbol in it."""
+        if target not in self._loaded:
+            binary = self._binary(target.capability)
+            self._loaded[target] = Module(binary.ptx, target), binary.symbols
+        return self._loaded[target]

@@ -1,5 +1,6 @@
 """The errors of building and of emulating a kernel."""
 
+from opbench.dispatch import Declined
 from opbench.errors import BrokenSource
 
 
@@ -13,3 +14,10 @@ class CompileError(BuildError, BrokenSource):
 
 class KernelFault(RuntimeError):
     """An emulated kernel did something that is undefined on a GPU."""
+
+
+class Unsupported(Declined):
+    """A kernel needs something that the emulator does not implement."""
+
+    def __str__(self) -> str:
+        return f"not supported by the emulator: {super().__str__()}"

@@ -35,27 +35,9 @@ def cpu_flags() -> list[str]:
     return ["-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"]
 
 
-def compile_object(name: str, text: str, flags: Sequence[str]) -> Path:
-    return _compile(name, text, ".o", [*flags, "-c"])
-
-
 def compile_library(name: str, text: str, flags: Sequence[str]) -> Path:
-    return _compile(name, text, ".so", [*flags, "-shared"])
-
-
-def link_library(name: str, objects: Sequence[Path]) -> Path:
-    """Link objects from the cache, whose names hold a digest of their sources."""
     compiler = find_compiler()
-
-    def build(output: Path) -> None:
-        _run(name, [*compiler, "-shared", *map(str, objects), "-o", str(output)])
-
-    return cached(name, [path.name for path in objects], ".so", build)
-
-
-def _compile(name: str, text: str, suffix: str, flags: Sequence[str]) -> Path:
-    compiler = find_compiler()
-    flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", *flags]
+    flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", *flags, "-shared"]
 
     def build(output: Path) -> None:
         source = output.with_suffix(".cpp")
@@ -63,7 +45,7 @@ def _compile(name: str, text: str, suffix: str, flags: Sequence[str]) -> Path:
         _run(name, [*compiler, str(source), *flags, "-o", str(output)])
 
     machine = tuple(flag for flag in flags if flag.startswith("-m"))
-    return cached(name, [text, *flags, *compiler[1:], _fingerprint(compiler, machine)], suffix, build)
+    return cached(name, [text, *flags, *compiler[1:], _fingerprint(compiler, machine)], ".so", build)
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def _describe_compilation(error: Any) -> str:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             for value in frame.f_locals.values():
                 kernel = getattr(value, "jit_fn", value) if type(value).__name__ == "CodeGenerator" else value
-                if type(kernel).__name__ == "JITFunction":
+                if type(kernel).__name__ in ("JITFunction", "CompiledTwin"):
                     kernels[kernel.src] = kernel
     if error.src not in kernels or not hasattr(error.node, "lineno"):
         return describe_error(error) + (f"\n{describe_error(cause)}" if cause else "")

@@ -6,6 +6,7 @@ from opbench._compat import MissingFeature
 from opbench.dispatch import Declined
 from opbench.errors import BrokenSource, describe_error
 from opbench.jit.emulator.session import OverBudget
+from opbench.jit.errors import Unsupported
 from opbench.statuses import Cause, disk_full_or
 from opbench.validation.rule import NoBackward, OutsideDomain
 
@@ -22,6 +23,7 @@ _REFUSALS = (
 _OVERFLOWS = ("size calculation overflowed", "integer multiplication overflow")
 _CAUSES = {  # subclasses first
     OverBudget: Cause.OVER_BUDGET,
+    Unsupported: Cause.UNSUPPORTED,
     NoBackward: Cause.NO_BACKWARD,
     Declined: Cause.DECLINED,
     OutsideDomain: Cause.OUTSIDE_DOMAIN,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,7 +117,6 @@ class ProbeRunner:
             lambda case: self.run("base", case).trial.backend_seconds,
         )
         self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
-        self._compiled: dict[tuple[str, str], set[Any]] = defaultdict(set)
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
     def _load(self) -> tuple[Kernel | None, Skip | None]:
@@ -163,9 +161,7 @@ class ProbeRunner:
         fault, operations = None, virtual_operations()
         with contextlib.ExitStack() as stack:
             emulation = stack.enter_context(_emulation(case, programs))
-            if case.device == "cpu" and probe == "base":
-                stack.enter_context(self._with_triton_compiler(trial))
-            elif case.device != "cpu":
+            if case.device != "cpu":
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(state.tf32(case.device, allowed=False))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -188,14 +184,6 @@ class ProbeRunner:
         launches = emulation.launches if emulation else 0
         emulated = bool(launches) or interpreting or virtual_operations() > operations
         return ProbeResult(trial, fault, emulated, launches)
-
-    def _with_triton_compiler(self, trial: Trial) -> contextlib.AbstractContextManager[None]:
-        if "triton" not in sys.modules:
-            return contextlib.nullcontext()
-        from opbench.validation import triton_front_end
-
-        passed = self._compiled[trial.case.dtype, label(trial.case.variant)]
-        return triton_front_end.checking_launches(passed, trial.leave_out)
 
     def row(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
         trial, fault = outcome.trial, outcome.fault

@@ -4,28 +4,31 @@ import re
 from dataclasses import dataclass
 from uuid import UUID
 
+from opbench import architectures
+
 UNSUPPORTED = "not supported on the virtual GPU: "  # as in runtime/host_views.h
 _NO_DRIVER = re.compile("no NVIDIA driver|driver version is insufficient|No CUDA GPUs|no CUDA-capable device")
 _NIL = UUID(int=0)
+_ARCH = architectures.emulated()
 
 
 @dataclass(frozen=True)
 class Properties:
-    """What `torch.cuda.get_device_properties` gives. The limits are those of compute capability 8.9."""
+    """What `torch.cuda.get_device_properties` gives. The limits are those of the emulated architecture."""
 
-    name: str = "opbench virtual GPU (sm_89)"
-    major: int = 8
-    minor: int = 9
+    name: str = f"opbench virtual GPU (sm_{_ARCH.capability})"
+    major: int = _ARCH.capability // 10
+    minor: int = _ARCH.capability % 10
     total_memory: int = 24 << 30
-    multi_processor_count: int = 4  # so few that small inputs take a persistent kernel's loop too
+    multi_processor_count: int = architectures.MULTIPROCESSORS
     L2_cache_size: int = 1 << 20
     warp_size: int = 32
     max_threads_per_block: int = 1024
-    max_threads_per_multi_processor: int = 1536
+    max_threads_per_multi_processor: int = _ARCH.threads_per_multiprocessor
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 48 << 10
-    shared_memory_per_block_optin: int = 99 << 10
-    shared_memory_per_multiprocessor: int = 100 << 10
+    shared_memory_per_block_optin: int = _ARCH.shared_bytes
+    shared_memory_per_multiprocessor: int = _ARCH.shared_bytes + 1024
     clock_rate: int = 2_000_000  # kHz
     memory_clock_rate: int = 1_000_000  # kHz
     memory_bus_width: int = 8

@@ -1,27 +1,21 @@
-"""Triton's driver for the virtual GPU.
-
-A launch takes Triton's own path: it binds and specialises the arguments, and looks for a compiled kernel.
-That kernel then runs in the emulator, and its machine code is made only for a caller that asks about it.
-"""
+"""Triton's driver for the virtual GPU."""
 
 import math
-import re
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 
+from opbench import architectures
 from opbench._compat import triton_internals as internals
 from opbench._compat.cuda import DEVICE_TYPE
+from opbench.jit.emulator.triton_autotune import untimed
+from opbench.jit.emulator.triton_compile import twin_of
+from opbench.jit.emulator.triton_launch import Driver, Launcher, NamedTensors, compile_for_emulator
 from opbench.virtual import streams
 from opbench.virtual.card import CARD, unsupported
-from opbench.virtual.triton_kernels import compile_lazily
-
-_FAILED = [math.inf] * 3  # the quantiles of a configuration that does not compile
 
 
 def install() -> None:
@@ -36,47 +30,35 @@ def install() -> None:
 
         triton.KernelInterface.__getitem__ = triton.JITFunction.run = refuse
         return
-    internals.compiler.compile = compile_lazily
-    internals.interpreter.InterpretedFunction.run = _run_interpreted
-    internals.wrap_config_trial(_until_one_compiles)
-    _tune_without_times(internals.Autotuner)
-
-
-def _tune_without_times(autotuner: Any) -> None:
-    prune = autotuner.prune_configs
-
-    def prune_configs(self: Any, kwargs: Any) -> Any:
-        self._has_winner = False
-        return prune(self, kwargs)
-
-    autotuner.prune_configs = prune_configs
+    internals.compiler.compile = compile_for_emulator
+    internals.InterpretedFunction.run = lambda kernel, /, *args, **kwargs: twin_of(kernel).run(
+        *args, **kwargs
+    )
+    tuner = internals.Autotuner
+    setattr(tuner, internals.CONFIG_TRIAL, untimed(getattr(tuner, internals.CONFIG_TRIAL)))
     # A real card may share the cache folder, and must not inherit a choice that was made here.
-    autotuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
+    tuner.check_disk_cache = lambda self, key, configs, tune: bool(tune())
 
 
-def _until_one_compiles(trial: Any) -> Any:
-    """Let the autotuner take the first configuration that compiles, after one trial launch."""
-
-    def bench(self: Any, *args: Any, **kwargs: Any) -> list[float]:
-        if self._has_winner or trial(self, *args, **kwargs) == _FAILED:
-            return _FAILED
-        self._has_winner = True
-        return [0.0] * 3
-
-    return bench
+class _Launcher(Launcher):
+    def submit(self, run: Callable[[], None], tensors: NamedTensors, stream: int) -> None:
+        for name, tensor in tensors:
+            if not (tensor.is_cuda or tensor.is_pinned() or not tensor.numel()):
+                raise ValueError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")
+        with streams.Stream(stream_id=stream, device_index=0, device_type=DEVICE_TYPE):
+            streams.launch(run, [tensor for _, tensor in tensors])
 
 
-class _Driver:
+class _Driver(Driver):
+    launcher_cls = _Launcher
+
     def __init__(self) -> None:
-        self.utils, self.launcher_cls = _Utils(), Launcher
-        self.get_current_device, self.set_current_device = torch.cuda.current_device, torch.cuda.set_device
+        super().__init__(architectures.emulated())
+        self.set_current_device = torch.cuda.set_device
         self.get_device_capability = torch.cuda.get_device_capability
 
-    def is_active(self) -> bool:
-        return True
-
-    def get_current_target(self) -> Any:
-        return internals.GPUTarget("cuda", CARD.capability, CARD.warp_size)
+    def get_current_device(self) -> int:
+        return torch.cuda.current_device()
 
     def get_current_stream(self, device: int | None = None) -> int:
         return torch.cuda.current_stream(device).cuda_stream
@@ -87,6 +69,10 @@ class _Driver:
     def get_device_interface(self) -> Any:
         return torch.cuda
 
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        clocks = {"sm_clock_rate": CARD.clock_rate, "mem_clock_rate": CARD.memory_clock_rate}
+        return super().get_device_properties(device) | clocks | {"mem_bus_width": CARD.memory_bus_width}
+
     def get_benchmarker(self) -> Callable[..., Any]:
         return _run_untimed
 
@@ -95,71 +81,6 @@ class _Driver:
 
     def clear_cache(self, cache: torch.Tensor) -> None:
         cache.zero_()
-
-
-class _Utils:
-    def get_device_properties(self, device: int) -> dict[str, int]:
-        return {
-            "max_shared_mem": CARD.shared_memory_per_block_optin,
-            "max_num_regs": CARD.regs_per_multiprocessor,
-            "multiprocessor_count": CARD.multi_processor_count,
-            "warpSize": CARD.warp_size,
-            "sm_clock_rate": CARD.clock_rate,
-            "mem_clock_rate": CARD.memory_clock_rate,
-            "mem_bus_width": CARD.memory_bus_width,
-        }
-
-    def load_binary(self, name: str, cubin: bytes, shared: int, device: int) -> tuple[int, ...]:
-        """Handles of a module and a function, then the cubin's registers, spills and most threads."""
-        cuobjdump = internals.knobs.nvidia.cuobjdump.path
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(cubin)
-            file.flush()
-            usage = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
-        registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[-1]) for field in ("REG", "STACK"))
-        return 1, 1, registers, stack // 4, CARD.max_threads_per_block
-
-    def unload_module(self, module: int) -> None:
-        pass
-
-
-class Launcher:
-    """Runs one specialisation of a kernel. Triton calls it as it calls its own `CudaLauncher`."""
-
-    def __init__(self, source: Any, metadata: Any = None) -> None:
-        self.source = source
-
-    def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
-        if not hasattr(self.source, "fn"):
-            raise unsupported("a Triton kernel that was compiled from its IR")
-        kernel, given = self.source.fn, rest[5:]  # the function, two kinds of metadata and two hooks
-        if len(given) != len(kernel.arg_names):
-            raise TypeError(f"{kernel.__name__} takes {len(kernel.arg_names)} arguments, not {len(given)}")
-        arguments = dict(zip(kernel.arg_names, given, strict=True))
-        for index, (name, value) in enumerate(arguments.items()):
-            if (index,) in self.source.constants:  # compiled in, whatever is passed now
-                arguments[name] = self.source.constants[index,]
-            elif isinstance(value, int) and str(self.source.signature[name]).startswith("*"):
-                raise unsupported(f"an address in place of a tensor, as {name} of {kernel.__name__}")
-        with streams.Stream(stream_id=stream, device_index=0, device_type=DEVICE_TYPE):
-            _launch(kernel.fn, arguments, (x, y, z))
-
-
-def _launch(function: Callable[..., Any], arguments: dict[str, Any], grid: Sequence[int]) -> None:
-    from opbench.jit.emulator import triton_launch
-
-    for name, tensor in triton_launch.tensors_of(arguments):
-        if not (tensor.is_cuda or tensor.is_pinned() or not tensor.numel()):
-            raise ValueError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")
-    streams.launch(*triton_launch.prepare(function, arguments, grid))
-
-
-def _run_interpreted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    """Replaces the launch under TRITON_INTERPRET, which checks no address and misreads bfloat16."""
-    from opbench.jit.emulator import triton_launch
-
-    if not warmup:
-        streams.launch(*triton_launch.prepare_call(kernel, args, kwargs, grid))
 
 
 def _skip_benchmark(mark: Any, *args: Any, **kwargs: Any) -> None:

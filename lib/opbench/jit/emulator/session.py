@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from opbench import architectures
 from opbench.dispatch import Declined
 
-CUDA_BLOCKS_PER_PROGRAM = 32  # a compiled CUDA block costs far less than an interpreted Triton program
+CUDA_BLOCKS_PER_PROGRAM = 32  # a CUDA block usually holds far fewer elements than a Triton program
 
 
 class OverBudget(Declined):
@@ -19,6 +20,9 @@ class Emulation:
     max_programs: int | None
     launches: int = 0
     refused: int = 0  # launches that were over the budget
+    architecture: architectures.Architecture | None = None
+    samples: bool = False  # run only a few blocks of each launch, and look for 32-bit overflows
+    tries_one_config: bool = False  # of an autotuned kernel
 
 
 _budgets: list[Emulation] = []
@@ -28,6 +32,24 @@ lock = threading.RLock()
 
 def current() -> Emulation | None:
     return opened[-1] if opened else None
+
+
+def architecture() -> architectures.Architecture:
+    """What kernels on CPU tensors are compiled for."""
+    chosen = (each.architecture for each in reversed(opened))
+    return next(filter(None, chosen), None) or architectures.emulated()
+
+
+def is_sampling() -> bool:
+    return any(each.samples for each in _budgets)
+
+
+def tries_one_config() -> bool:
+    return any(each.tries_one_config for each in _budgets)
+
+
+def refuses_every_launch() -> bool:
+    return any(each.max_programs == 0 for each in _budgets)
 
 
 @contextmanager

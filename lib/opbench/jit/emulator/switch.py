@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from opbench import architectures
 from opbench.dispatch import Declined
 from opbench.import_hooks import after_import
 from opbench.jit.emulator.patching import patched
@@ -15,14 +16,16 @@ _patches = ExitStack()
 
 
 @contextmanager
-def emulate(max_programs: int | None = None) -> Iterator[Emulation]:
+def emulate(max_programs: int | None = None, *, arch: str | None = None) -> Iterator[Emulation]:
     """Inside the block, Triton kernels and `CudaKernel`s that are given CPU tensors run on the CPU.
 
     It holds for every thread of the process. The yielded object counts emulated `.launches`.
     A launch of more than `max_programs` Triton programs, or 32 times as many CUDA blocks, raises
-    `Declined`. A fault that the emulator detects raises `KernelFault`.
+    `Declined`, as does an instruction that is not implemented. A fault raises `KernelFault`.
+    Kernels are compiled for `arch`: "sm_80", "sm_89" or "sm_90".
     """
     with budget(max_programs) as emulation:
+        emulation.architecture = architectures.emulated(arch) if arch else None
         with lock:
             if not opened:  # waiting for Triton spares its import to blocks that never need it
                 _patches.callback(after_import("triton", _patch_triton))
@@ -45,9 +48,9 @@ def _patch_triton() -> None:
         declining = _declining_on_cpu(KernelInterface.__getitem__, WHY_UNAVAILABLE)
         _patches.enter_context(patched([(KernelInterface, "__getitem__", declining)]))
     else:
-        from opbench.jit.emulator import triton_launch
+        from opbench.jit.emulator import triton_on_cpu
 
-        _patches.enter_context(triton_launch.intercepted())
+        _patches.enter_context(triton_on_cpu.intercepted())
 
 
 def _declining_on_cpu(launcher: Any, why: str) -> Any:

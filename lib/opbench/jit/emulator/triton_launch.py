@@ -1,151 +1,202 @@
-"""Run Triton launches in Triton's interpreter, without TRITON_INTERPRET."""
+"""The parts of a Triton driver that compile and launch for the emulator.
 
-import dataclasses
+A launch takes Triton's own path: it binds and specialises the arguments, and looks for a compiled kernel.
+"""
+
 import functools
-import inspect
-import itertools
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-import triton.language as tl
-from triton import JITFunction
+import triton
 
-from opbench._compat.triton_internals import Autotuner, CUDAOptions, as_kernel_value, interpreter
-from opbench.jit.emulator import session, triton_language, triton_semantics
+from opbench import architectures
+from opbench._compat import triton_internals as internals
+from opbench.jit.emulator import session
 from opbench.jit.emulator.patching import patched
-from opbench.jit.emulator.spans import spans_of
-from opbench.jit.errors import KernelFault
-from opbench.jit.geometry import MAX_GRID, checked_extent
+from opbench.jit.emulator.spans import spans_at, spans_of
+from opbench.jit.emulator.triton_compile import Compiled, compile_kernel, interpreted_functions_compiled
+from opbench.jit.errors import Unsupported
+from opbench.jit.geometry import MAX_GRID, Geometry, checked_extent
 
-Launch = tuple[Callable[[], None], list[torch.Tensor]]
+_FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
-_one_at_a_time = threading.RLock()  # the interpreter's state is global
-_LAUNCH_OPTIONS = {field.name for field in dataclasses.fields(CUDAOptions)}
-
-
-def intercepted() -> AbstractContextManager[None]:
-    replacements = (
-        (JITFunction, _run),
-        (interpreter.InterpretedFunction, _run),
-        (Autotuner, _run_first_config),
-    )
-    return patched((owner, "run", _on_cpu(run, owner.run)) for owner, run in replacements)
+NamedTensors = list[tuple[str, torch.Tensor]]
 
 
-def _on_cpu(emulated: Callable[..., Any], native: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(native)
-    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        on_gpu = any(tensor.is_cuda for tensor in _tensors((*args, *kwargs.values())))
-        return (native if on_gpu else emulated)(kernel, *args, **kwargs)
+class Launcher:
+    """Runs one specialisation of a kernel. Triton calls it as it calls its own `CudaLauncher`."""
 
-    return run
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self.source = source
+        self.options = metadata if isinstance(metadata, dict) else metadata._asdict()
 
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        return compile_kernel(self.source, self.options["target"], self.options)
 
-def _run_first_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Launch the first configuration that pruning leaves, since emulation gives no times."""
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    config = tuner.prune_configs(kwargs)[0] if len(tuner.configs) > 1 else tuner.configs[0]
-    if config.pre_hook is not None:
-        config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
-    tuner.nargs, tuner.best_config = None, config
-    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+        if not hasattr(self.source, "fn"):
+            raise Unsupported("a Triton kernel that was compiled from its IR")
+        name, grid = self.source.fn.__name__, checked_extent("grid", (x, y, z), MAX_GRID)
+        values = list(self._parameters(rest[5:]))  # after the function, two kinds of metadata and two hooks
+        session.admit_triton(name, math.prod(grid))
+        kernel, threads, shared_bytes, is_cooperative = self.compiled
+        sizes = kernel.parameter_sizes
+        arguments = [
+            _packed(kind, value, size) for (_, kind, value), size in zip(values, sizes, strict=False)
+        ]
+        arguments += map(bytes, sizes[len(values) :])  # null pointers to scratch memory
+        tensors = [(label, tensor) for label, _, value in values for tensor in tensors_among((value,))]
+        addresses = [
+            (label, value) for label, kind, value in values if kind[0] == "*" and isinstance(value, int)
+        ]
 
+        def run() -> None:
+            spans = spans_of(tensors) + [span for label, at in addresses for span in spans_at(label, [at])]
+            geometry = Geometry(grid, (threads, 1, 1), shared_bytes)
+            kernel.launch(name, geometry, arguments, spans, is_cooperative, is_triton=True)
 
-def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    if not warmup and session.current():
-        prepare_call(kernel, args, kwargs, grid)[0]()
+        self.submit(run, tensors, stream)
 
+    def submit(self, run: Callable[[], None], tensors: NamedTensors, stream: int) -> None:
+        for name, tensor in tensors:
+            if not tensor.is_cpu:
+                raise ValueError(
+                    f"{self.source.fn.__name__}: {name} is on {tensor.device}, which cannot be emulated"
+                )
+        run()
 
-def prepare_call(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Launch:
-    """As `prepare`, from what `kernel[grid](*args, **kwargs)` is given."""
-    for hook in kernel.pre_run_hooks:
-        hook(*args, **kwargs)
-    arguments = _bind(kernel.fn, args, kwargs)
-    return prepare(kernel.fn, arguments, grid(dict(arguments)) if callable(grid) else grid)
-
-
-def prepare(function: Callable[..., Any], arguments: dict[str, Any], grid: Sequence[int]) -> Launch:
-    """Check a launch against the budget. Returns a function that runs it, and its tensors."""
-    extent = checked_extent("grid", tuple(grid), MAX_GRID)
-    session.admit_triton(function.__name__, math.prod(extent))
-    tensors = tensors_of(arguments)
-    for name, tensor in tensors:
-        if not (tensor.is_cpu or tensor.is_cuda):
-            raise ValueError(f"{function.__name__}: {name} is on {tensor.device}, which cannot be emulated")
-
-    def run() -> None:
-        with (
-            _one_at_a_time,
-            np.errstate(all="ignore"),
-            triton_semantics.like_a_gpu(spans_of(tensors)),
-            triton_language.interpreted() as runnable,
-        ):
-            values = {name: _convert(function, name, value) for name, value in arguments.items()}
-            _run_programs(runnable(function), values, extent)
-
-    return run, [tensor for _, tensor in tensors]
-
-
-def tensors_of(arguments: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
-    return [(name, tensor) for name, value in arguments.items() for tensor in _tensors((value,))]
+    def _parameters(self, given: tuple[Any, ...]) -> Iterator[tuple[str, str, Any]]:
+        """The name, Triton type and value of each parameter of the PTX."""
+        function = self.source.fn
+        if len(given) != len(function.arg_names):
+            raise TypeError(
+                f"{function.__name__} takes {len(function.arg_names)} arguments, not {len(given)}"
+            )
+        for index, (name, value) in enumerate(zip(function.arg_names, given, strict=True)):
+            if (index,) not in self.source.constants:  # compiled in, whatever is passed now
+                yield from _flattened(name, self.source.signature[name], value)
 
 
-def _run_programs(function: Callable[..., Any], values: dict[str, Any], extent: tuple[int, ...]) -> None:
-    interpreter.interpreter_builder.set_grid_dim(*extent)
-    # Last program first: a GPU promises no order, and a kernel that counts on the obvious one should fail.
-    for program in itertools.product(*(reversed(range(size)) for size in extent)):
-        interpreter.interpreter_builder.set_grid_idx(*program)
-        try:
-            function(**values)
-        except KernelFault as fault:
-            place = f"in {function.__name__}, program {program}{_source_lines(fault)}"
-            raise KernelFault(f"{fault} ({place})") from None
+def _flattened(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(kind, tuple):
+        for index, item in enumerate(zip(kind, value, strict=True)):
+            yield from _flattened(f"{name}[{index}]", *item)
+    elif kind.startswith("tensordesc"):
+        layout = [*value.shape, *value.strides]
+        flags = [value.padding == "nan"] if hasattr(value, "padding") else []
+        flags += [value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else []
+        yield name, "*", value.base
+        yield from ((name, "i64", number) for number in (*layout, *flags, *layout))
+    elif kind != "constexpr":
+        yield name, kind, value
 
 
-def _source_lines(fault: KernelFault) -> str:
-    frames = inspect.getinnerframes(fault.__traceback__, context=0) if fault.__traceback__ else []
-    in_kernels = [frame for frame in frames if triton_language.KERNEL_MARK in frame.frame.f_globals]
-    return "".join(f", {frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in reversed(in_kernels))
+def _packed(kind: str, value: Any, size: int) -> bytes:
+    if kind[0] == "*":
+        value = value.data_ptr() if hasattr(value, "data_ptr") else value or 0
+    elif kind in _FLOATS:
+        value = torch.tensor(value, dtype=_FLOATS[kind], device="cpu").view(torch.int16).item()
+    elif kind[0] == "f":
+        overflows = size == 4 and abs(value) >= 2.0**128 - 2.0**103
+        return struct.pack("f" if size == 4 else "d", value * math.inf if overflows else value)
+    return (int(value) % (1 << 8 * size)).to_bytes(size, "little")
 
 
-def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(function)
-    own = {
-        key: value
-        for key, value in kwargs.items()
-        if key in signature.parameters or key not in _LAUNCH_OPTIONS
-    }
-    bound = signature.bind(*args, **own)
-    bound.apply_defaults()
-    return dict(bound.arguments)
-
-
-def _tensors(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
+def tensors_among(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
         elif isinstance(value, tuple):
-            yield from _tensors(value)
+            yield from tensors_among(value)
         elif isinstance(base := getattr(value, "base", None), torch.Tensor):  # descriptors, `reinterpret`
             yield base
 
 
-def _convert(function: Callable[..., Any], name: str, value: Any) -> Any:
-    """A launch argument as the kernel sees it."""
-    annotation = function.__annotations__.get(name)
-    if annotation is tl.constexpr or "constexpr" in str(annotation):
-        return value
-    if isinstance(annotation, str):
-        annotation = getattr(tl, annotation.rpartition(".")[2], None)
-    if isinstance(value, (int, float)) and isinstance(annotation, tl.dtype):
-        return triton_semantics.scalar(value, annotation)
-    if isinstance(value, (bool, float)):
-        return triton_semantics.scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
-    if isinstance(value, int) and 2**31 <= value < 2**63:  # the interpreter would make the low ones unsigned
-        return triton_semantics.scalar(value, tl.int64)
-    return as_kernel_value(value)
+def compile_for_emulator(source: Any, target: Any = None, options: Any = None, **more: Any) -> Any:
+    """In place of `triton.compiler.compile`, for the calls that a launch makes."""
+    if target is None or options is None or not hasattr(source, "fn"):
+        return triton.compile(source, target=target, options=options, **more)
+    launcher = triton.runtime.driver.active.launcher_cls(source, {**options, "target": target})
+    if not session.refuses_every_launch():
+        launcher.compiled  # noqa: B018 - a card raises its errors here
+    return _Handle(source, launcher, target, options)
+
+
+class _Handle(internals.LaunchableKernel):
+    """What a launch returns. Asking for its `asm`, `metadata` or `n_regs` compiles it to machine code."""
+
+    def __init__(self, source: Any, launcher: Launcher, target: Any, options: dict[str, Any]) -> None:
+        super().__init__(source, launcher)
+        self._recipe: dict[str, Any] | None = {"target": target, "options": options}
+        self._driver = triton.runtime.driver.active
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not self._recipe:
+            raise AttributeError(name)
+        with self._driver.activated(), interpreted_functions_compiled(self.src.fn):
+            compiled = triton.compile(self.src, **self._recipe)
+            internals.load_machine_code(compiled)
+        self.__dict__.update(vars(compiled), _recipe=None)
+        return getattr(self, name)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        launch = super().__getitem__(grid)
+
+        def launch_again(*args: Any, **kwargs: Any) -> None:
+            with self._driver.activated():
+                launch(*args, **kwargs)
+
+        return launch_again
+
+
+class Driver:
+    """Triton's driver for launches on CPU tensors. It is also its own `utils`."""
+
+    launcher_cls = Launcher
+
+    def __init__(self, architecture: architectures.Architecture) -> None:
+        self.architecture, self.utils = architecture, self
+
+    def activated(self) -> Any:
+        return patched([(triton.runtime.driver, internals.ACTIVE_DRIVER, self)])
+
+    def is_active(self) -> bool:
+        return True
+
+    def get_current_device(self) -> Any:
+        """Triton keeps a kernel's specialisations by this, so they stay apart from a card's."""
+        return self.architecture
+
+    def get_current_stream(self, device: Any = None) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return internals.GPUTarget("cuda", self.architecture.capability, 32)
+
+    def get_device_properties(self, device: Any) -> dict[str, int]:
+        return {
+            "max_shared_mem": self.architecture.shared_bytes,
+            "max_num_regs": 65536,
+            "multiprocessor_count": architectures.MULTIPROCESSORS,
+            "warpSize": 32,
+        }
+
+    def load_binary(self, name: str, cubin: bytes, shared: int, device: Any) -> tuple[int, ...]:
+        """Handles of a module and a function, then the cubin's registers, spills and most threads."""
+        cuobjdump = internals.knobs.nvidia.cuobjdump.path
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(cubin)
+            file.flush()
+            usage = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
+        registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[-1]) for field in ("REG", "STACK"))
+        return 1, 1, registers, stack // 4, 1024
+
+    def unload_module(self, module: int) -> None:
+        pass

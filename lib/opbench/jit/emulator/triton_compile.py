@@ -1,0 +1,122 @@
+"""Compile one specialisation of a Triton kernel to PTX, behind the build cache. ptxas is not run."""
+
+import contextlib
+import functools
+import gc
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from opbench import architectures
+from opbench._compat import triton_internals as internals
+from opbench.jit.cache import cached
+from opbench.jit.emulator import ptx, session
+from opbench.jit.emulator.patching import patched
+from opbench.jit.errors import Unsupported
+from opbench.progress import heartbeat
+
+_FACTS = ("name", "num_warps", "num_ctas", "shared", "global_scratch_size", "launch_cooperative_grid")
+
+
+class Compiled(NamedTuple):
+    kernel: ptx.Kernel
+    threads: int
+    shared_bytes: int
+    is_cooperative: bool
+
+
+def compile_kernel(source: Any, target: Any, options: dict[str, Any]) -> Compiled:
+    """Raises what Triton raises on a card, or Unsupported."""
+    with interpreted_functions_compiled(source.fn):
+        backend = internals.compiler.make_backend(target)
+        parsed = backend.parse_options(dict(options))
+        key = [source.hash(), source.fn.fn.__code__.co_filename, repr(parsed), _compiler_version()]
+        key.append(repr(sorted(internals.library.get_cache_invalidating_env_vars().items())))
+        path = cached(source.name, key, ".json", functools.partial(_build, source, backend, parsed))
+    facts, architecture = json.loads(path.read_text()), architectures.emulated(f"sm_{target.arch}")
+    if facts["shared"] > architecture.shared_bytes:
+        raise triton.OutOfResources(facts["shared"], architecture.shared_bytes, "shared memory")
+    if (threads := 32 * facts["num_warps"]) > 1024:
+        raise triton.OutOfResources(threads, 1024, "threads")
+    if facts["num_ctas"] > 1:
+        raise Unsupported("clusters of blocks (num_ctas)")
+    if facts["global_scratch_size"] or facts["uses_tma"]:
+        raise Unsupported("TMA, which tensor descriptors use on sm_90")
+    try:
+        module = ptx.Module(facts["ptx"], architecture, [Path(triton.__file__).parent])
+        kernel = module.kernel(facts["name"])
+    except ptx.MalformedPtx as error:
+        with interpreted_functions_compiled(source.fn):
+            triton.compile(source, target=target, options=options)  # raises if ptxas finds it wrong too
+        raise Unsupported(f"PTX that it cannot read: {error.args[0]}") from None
+    return Compiled(kernel, threads, facts["shared"], facts["launch_cooperative_grid"])
+
+
+def _build(source: Any, backend: Any, options: Any, output: Path) -> None:
+    heartbeat()
+    context, stages = internals.ir.context(), dict[str, Any]()
+    internals.ir.load_dialects(context)
+    backend.load_dialects(context)
+    backend.add_stages(stages, options, source.language)
+    generator = backend.get_codegen_implementation(options)
+    code = source.make_ir(backend.target, options, generator, backend.get_module_map(), context)
+    metadata = {"target": backend.target, **vars(options)}
+    for name in list(stages)[: list(stages).index("ptx") + 1]:
+        code = stages[name](code, metadata)
+    facts = {name: metadata.get(name) for name in _FACTS}
+    output.write_text(json.dumps(facts | {"ptx": code, "uses_tma": bool(metadata.get("tensordesc_meta"))}))
+    heartbeat()
+
+
+@functools.cache
+def _compiler_version() -> str:
+    """Triton's own key takes a second, since it hashes the whole library."""
+    state = Path(internals.library.__file__).stat()
+    return f"{triton.__version__} {state.st_size} {state.st_mtime_ns}"
+
+
+class _InterpretedLayout(triton.KernelInterface):
+    """As a first base, it lets an interpreted function's `__class__` be replaced."""
+
+
+class CompiledTwin(_InterpretedLayout, triton.JITFunction):
+    """The compiled form of a kernel that was defined under TRITON_INTERPRET."""
+
+
+def twin_of(interpreted: Any) -> CompiledTwin:
+    if "compiled_twin" not in vars(interpreted):
+        interpreted.compiled_twin = CompiledTwin(interpreted.fn, **interpreted.kwargs)
+        interpreted.compiled_twin.pre_run_hooks = interpreted.pre_run_hooks
+    return interpreted.compiled_twin
+
+
+@contextlib.contextmanager
+def interpreted_functions_compiled(kernel: Any) -> Iterator[None]:
+    """Make every function that was defined under TRITON_INTERPRET a `JITFunction`, if `kernel` may call one.
+
+    They are changed in place, since kernels refer to them through globals, closures and arguments.
+    """
+    kind = internals.InterpretedFunction
+    if not (
+        isinstance(kernel, CompiledTwin) or isinstance(tl.sum, kind) or internals.knobs.runtime.interpret
+    ):
+        yield
+        return
+    with session.lock:
+        functions = [(each, vars(each)) for each in gc.get_referrers(kind) if type(each) is kind]
+        methods = [each for each, _ in functions if each is getattr(tl, each.fn.__name__, None)]
+        methods = [
+            (tl.tensor, each.fn.__name__, each) for each in methods if hasattr(tl.tensor, each.fn.__name__)
+        ]
+        try:
+            for each, _ in functions:
+                each.__dict__, each.__class__ = vars(twin_of(each)), CompiledTwin
+            with patched(methods):
+                yield
+        finally:
+            for each, attributes in functions:
+                each.__dict__, each.__class__ = attributes, kind
