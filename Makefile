@@ -47,7 +47,7 @@ setup: $(ENVIRONMENT) ## Only create the environment
 	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "python3 must be 3.11 or newer")'
 	test -x .venv/bin/pip || python3 -m venv .venv
 	$(COPY_PINS) constraints.txt > .venv/constraints.txt
-	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt $(TORCH) -e ".[lab,liger,models,slurm,dev]"
+	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt $(TORCH) -e ".[lab,liger,models,nvcc,slurm,dev]"
 	touch $@
 
 run: $(ENVIRONMENT) ## Validate and time the built-in ops: params/quick.yaml

@@ -13,13 +13,18 @@ T = TypeVar("T")
 _AFTER_SECONDS = 2.0
 _EVERY_SECONDS = 0.5
 _place: ContextVar[Any] = ContextVar("place", default=None)
-heartbeat_listeners: list[Callable[[], None]] = []  # a worker adds one
+heartbeat_listeners: list[Callable[[str], None]] = []  # a worker adds one
 
 
-def heartbeat() -> None:
-    """Say that slow work, such as a build, is advancing. In a worker, this restarts the timeout."""
+def heartbeat(status: str = "") -> None:
+    """Say that slow work, such as a build, is advancing. In a worker, this restarts the timeout.
+
+    A `status` is shown to the user as a line, also from a worker.
+    """
     for listener in heartbeat_listeners:
-        listener()
+        listener(status)
+    if status and not heartbeat_listeners:
+        print(status, file=sys.stderr, flush=True)
 
 
 def ipython_shell() -> Any:

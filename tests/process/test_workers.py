@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import opbench
-from opbench import ops
+from opbench import ops, progress
 from opbench.errors import UsageError
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.statuses import Cause
@@ -198,3 +198,21 @@ def test_a_worker_can_use_inductors_threads_after_its_parent_did():
         x = submits(torch.ones(2))
         report = opbench.check(lambda x: x + 1, submits, inputs=(x,), only="base", backward=False, timeout=20)
     assert report.ok, report
+
+
+def builds_slowly():
+    set_phase("the build")
+    for _ in range(12):
+        progress.heartbeat("half way")
+        time.sleep(0.1)
+    yield "built"
+    time.sleep(60)
+
+
+def test_heartbeats_put_the_timeout_off_and_show_their_status_once(capsys):
+    job = run_in_worker(builds_slowly, timeout=0.8)
+    assert next(job) == "built"
+    assert capsys.readouterr().err == "half way\n"
+    with pytest.raises(WorkerDied) as death:
+        next(job)
+    assert death.value.phase == "the build"

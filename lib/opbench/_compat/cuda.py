@@ -3,6 +3,8 @@
 This module is loaded inside `import torch`.
 """
 
+import functools
+import inspect
 import itertools
 import os
 import types
@@ -17,11 +19,14 @@ from opbench.import_hooks import after_import
 Decorator = Callable[[Any], Any]
 
 _INDUCTOR = "torch._TorchCompileInductorWrapper.__call__"
+_EXTENSIONS = "torch.utils.cpp_extension"
+_BUILD_EXTENSION = f"{_EXTENSIONS}._jit_compile"
 _NEEDED = (
     *("torch.cuda._lazy_init", "torch.cuda._tls", "torch.cuda._cudart", "torch.cuda._is_in_bad_fork"),
     *("torch.cuda._cached_device_count", "torch.cuda._exchange_device", "torch.cuda._maybe_exchange_device"),
     *("torch.cuda.graphs._cuda_isCurrentStreamCapturing", "torch.cuda.graphs._graph_pool_handle"),
     *("torch.cuda.nvtx._nvtx", "torch.Generator._cdata", "torch.UntypedStorage._cdata", _INDUCTOR),
+    "torch.UntypedStorage._new_with_weak_ptr",
 )
 _IGNORED_BINDINGS = (
     *("_cuda_emptyCache", "_host_emptyCache", "_cuda_ipc_collect"),
@@ -38,6 +43,11 @@ def why_unavailable() -> str:
 def address_of(storage_or_generator: Any) -> int:
     """The address of its C++ object."""
     return storage_or_generator._cdata
+
+
+def storage_at(address: int) -> torch.UntypedStorage:
+    """The storage whose live C++ object is at `address`."""
+    return torch.UntypedStorage._new_with_weak_ptr(address)
 
 
 def replace_bindings(gpu: Any, runtime: Any, card: Any, unsupported: str) -> None:
@@ -102,18 +112,38 @@ def wrap_start(decorator: Decorator) -> None:
         wrap(f"{module}._lazy_init", decorator)
 
 
-def wrap_extension_builds(decorator: Decorator, unsupported: str) -> None:
-    """Decorate `build(name, sources, ...)` of `cpp_extension`. If that is gone, no extension builds."""
-    path = "torch.utils.cpp_extension._jit_compile"
+def on_cuda_extension(handle: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> None:
+    """Make `cpp_extension` call `handle(options, build)` for an extension that uses CUDA.
+
+    The options are those of `load`, by name, and `build()` does what torch would have done.
+    """
+
+    def decorator(build: Any) -> Any:
+        @functools.wraps(build)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            options = inspect.signature(build).bind(*args, **kwargs).arguments
+            if options["with_cuda"] or any(
+                str(path).endswith((".cu", ".cuh")) for path in options["sources"]
+            ):
+                return handle(options, functools.partial(build, *args, **kwargs))
+            return build(*args, **kwargs)
+
+        return call
+
+    after_import(_EXTENSIONS, lambda: wrap(_BUILD_EXTENSION, decorator))
+
+
+def require_extension_hook(unsupported: str) -> None:
+    """Let no extension build if `on_cuda_extension` has nothing to hook into."""
 
     def patch() -> None:
-        if not wrap(path, decorator):
+        if not private(_BUILD_EXTENSION, "it"):
             for name in ("load", "load_inline"):
                 wrap(
-                    f"torch.utils.cpp_extension.{name}", lambda _: private(path, f"{unsupported}an extension")
+                    f"{_EXTENSIONS}.{name}", lambda _: private(_BUILD_EXTENSION, f"{unsupported}an extension")
                 )
 
-    after_import("torch.utils.cpp_extension", patch)
+    after_import(_EXTENSIONS, patch)
 
 
 def wrap_inductor_backends(decorator: Decorator, unsupported: str) -> None:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 from opbench.progress import ipython_shell
 
@@ -48,16 +49,17 @@ class Origin:
         return f"{self.name}, line {self.numbers[min(int(number), len(self.numbers)) - 1]}"
 
 
-def find_origin(text: str) -> Origin | None:
+def find_origin(text: str, callee: FrameType | None = None) -> Origin | None:
     """The string that `text` most resembles, among the callers' files and then the latest cells.
 
     Lines are compared, so the string may have been dedented, formatted or joined to another.
+    The callers are those of the frame `callee`, or else of this function.
     """
     lines, cells = text.split("\n"), cell_names()
     wanted = [line.strip() for line in lines]
     best: tuple[int, str, dict[int, int]] = (0, "", {})
     whole = sum(map(len, wanted))
-    for file in dict.fromkeys([*_calling_files(), *reversed(cells)]):
+    for file in dict.fromkeys([*_calling_files(callee or sys._getframe()), *reversed(cells)]):
         for start, written in _strings("".join(linecache.getlines(file))):
             blocks = difflib.SequenceMatcher(None, wanted, written, autojunk=False).get_matching_blocks()
             matched = {a + i: start + b + i for a, b, size in blocks for i in range(size) if wanted[a + i]}
@@ -73,8 +75,8 @@ def find_origin(text: str) -> Origin | None:
     return Origin(cells.get(file, Path(file).name), numbers, lines)
 
 
-def _calling_files() -> Iterator[str]:
-    frame, left = sys._getframe(), _CALLERS
+def _calling_files(frame: FrameType) -> Iterator[str]:
+    left = _CALLERS
     while (outer := frame.f_back) and left:
         frame = outer
         if not frame.f_code.co_filename.startswith(_PACKAGE):

@@ -16,9 +16,12 @@ from typing import Any
 from opbench import progress
 from opbench.errors import UsageError, describe_error
 from opbench.process.child import run_and_exit
+from opbench.virtual import extensions
 
 HEADER = struct.Struct("<Q")  # before each message, in both directions: the length of its pickle
 PHASE = struct.Struct("<Q248s")  # in memory shared with the parent: a counter and a label
+STATUS = struct.Struct("<256s")  # after it: the latest status of `progress.heartbeat`
+SHARED_BYTES = PHASE.size + STATUS.size
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 _phase_page: mmap.mmap | None = None
@@ -36,9 +39,11 @@ def set_phase(label: str) -> None:
         PHASE.pack_into(_phase_page, 0, _phase_count, label.encode(errors="replace"))
 
 
-def _repeat_phase() -> None:
-    if _phase_page is not None:
-        set_phase(PHASE.unpack(_phase_page)[1].decode(errors="replace"))
+def _pass_on_heartbeat(status: str) -> None:
+    assert _phase_page is not None
+    set_phase(PHASE.unpack_from(_phase_page)[1].decode(errors="replace"))
+    if status:
+        STATUS.pack_into(_phase_page, PHASE.size, status.encode(errors="replace"))
 
 
 class Connection:
@@ -78,8 +83,8 @@ Task = Callable[[Connection], None]  # all that a worker does
 def serve(task: Task, socket_fd: int, phase_fd: int) -> None:
     """Set this process up as a worker, and run `task`."""
     global _phase_page
-    _phase_page = mmap.mmap(phase_fd, PHASE.size)
-    progress.heartbeat_listeners[:] = [_repeat_phase]
+    _phase_page = mmap.mmap(phase_fd, SHARED_BYTES)
+    progress.heartbeat_listeners[:] = [_pass_on_heartbeat]
     # Jupyter and pytest replace these with objects that talk to the parent's threads.
     sys.stdout = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
@@ -88,6 +93,7 @@ def serve(task: Task, socket_fd: int, phase_fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should take this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
+    extensions.refuse_without_a_gpu()
     parent = Connection(socket_fd)
     with parent.forwarding_errors():
         task(parent)

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
+from opbench import progress
 from opbench.errors import UsageError, shorten
 from opbench.machine import host
 from opbench.process import pickling, worker_main, worker_start
-from opbench.process.worker_main import HEADER, PHASE, Connection, set_phase
+from opbench.process.worker_main import HEADER, PHASE, SHARED_BYTES, STATUS, Connection, set_phase
 from opbench.statuses import Cause, Status, disk_full_or
 from opbench.virtual import activation
 
@@ -78,6 +79,7 @@ class Worker:
         self._timeout, self._memory_limit = timeout, host.worker_memory_limit()
         self._outbox, self._inbox = bytearray(), bytearray()
         self._phase, self._next_check = bytes(PHASE.size), time.monotonic() + CHECK_SECONDS
+        self._status = bytes(STATUS.size)
         self._death: WorkerDied | None = None
         with contextlib.ExitStack() as cleanup:
             try:
@@ -90,7 +92,9 @@ class Worker:
 
     def _start(self, task: worker_main.Task, virtual: bool, cleanup: contextlib.ExitStack) -> None:
         self._phase_file = cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        self._phase_file.write(self._phase)  # on a full disk, a mapped sparse file would end in SIGBUS
+        self._phase_file.write(
+            bytes(SHARED_BYTES)
+        )  # on a full disk, a mapped sparse file would end in SIGBUS
         self._socket, their_socket = socket.socketpair()
         cleanup.enter_context(self._socket).settimeout(CHECK_SECONDS)
         with their_socket:
@@ -149,6 +153,9 @@ class Worker:
         self._next_check = now + CHECK_SECONDS
         if (phase := self._read_phase()) != self._phase:
             self._phase, self._deadline = phase, now + self._timeout
+        if (status := os.pread(self._phase_file.fileno(), STATUS.size, PHASE.size)) != self._status:
+            self._status = status
+            progress.heartbeat(status.rstrip(b"\0").decode(errors="replace"))
         if self.child.has_ended():
             self._end(_SIGNAL_CAUSES.get(-self.child.end(), Cause.CRASH), self.child.describe_exit())
         elif now > self._deadline and not self._message_end():

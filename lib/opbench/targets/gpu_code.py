@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from opbench._compat import graphs, triton_loaded
+from opbench._compat.cuda import on_cuda_extension
 from opbench.dispatch import REFERENCE, OpsProxy
 from opbench.jit import CudaKernel
 from opbench.jit.emulator.patching import patched
@@ -49,8 +50,17 @@ def backend_signs(proxy: OpsProxy, files: Iterable[Path]) -> dict[str, Sign]:
 
 @contextlib.contextmanager
 def gpu_queries() -> Iterator[list[str]]:
-    """Lists the modules, other than torch's and opbench's own, that ask whether there is a GPU."""
+    """Lists the modules, other than torch's and opbench's own, that ask whether there is a GPU.
+
+    A CUDA extension that is to be built counts as one.
+    """
     askers: list[str] = []
+
+    def note_extension(options: dict[str, Any], build: Callable[[], Any]) -> Any:
+        askers.append(options["name"])
+        return build()
+
+    on_cuda_extension(note_extension)
 
     def watched(function: Callable[[], Any]) -> Callable[[], Any]:
         @functools.wraps(function)

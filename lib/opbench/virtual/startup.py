@@ -57,10 +57,18 @@ def _watch_torch() -> None:
     from opbench._compat import cuda as bindings
 
     bindings.wrap_start(_activating)
+    bindings.on_cuda_extension(_load_extension_on_demand)
     # These fail before they get that far.
     torch.cuda.set_device = _activating(torch.cuda.set_device)
     for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph):
         _activate_on_new(kind)
+
+
+def _load_extension_on_demand(options: dict[str, Any], build_for_a_card: Callable[[], Any]) -> Any:
+    from opbench.dispatch.devices import has_card
+    from opbench.virtual.extensions import loading
+
+    return build_for_a_card() if has_card() else _activating(loading.load)(options)
 
 
 def _activate_on_new(kind: Any) -> None:

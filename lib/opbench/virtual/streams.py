@@ -10,6 +10,8 @@ import torch
 from opbench._compat.cuda import address_of
 from opbench.virtual.library import runtime
 
+Memory = Sequence[torch.Tensor | torch.UntypedStorage]
+
 
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
@@ -65,7 +67,7 @@ class CUDAGraph:
 
     def __init__(self, keep_graph: bool = False) -> None:
         self._operators = ctypes.c_void_p()
-        self._kernels: list[tuple[int, Callable[[], None], Sequence[torch.Tensor]]] = []
+        self._kernels: list[tuple[int, Callable[[], object], Memory]] = []
 
     def capture_begin(self, pool: Any = None, *_: Any, **__: Any) -> None:
         if self._operators:
@@ -109,13 +111,15 @@ class CUDAGraph:
             self.reset()
 
 
-def launch(kernel: Callable[[], None], tensors: Sequence[torch.Tensor]) -> None:
+def launch(kernel: Callable[[], object], tensors: Memory) -> None:
     """Run an emulated kernel as work of the current stream. It touches no memory but that of `tensors`."""
     if (graph := CUDAGraph.capturing) and runtime.is_capturing():
         graph._kernels.append((runtime.captured_nodes(), kernel, tensors))
-    storages = (ctypes.c_void_p * len(tensors))(*(address_of(each.untyped_storage()) for each in tensors))
+    owners = [each.untyped_storage() if isinstance(each, torch.Tensor) else each for each in tensors]
+    sizes = [each.nbytes if isinstance(each, torch.Tensor) else each.nbytes() for each in tensors]
+    storages = (ctypes.c_void_p * len(owners))(*map(address_of, owners))
     runtime.begin_kernel(storages, len(storages))
     try:
         kernel()
     finally:
-        runtime.end_kernel(storages, len(storages), sum(tensor.nbytes for tensor in tensors))
+        runtime.end_kernel(storages, len(storages), sum(sizes))

@@ -86,7 +86,8 @@ def install(library: str) -> None:
     _patch_storages()
     after_import("triton", _install_triton_driver)
     after_import("cuda.bindings.driver", _patch_context_events)
-    bindings.wrap_extension_builds(_refusing_cuda_sources, UNSUPPORTED)
+    bindings.on_cuda_extension(_load_extension)
+    bindings.require_extension_hook(UNSUPPORTED)
     bindings.wrap_inductor_backends(_refusing_cuda_device, UNSUPPORTED)
 
 
@@ -138,15 +139,10 @@ def _patch_context_events() -> None:
     driver.cuCtxRecordEvent = with_event(runtime.record_all_streams)
 
 
-def _refusing_cuda_sources(build: Any) -> Any:
-    """Refuse a CUDA extension: its launches would fail for want of a driver, and few check for that."""
+def _load_extension(options: dict[str, Any], build_for_a_card: Callable[[], Any]) -> Any:
+    from opbench.virtual.extensions import loading
 
-    def build_unless_cuda(name: str, sources: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-        if any(str(source).endswith((".cu", ".cuh")) for source in sources):
-            raise unsupported(f"the CUDA extension {name}")
-        return build(name, sources, *args, **kwargs)
-
-    return build_unless_cuda
+    return loading.load(options)
 
 
 def _refusing_cuda_device(create: Any) -> Any:

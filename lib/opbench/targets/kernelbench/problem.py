@@ -20,6 +20,10 @@ from opbench.tensors import map_tensors, total_bytes
 
 PROBLEM = ("Model", "get_inputs", "get_init_inputs")
 SOLUTION = "ModelNew"
+_AS_IN_KERNELBENCH: Any = {
+    "backward": False,
+    "deviations": {"gpu.stream": "KernelBench calls a solution on the default stream only"},
+}
 
 
 def as_op(problem: Path, solution: Path) -> OpsProxy:
@@ -33,7 +37,7 @@ def _as_op(problem: Path, solution: Path, *texts: bytes) -> OpsProxy:
         _ModelCall("reference", factory.argument_names)
     )
     foreign.add_unchecked(
-        proxy, "candidate", _ModelCall("candidate", factory.argument_names), {"backward": False}
+        proxy, "candidate", _ModelCall("candidate", factory.argument_names), _AS_IN_KERNELBENCH
     )
     vars(proxy)["explain"] = foreign.no_dispatch
     return proxy

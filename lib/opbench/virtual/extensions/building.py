@@ -1,0 +1,105 @@
+"""Build an extension's shared library: compile its sources side by side, and link the stand-in runtime."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from pathlib import Path
+
+from opbench import architectures, progress
+from opbench.jit import host_compiler
+from opbench.jit.cache import cached
+from opbench.jit.errors import CompileError, Unsupported
+from opbench.jit.origin import Origin
+from opbench.virtual.extensions import symbols, toolchain, units
+from opbench.virtual.extensions.units import Source
+
+_RUNTIME = Path(__file__).parent / "runtime"
+_QUIET_SECONDS, _REPORT_SECONDS = 3, 15
+_LIBRARIES = r"(?:cublas|cudnn|cusparse|cusolver|curand|cufft|nccl)"
+_LACKS_LIBRARY = re.compile(
+    rf"error: ({_LIBRARIES}\w*\.h|ATen/cuda/CUDAConfig\.h): No such file"
+    rf"|error: (?:identifier )?['\"]({_LIBRARIES}\w+)['\"] "
+    r"(?:is undefined|was not declared|does not name|has not)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Extension:
+    name: str
+    sources: tuple[Source, ...]
+    host_flags: tuple[str, ...] = ()
+    cuda_flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
+
+
+def build(extension: Extension, origins: dict[Source, Origin]) -> Path:
+    """The path of its library. Raises BuildError, or Unsupported if it lacks nvcc or a library's headers."""
+    capability = architectures.emulated().capability
+    named = f"-DTORCH_EXTENSION_NAME={extension.name}"
+    for_cuda = toolchain.cuda_command([named, *extension.cuda_flags], capability)
+    for_host = toolchain.host_command([named, *extension.host_flags])
+    slowest_first = sorted(extension.sources, key=lambda source: not source.is_cuda)
+    commands = {source: for_cuda if source.is_cuda else for_host for source in slowest_first}
+    for path in sorted(_RUNTIME.glob("*.cpp")):
+        commands[Source.read(path)] = toolchain.host_command(["-fvisibility=hidden"])
+
+    def compile_one(source: Source) -> Path:
+        try:
+            return units.compile_unit(source, commands[source])
+        except CompileError as error:
+            if lacking := _LACKS_LIBRARY.search(str(error)):
+                raise Unsupported(lacking[1] or lacking[2]) from error
+            message = origins[source].translate(str(error)) if source in origins else error
+            raise CompileError(f"{extension.name} did not compile for sm_{capability}:\n{message}") from None
+
+    archives = _run_reporting(f"building the CUDA extension {extension.name}", compile_one, list(commands))
+    return _link(extension, archives)
+
+
+def _run_reporting(
+    title: str, compile_one: Callable[[Source], Path], sources: Sequence[Source]
+) -> list[Path]:
+    """Compile in threads, while this one says how far they are."""
+    start, next_report = time.monotonic(), _QUIET_SECONDS
+    pool = futures.ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))))
+    try:
+        jobs = [pool.submit(compile_one, source) for source in sources]
+        while futures.wait(jobs, timeout=0.5).not_done:
+            if any(job.done() and not job.cancelled() and job.exception() for job in jobs):
+                pool.shutdown(wait=False, cancel_futures=True)
+                if not any(job.running() for job in jobs):
+                    break
+            status = ""
+            if (seconds := time.monotonic() - start) >= next_report:
+                left = [source.path.name for source, job in zip(sources, jobs, strict=True) if job.running()]
+                status = f"{title}: {seconds:.0f} s so far, compiling {', '.join(left)}"
+                next_report += _REPORT_SECONDS
+            progress.heartbeat(status)
+        return [job.result() for job in jobs]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _link(extension: Extension, archives: Sequence[Path]) -> Path:
+    flags = toolchain.link_flags(extension.link_flags)
+
+    def link(library: Path) -> None:
+        objects = [units.extract_object(archive, library.parent) for archive in archives]
+        stubs = library.with_name("stubs.cpp")
+        stubs.write_text(symbols.refusing_stubs(objects))
+        inputs = [str(path) for path in (*objects, stubs)]
+        try:
+            toolchain.run(
+                [*host_compiler.find_compiler(), *inputs, *flags, "-o", str(library)], library.parent
+            )
+        except CompileError as error:
+            raise CompileError(f"{extension.name} did not link:\n{error}") from None
+
+    # An archive's name does not do: one that was deleted may be built again from other headers.
+    read = units.digests([*map(str, archives), *extension.link_flags, symbols.__file__])
+    return cached(extension.name, [json.dumps(read), *flags], ".so", link)
