@@ -26,6 +26,7 @@ class Cause(StrEnum):
     CHANGES_STATE = auto()  # of the process: thread count, grad mode and the like
     REPLACES_CLOCK = auto()
     EXCEPTION = auto()
+    KERNEL_FAULT = auto()  # found by the emulator, or a grid beyond CUDA's limits
     CRASH = auto()
     TIMEOUT = auto()
     BROKEN_SOURCE = auto()  # it fails to import or compile on any machine
@@ -53,7 +54,7 @@ class Cause(StrEnum):
     AFTER_FAILURE = auto()  # not run, since an earlier row crashed, hung or did not compile
     KNOWN_DEVIATION = auto()  # it failed a probe for which it declares a deviation
     NOT_APPLICABLE = auto()  # the probe finds nothing to vary in this op
-    UNSUPPORTED = auto()  # by the virtual GPU
+    UNSUPPORTED = auto()  # by the virtual GPU or the emulator
 
     UNKNOWN = auto()  # only in a stored run that has no `cause` column
 

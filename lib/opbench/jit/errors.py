@@ -16,6 +16,10 @@ class KernelFault(RuntimeError):
     """An emulated kernel did something that is undefined on a GPU."""
 
 
+class OffsetOverflow(KernelFault):
+    """A 32-bit integer wrapped, and became part of an address."""
+
+
 class Unsupported(Declined):
     """A kernel needs something that the emulator does not implement."""
 

@@ -12,6 +12,10 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 
 
+class GridTooLarge(ValueError):
+    """A grid is beyond CUDA's limits."""
+
+
 class Geometry(NamedTuple):
     grid: tuple[int, ...]
     block: tuple[int, ...]
@@ -36,5 +40,6 @@ def checked_extent(what: str, extent: Extent, limits: tuple[int, int, int]) -> t
         raise ValueError(f"a {what} has one to three dimensions, not {extent}")
     sizes += (1,) * (3 - len(sizes))
     if not all(0 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
-        raise ValueError(f"the {what} {sizes} is outside CUDA's limits of {limits}")
+        kind = GridTooLarge if what == "grid" and min(sizes) >= 0 else ValueError
+        raise kind(f"the {what} {sizes} is outside CUDA's limits of {limits}")
     return sizes

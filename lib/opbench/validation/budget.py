@@ -10,13 +10,12 @@ from opbench.machine import host
 from opbench.process.workers import set_phase
 from opbench.statuses import Cause
 from opbench.targets.cases import Case, label
-from opbench.validation.footprint import Footprint
+from opbench.validation.footprint import MAX_OPERATIONS, Footprint
 from opbench.validation.plan import CheckOptions, PlannedCheck, Skip
 from opbench.validation.time_estimate import TimeEstimator
 from opbench.validation.trial import IN_REFERENCE
 
 MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
-MAX_OPERATIONS = 20_000
 TIME_SHARE = 1 / 30  # of the timeout, for a backend's calls on one derived shape
 _BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
 

@@ -17,6 +17,8 @@ from opbench.targets.cases import Case
 from opbench.tensors import tensors_in
 from opbench.validation import state
 
+MAX_OPERATIONS = 20_000  # of the reference, on a shape that a probe derives
+
 
 class _Sizes(DispatchMode):
     def __init__(self) -> None:
@@ -51,6 +53,16 @@ class Footprint:
                 size * self._ratio(shape, name) ** power for size, power in zip(sizes, powers, strict=True)
             ]
         return max(sizes)
+
+    def shape_above(self, elements: int) -> dict[str, int]:
+        """A shape whose first dimension has grown until a tensor has more `elements`, if it ever does."""
+        shape = dict(self.defaults)
+        for name, step in list(shape.items())[:1]:
+            for _ in range(400):
+                if self.largest_tensor(shape) > 1.01 * elements:
+                    break
+                shape[name] += (shape[name] // step // 10 + 1) * step
+        return shape
 
     def operations(self, shape: Mapping[str, int]) -> float:
         """The predicted count of operations. It grows only where the reference loops in Python."""

@@ -10,6 +10,7 @@ from opbench._compat.trees import pytree
 from opbench._compat.validation import delay_stream
 from opbench.targets.arguments import Arguments, is_real, same_bits, storage_bytes
 from opbench.targets.cases import label
+from opbench.validation import scale_probes
 from opbench.validation.footprint import Footprint
 from opbench.validation.rule import OutsideDomain
 from opbench.validation.trial import Trial
@@ -93,12 +94,9 @@ def _unexpanded(tensor: Tensor) -> Tensor:
 
 def huge(trial: Trial) -> None:
     """Grows the first dimension until an offset overflows 32 bits. No float64 copy of that would fit."""
-    footprint, shape = Footprint(trial.proxy, trial.case), dict(trial.case.shape)
-    for name in list(shape)[:1]:
-        for _ in range(400):
-            if footprint.largest_tensor(shape) > 1.01 * HUGE_ELEMENTS:
-                break
-            shape[name] = int(shape[name] * 1.1) + 1
+    if trial.case.virtual:
+        return scale_probes.huge_tensors(trial)
+    shape = Footprint(trial.proxy, trial.case).shape_above(HUGE_ELEMENTS)
     trial.case, trial.remark = replace(trial.case, shape=shape), f"at {label(shape)}"
     with trial.attempt(trial.remark):
         judge = trial.expect(wanted=[], precise=False)

@@ -6,7 +6,8 @@ from opbench._compat import MissingFeature
 from opbench.dispatch import Declined
 from opbench.errors import BrokenSource, describe_error
 from opbench.jit.emulator.session import OverBudget
-from opbench.jit.errors import Unsupported
+from opbench.jit.errors import KernelFault, Unsupported
+from opbench.jit.geometry import GridTooLarge
 from opbench.statuses import Cause, disk_full_or
 from opbench.validation.rule import NoBackward, OutsideDomain
 
@@ -24,6 +25,8 @@ _OVERFLOWS = ("size calculation overflowed", "integer multiplication overflow")
 _CAUSES = {  # subclasses first
     OverBudget: Cause.OVER_BUDGET,
     Unsupported: Cause.UNSUPPORTED,
+    KernelFault: Cause.KERNEL_FAULT,
+    GridTooLarge: Cause.KERNEL_FAULT,
     NoBackward: Cause.NO_BACKWARD,
     Declined: Cause.DECLINED,
     OutsideDomain: Cause.OUTSIDE_DOMAIN,

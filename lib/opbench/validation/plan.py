@@ -26,6 +26,7 @@ from opbench.targets.target import NEEDS_GPU_TO_LOAD, Target
 from opbench.validation import shapes
 from opbench.validation.probes import PROBES
 from opbench.validation.rule import Rule
+from opbench.virtual import activation
 
 CHECK_KEY = (*CASE_KEY, "probe")
 CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
@@ -59,6 +60,8 @@ _NO_NEW_GRAPH = (
     "contract.repeat",
     "contract.stale",
 )
+# These are for backends that may launch kernels, and run on the virtual GPU, also beside a card.
+_IN_THE_EMULATOR = ("gpu.emulated", "gpu.stride", "gpu.grid")
 _ALSO_ON_WIDE_ROWS = ("values.ties", "values.masked", "values.nan")
 
 
@@ -104,13 +107,13 @@ class PlannedCheck:
     probe: str
     left_out: Skip | None = None
     note: str = ""
+    beside_card: bool = False  # the card judges the backend, so only what the emulator finds counts here
 
     def key(self) -> dict[str, str]:
         return self.case.key(self.backend) | {"probe": self.probe}
 
 
 _NOT_LOADED = Skip(Cause.OTHER_DEVICE, NEEDS_GPU_TO_LOAD)
-_TOO_HUGE = Skip(Cause.UNSUPPORTED, "too large for the virtual GPU")
 
 
 def matches(probe: str, patterns: Any) -> bool:
@@ -142,13 +145,38 @@ def _plan_backend(target: Target, options: CheckOptions, backend: str, device: s
     ):
         if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
             continue
+        if probe == "contract.fake" and not (info.gpu_code or options.only):
+            continue
         over = budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
-        huge = _TOO_HUGE if probe == "gpu.huge" and device == VIRTUAL else None
         case = Case.on(device, target.name, dtype, shape, variant)
-        yield PlannedCheck(case, backend, probe, Skip(Cause.OVER_BUDGET, over) if over else absent or huge)
+        yield PlannedCheck(case, backend, probe, Skip(Cause.OVER_BUDGET, over) if over else absent)
     if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
         for case in cases_of(target.name, options.calls, device):
             yield PlannedCheck(case, backend, "shape.given", absent)
+    if backend != REFERENCE and device != "cpu" and (info.gpu_code or info.devices == ("cuda",)):
+        yield from _plan_in_emulator(target, options, backend, beside_card=device != VIRTUAL)
+
+
+def _plan_in_emulator(
+    target: Target, options: CheckOptions, backend: str, beside_card: bool
+) -> Iterator[PlannedCheck]:
+    names = [
+        n for n in _IN_THE_EMULATOR if (matches(n, options.only) if options.only else options.level == "full")
+    ]
+    given = expand_shapes(target.dimensions, options.shapes) if options.shapes and options.only else []
+    odd = [shape for kind, shape in _derived_shapes(target, options, []) if kind == "odd"]
+    dtypes, why = target.select_dtypes(options.dtypes), names and activation.why_unavailable()
+    absent = Skip(Cause.UNAVAILABLE, f"the virtual GPU is unavailable: {why}") if why else None
+    for probe, variant in itertools.product(names, expand_variants(target.variants, options.variants)):
+        if probe != "gpu.emulated":
+            cases = itertools.product(dtypes[:1], given or [target.probed_shape])
+        elif beside_card or options.only:  # on the virtual GPU, the other probes have done as much
+            cases = itertools.product(dtypes, given or [target.probed_shape, *odd[-1:]])
+        else:
+            continue
+        for dtype, shape in cases:
+            case = Case.on(VIRTUAL, target.name, dtype, shape, variant)
+            yield PlannedCheck(case, backend, probe, absent, beside_card=beside_card)
 
 
 def _validate(target: Target, options: CheckOptions) -> None:
@@ -171,6 +199,7 @@ def _validate(target: Target, options: CheckOptions) -> None:
 def _probes(target: Target, options: CheckOptions, device: str) -> Iterator[tuple[str, Mapping[str, int]]]:
     given = expand_shapes(target.dimensions, options.shapes) if options.shapes else []
     names = [name for name in PROBES if options.only is None or matches(name, options.only)]
+    names = [name for name in names if name not in _IN_THE_EMULATOR]
     if not target.has_batch_rule:  # vmap then runs the reference, whatever the backend
         names = [name for name in names if not name.startswith("vmap.")]
     if device == "cpu":

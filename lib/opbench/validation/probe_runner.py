@@ -1,8 +1,10 @@
 """The worker's side of a check: run one backend's probes, and turn each outcome into a row."""
 
 import contextlib
+import math
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +28,7 @@ from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import is_compile_error
 from opbench.targets.gpu_code import Sign
 from opbench.targets.target import Target
-from opbench.validation import evidence, memory, state
+from opbench.validation import autotuning, evidence, memory, state
 from opbench.validation.budget import Budget
 from opbench.validation.plan import CheckOptions, PlannedCheck, Skip, matches
 from opbench.validation.probes import PROBES, plain
@@ -37,7 +39,9 @@ from opbench.virtual.card import unsupported_in
 
 Row = dict[str, Any]
 
-EMULATED_PROGRAMS = {"quick": 40, "full": 300}
+EMULATED_PROGRAMS = {"quick": 200, "full": 2000}
+CONFIGS_SHARE = 1 / 4  # of the timeout, for a backend's autotune configurations on all derived shapes
+_UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge")  # they run few blocks, whatever the grid
 _CAUSES_OF_KINDS = {"mutation": Cause.MUTATES_INPUT, "global state": Cause.CHANGES_STATE}
 
 
@@ -47,6 +51,7 @@ class ProbeResult:
     fault: Fault | None
     emulated: bool
     launches: int  # of emulated kernels
+    config: int | None  # the index of the autotune configuration that has the fault
 
 
 def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
@@ -69,7 +74,7 @@ def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator
         if skip := runner.unavailable or unbuilt.get(group) or runner.budget.skip(planned, planned.case):
             yield skip.row() | {"kind": "unavailable" if runner.unavailable else ""}, True
             continue
-        outcome = runner.run(planned.probe, planned.case)
+        outcome = runner.run(planned.probe, planned.case, each_config=True)
         row = runner.row(planned, outcome)
         if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
             runner.budget.estimator.record(planned.case, outcome.trial.backend_seconds)
@@ -117,6 +122,7 @@ class ProbeRunner:
             lambda case: self.run("base", case).trial.backend_seconds,
         )
         self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
+        self._config_seconds = options.timeout * CONFIGS_SHARE
         self._reruns: dict[tuple[Any, ...], Fault | None] = {}
 
     def _load(self) -> tuple[Kernel | None, Skip | None]:
@@ -142,8 +148,15 @@ class ProbeRunner:
         return self._kernel(*args)
 
     def run(
-        self, probe: str, case: Case, before_call: Callable[[Arguments], Any] | None = None
+        self,
+        probe: str,
+        case: Case,
+        before_call: Callable[[Arguments], Any] | None = None,
+        *,
+        each_config: bool = False,
+        config: int | None = None,
     ) -> ProbeResult:
+        """With `each_config`, a shape's probe goes on to each autotune configuration. `config` forces one."""
         options = self.options
         trial = Trial(
             self.proxy,
@@ -157,10 +170,14 @@ class ProbeRunner:
             before_call=before_call,
         )
         is_chosen = options.only is not None and (options.shapes or not case.shape)
-        programs = None if is_chosen else EMULATED_PROGRAMS[options.level]
+        programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[options.level]
         fault, operations = None, virtual_operations()
         with contextlib.ExitStack() as stack:
-            emulation = stack.enter_context(_emulation(case, programs))
+            tuners = stack.enter_context(autotuning.watched())
+            tuners.index = config
+            needs_all_configs = each_config and (bool(is_chosen) or probe in ("base", "shape.given"))
+            if emulation := stack.enter_context(_emulation(case, programs)):
+                emulation.tries_one_config = not needs_all_configs
             if case.device != "cpu":
                 stack.enter_context(torch.cuda.device(case.device))
             stack.enter_context(state.tf32(case.device, allowed=False))
@@ -168,6 +185,8 @@ class ProbeRunner:
             stack.enter_context(torch.inference_mode(False))
             try:
                 PROBES[probe](trial)
+                if each_config and PROBES[probe] is plain:
+                    self._check_configs(trial, tuners, needs_all_configs)
             except Fault as error:
                 fault = error.with_traceback(None)
             except (OutsideDomain, MemoryError, RuntimeError) as error:
@@ -183,7 +202,15 @@ class ProbeRunner:
         )
         launches = emulation.launches if emulation else 0
         emulated = bool(launches) or interpreting or virtual_operations() > operations
-        return ProbeResult(trial, fault, emulated, launches)
+        return ProbeResult(trial, fault, emulated, launches, tuners.index)
+
+    def _check_configs(self, trial: Trial, tuners: autotuning.Tuners, needs_all: bool) -> None:
+        """Each costs a compile, so the derived shapes of the full level share a time budget for them."""
+        if needs_all or trial.full:
+            start, seconds = time.monotonic(), trial.backend_seconds
+            autotuning.check_each(trial, tuners, math.inf if needs_all else self._config_seconds)
+            self._config_seconds -= 0 if needs_all else time.monotonic() - start
+            trial.backend_seconds = seconds
 
     def row(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
         trial, fault = outcome.trial, outcome.fault
@@ -196,7 +223,7 @@ class ProbeRunner:
             "rule": str(self.rule),
             "deviation": deviation,
         }
-        if self.target.backends[self.backend.name].gpu_code == Sign.KERNEL:
+        if self.target.backends[self.backend.name].gpu_code == Sign.KERNEL and not planned.beside_card:
             row["launches"] = outcome.launches
         row["oracle"] = "; ".join(trial.oracles)
         if fault is None:
@@ -222,7 +249,7 @@ class ProbeRunner:
 
         def fails(candidate: Mapping[str, int]) -> bool:
             nonlocal smallest
-            again = self._rerun(planned, replace(case, shape=candidate))
+            again = self._rerun(planned, replace(case, shape=candidate), outcome.config)
             if again is None or _signature(again) != _signature(fault):
                 return False
             smallest = again
@@ -243,14 +270,14 @@ class ProbeRunner:
             ),
         }
 
-    def _rerun(self, planned: PlannedCheck, case: Case) -> Fault | None:
+    def _rerun(self, planned: PlannedCheck, case: Case, config: int | None) -> Fault | None:
         # All shape probes do the same, so they share their way down.
-        key = (PROBES[planned.probe], case.dtype, label(case.shape), label(case.variant))
+        key = (PROBES[planned.probe], case.dtype, label(case.shape), label(case.variant), config)
         if key not in self._reruns:
             if len(self._reruns) > 256:
                 self._reruns.clear()
             usable = self.device_is_usable() and not self.budget.skip(planned, case)
-            self._reruns[key] = self.run(planned.probe, case).fault if usable else None
+            self._reruns[key] = self.run(planned.probe, case, config=config).fault if usable else None
         return self._reruns[key]
 
     def device_is_usable(self) -> bool:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from opbench.targets.arguments import Arguments, is_real
-from opbench.validation import contract_probes, gpu_probes, gradient_probes, vmap_probes
+from opbench.validation import (
+    contract_probes,
+    fake_probe,
+    gpu_probes,
+    gradient_probes,
+    scale_probes,
+    vmap_probes,
+)
 from opbench.validation.expected import Judge
 from opbench.validation.layouts import LAYOUTS, laid_out
 from opbench.validation.measures import size_of
@@ -85,8 +92,12 @@ PROBES: dict[str, Probe] = {
     "contract.repeat": contract_probes.repeat,
     "contract.stale": contract_probes.stale,
     "contract.state": contract_probes.other_settings,
+    "contract.fake": fake_probe.fakes,
     "vmap.in_dims": vmap_probes.each_in_dims,
     "vmap.nested": vmap_probes.nested,
     "gpu.stream": gpu_probes.side_stream,
     "gpu.huge": gpu_probes.huge,
+    "gpu.stride": scale_probes.far_rows,
+    "gpu.grid": scale_probes.long_grid,
+    "gpu.emulated": plain,
 }

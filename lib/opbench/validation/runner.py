@@ -13,8 +13,9 @@ from pathlib import Path
 import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
 from opbench.dispatch import REFERENCE
+from opbench.errors import UsageError
 from opbench.process.workers import WorkerDied, run_in_worker
-from opbench.statuses import Cause
+from opbench.statuses import FAILURES, Cause
 from opbench.targets.cases import label, name_of_device
 from opbench.targets.error_locations import with_cell_names
 from opbench.targets.target import Target
@@ -60,8 +61,19 @@ class _BackendRun:
 
     def rows(self) -> Generator[tuple[PlannedCheck, Row], None, None]:
         while self.queue:
-            yield from self._one_worker()
+            yield from self._beside_card() if self.queue[0].beside_card else self._one_worker()
         yield from self.left_out
+
+    def _beside_card(self) -> Iterator[tuple[PlannedCheck, Row]]:
+        """Code for a card need not run on the virtual GPU, so any failure but a kernel's fault is a skip."""
+        try:
+            for check, row in self._one_worker():
+                if row["status"] in FAILURES and row["cause"] != Cause.KERNEL_FAULT:
+                    row = Skip(Cause.UNSUPPORTED, f"on the virtual GPU, {row['reason']}").row()
+                yield check, row
+        except UsageError as error:
+            while self.queue:
+                yield self.queue.popleft(), Skip(Cause.UNSUPPORTED, f"on the virtual GPU, {error}").row()
 
     def _one_worker(self) -> Iterator[tuple[PlannedCheck, Row]]:
         options, unshrunk = self.options, None

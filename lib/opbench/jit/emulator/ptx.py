@@ -14,7 +14,7 @@ from opbench import architectures
 from opbench.jit import cuda_headers, host_compiler
 from opbench.jit.emulator import session
 from opbench.jit.emulator.spans import Span
-from opbench.jit.errors import BuildError, KernelFault, Unsupported
+from opbench.jit.errors import BuildError, KernelFault, OffsetOverflow, Unsupported
 from opbench.jit.geometry import Geometry
 from opbench.jit.source import INCLUDE, flatten
 
@@ -47,7 +47,7 @@ class MalformedPtx(BuildError):
         return f"malformed PTX: {super().__str__()}"
 
 
-_ERRORS = {1: MalformedPtx, 2: Unsupported, 3: KernelFault}  # Error::Kind of core/base.h
+_ERRORS = {1: MalformedPtx, 2: Unsupported, 3: KernelFault, 4: OffsetOverflow}  # Error::Kind of core/base.h
 
 
 class _Options(ctypes.Structure):
@@ -122,10 +122,12 @@ class Kernel:
         Raises KernelFault, Unsupported, or ValueError for a launch that a GPU refuses.
         """
         self._require_valid(name, geometry, arguments)
+        if not (blocks := session.blocks()):
+            return
         core, workspace = library(), (c_uint32 * 2)()  # of cooperative groups: a size, and the grid's barrier
         address = ctypes.addressof(workspace) if cooperative else 0
         options = _Options(
-            *geometry, architectures.MULTIPROCESSORS, address, is_triton, session.is_sampling()
+            *geometry, architectures.MULTIPROCESSORS, address, is_triton, blocks == session.Blocks.SAMPLE
         )
         launch = core.ptx_new_launch(
             self._module.handle, self._handle, name.encode(), byref(options), b"".join(arguments)

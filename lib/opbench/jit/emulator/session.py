@@ -1,5 +1,6 @@
 """The open emulations, and the budgets that limit and count their launches."""
 
+import enum
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,13 +16,21 @@ class OverBudget(Declined):
     """A launch has more programs than `max_programs` allows."""
 
 
+class Blocks(enum.IntEnum):
+    """Which blocks of a launch are run."""
+
+    NONE = 0  # its grid is checked, and a Triton kernel is not even compiled
+    SAMPLE = 1  # a few, in which 32-bit overflows are looked for, and races are not
+    ALL = 2
+
+
 @dataclass(eq=False)
 class Emulation:
     max_programs: int | None
     launches: int = 0
     refused: int = 0  # launches that were over the budget
     architecture: architectures.Architecture | None = None
-    samples: bool = False  # run only a few blocks of each launch, and look for 32-bit overflows
+    blocks: Blocks = Blocks.ALL
     tries_one_config: bool = False  # of an autotuned kernel
 
 
@@ -40,16 +49,14 @@ def architecture() -> architectures.Architecture:
     return next(filter(None, chosen), None) or architectures.emulated()
 
 
-def is_sampling() -> bool:
-    return any(each.samples for each in _budgets)
+def blocks() -> Blocks:
+    return min(
+        (Blocks.NONE if each.max_programs == 0 else each.blocks for each in _budgets), default=Blocks.ALL
+    )
 
 
 def tries_one_config() -> bool:
     return any(each.tries_one_config for each in _budgets)
-
-
-def refuses_every_launch() -> bool:
-    return any(each.max_programs == 0 for each in _budgets)
 
 
 @contextmanager

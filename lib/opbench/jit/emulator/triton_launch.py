@@ -46,6 +46,8 @@ class Launcher:
         name, grid = self.source.fn.__name__, checked_extent("grid", (x, y, z), MAX_GRID)
         values = list(self._parameters(rest[5:]))  # after the function, two kinds of metadata and two hooks
         session.admit_triton(name, math.prod(grid))
+        if not session.blocks():
+            return
         kernel, threads, shared_bytes, is_cooperative = self.compiled
         sizes = kernel.parameter_sizes
         arguments = [
@@ -124,7 +126,7 @@ def compile_for_emulator(source: Any, target: Any = None, options: Any = None, *
     if target is None or options is None or not hasattr(source, "fn"):
         return triton.compile(source, target=target, options=options, **more)
     launcher = triton.runtime.driver.active.launcher_cls(source, {**options, "target": target})
-    if not session.refuses_every_launch():
+    if session.blocks():
         launcher.compiled  # noqa: B018 - a card raises its errors here
     return _Handle(source, launcher, target, options)
 

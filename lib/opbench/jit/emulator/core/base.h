@@ -1,4 +1,4 @@
-// Integer types, lane masks, and the three errors that end a load or a launch.
+// Integer types, lane masks, and the errors that end a load or a launch.
 #pragma once
 #include <algorithm>
 #include <array>
@@ -69,7 +69,7 @@ struct Piece {
 }
 
 struct Error {
-  enum Kind { kMalformed = 1, kUnsupported, kFault } kind;  // as in ptx.py
+  enum Kind { kMalformed = 1, kUnsupported, kFault, kOverflow } kind;  // as in ptx.py
   string message;
 };
 

@@ -76,7 +76,7 @@ inline void require_exact(const Warp& warp, Operand base, int lane) {
   const u64 address = warp.get(base, lane);
   if (!wrap.excess || wrap.excess == kOnPurpose || address >> 56) return;
   const Span meant = nearest_span(*warp.launch, Space::kGlobal, address + wrap.excess);
-  fault(warp, lane, {"32-bit overflow: an integer wraps", at_line(*warp.launch, wrap.pc), ", and becomes an offset into ", meant.label});
+  fault(warp, lane, {"32-bit overflow: an integer wraps", at_line(*warp.launch, wrap.pc), ", and becomes an offset into ", meant.label}, Error::kOverflow);
 }
 
 // Call it before the instruction runs.

@@ -171,11 +171,12 @@ inline string thread_name(const Launch& launch, u32 thread) {
   return "thread " + tuple(position(thread, launch.options.block));
 }
 
-[[noreturn, gnu::noinline]] inline void fault(const Warp& warp, int lane, std::initializer_list<Piece> what) {
+[[noreturn, gnu::noinline]] inline void fault(const Warp& warp, int lane, std::initializer_list<Piece> what,
+                                              Error::Kind kind = Error::kFault) {
   const Launch& launch = *warp.launch;
   const string thread = launch.options.is_triton ? "" : ", " + thread_name(launch, warp.thread(lane));
   const string block = block_name(launch, warp.block->index);
-  throw Error{Error::kFault, join({join(what), " (in ", launch.name, ", ", block, thread, source_lines(launch, warp.pc), ")"})};
+  throw Error{kind, join({join(what), " (in ", launch.name, ", ", block, thread, source_lines(launch, warp.pc), ")"})};
 }
 
 }  // namespace ptx
