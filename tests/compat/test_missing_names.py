@@ -85,15 +85,12 @@ def test_without_a_name_of_torch_cuda_kernels_are_emulated_on_cpu_tensors(projec
 
 @without_a_gpu
 def test_without_a_name_of_triton_only_triton_kernels_are_skipped(project):
-    # The emulator checks addresses by replacing this method, so it would otherwise pass any kernel.
-    removal = (
-        "from triton.runtime import interpreter\ndel interpreter.InterpreterBuilder.create_masked_load\n"
-    )
+    removal = "from triton.runtime import Autotuner\ndel Autotuner.check_disk_cache\n"
     output = output_of(
         project, f"{removal}{KERNELS}\nstatuses('cpu', 'kernel')\nstatuses('virtual', 'kernel')"
     )
     for device in ("cpu", "virtual"):
-        needed = "needs triton.runtime.interpreter.InterpreterBuilder.create_masked_load"
+        needed = "needs triton.runtime.Autotuner.check_disk_cache"
         assert has_row(output, f"{device} kernel skipped", needed), output
         assert has_row(output, f"{device} pytorch ok"), output
 

@@ -8,7 +8,7 @@ template <int Fault> __global__ void reverse(const float* x, float* out, int n) 
   __shared__ float tile[64], spare[64];
   int t = threadIdx.x, i = blockIdx.x * 64 + t;
   float4 four = *reinterpret_cast<const float4*>(x + i / 4 * 4 + (Fault == kMisaligned));  // misaligned
-  tile[t] = t % 4 == 0 ? four.x : x[i - (Fault == kLoadBeforeStart) * 2];  // before start
+  tile[t] = t % 4 == 0 ? four.x + 0 * (four.y + four.z + four.w) : x[i - (Fault == kLoadBeforeStart) * 2];  // before start
   if (Fault != kNoBarrierAfterWrite) __syncthreads();
   float value = tile[63 - t];  // early read
   if (Fault != kNoBarrierAfterRead) __syncthreads();
@@ -19,7 +19,7 @@ template <int Fault> __global__ void reverse(const float* x, float* out, int n) 
   __syncthreads();
   if (Fault == kUnwrittenShared) {
     if (n < 0) spare[t] = 0;
-    value += spare[t];
+    value += spare[t];  // unwritten
   }
   out[i + (Fault == kStorePastEnd)] = 2 * value;  // past end
 }

@@ -80,6 +80,7 @@ def test_a_sound_kernel_passes(device):
         (5, "out-of-bounds load of 4 bytes, starting 4 bytes before argument 1", "before start"),
         (6, "divergent warp operation", "divergent"),
         (7, "missing barrier", "early write"),
+        (8, r"read of unwritten shared memory: byte \d+ of the shared array spare", "unwritten"),
     ],
 )
 def test_a_planted_fault_is_caught_at_its_line(fault, message, marked_line):
@@ -98,11 +99,6 @@ def test_a_stray_store_is_stopped_before_it_lands():
     assert memory[64] == 0
 
 
-def test_unwritten_shared_memory_reads_as_nan():
-    with emulate():
-        assert reverse(8)[1].isnan().all()
-
-
 def test_three_dimensions(device):
     out = torch.empty(2, 3, 2, 4, 3, 2, device=device)
     FEATURE(out, 0, grid=(2, 3, 2), block=(2, 3, 4), template=0)
@@ -117,7 +113,7 @@ def test_dynamic_shared_memory_with_a_partial_warp(device):
 
 
 def test_too_little_dynamic_shared_memory_is_caught():
-    with emulate(), pytest.raises(KernelFault, match="byte 160 of dynamic shared memory"):
+    with emulate(), pytest.raises(KernelFault, match="4 bytes past the end of dynamic shared memory"):
         FEATURE(torch.empty(41), 41, grid=1, block=45, shared_bytes=160, template=1)
 
 
@@ -174,7 +170,7 @@ def test_cpu_tensors_are_refused_outside_emulation():
 
 
 @pytest.mark.parametrize(
-    "build", [CudaKernel.build, lambda kernel: kernel.compile(80)], ids=["host", "nvrtc"]
+    "build", [CudaKernel.build, lambda kernel: kernel.compile(80)], ids=["emulated", "native"]
 )
 def test_build_errors_show_the_compilers_message(build):
     with emulate():

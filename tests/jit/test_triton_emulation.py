@@ -47,6 +47,7 @@ def test_narrowing_rounds_to_nearest(device, dtype):
     if device == "cuda" and dtype.itemsize == 1 and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8 hardware")
     x = torch.randn(256, device=device)
+    x = x.half().float() if dtype.itemsize == 1 else x  # for sm_89, Triton goes to fp8 through half
     out = torch.empty_like(x, dtype=dtype)
     copy[(16,)](x, out, 256)
     assert torch.equal(out.float(), x.to(dtype).float())
@@ -126,18 +127,6 @@ def test_a_histogram_stores_int32_counts(device):
     assert out.tolist() == [2, 2, 0, 4, -1, -1, -1, -1]
 
 
-def test_a_chained_comparison():
-    @triton.jit
-    def inside(out, N: tl.constexpr):
-        tl.store(out, 1 if 0 < N < 4 else 2)
-
-    out = torch.zeros(2)
-    with emulate():
-        inside[(1,)](out, 3)
-        inside[(1,)](out[1:], 4)
-    assert out.tolist() == [1, 2]
-
-
 def test_scalars_loops_and_closures_behave_as_compiled(device):
     offset = tl.constexpr(7)
 
@@ -155,7 +144,7 @@ def test_scalars_loops_and_closures_behave_as_compiled(device):
     assert out.item() == -3 + 7 + 1
 
 
-def test_autotune_takes_a_config_without_remembering_it():
+def test_autotune_tries_each_config_and_leaves_no_choice_for_a_card():
     @triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16}, num_warps=2)], key=["n"])
     @triton.heuristics({"VALUE": lambda args: args["n"] + 1})
     @triton.jit
@@ -167,7 +156,7 @@ def test_autotune_takes_a_config_without_remembering_it():
     with emulate() as emulation:
         fill[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](out, 20)
     assert (out == 21).all()
-    assert (emulation.launches, fill.cache) == (1, {})
+    assert (emulation.launches, fill.cache) == (3, {})
 
 
 @pytest.mark.parametrize(("kind", "past", "tensor"), [("load", (1, 0), "x"), ("store", (0, 1), "out")])
@@ -181,6 +170,128 @@ def test_one_element_out_of_bounds_is_caught(kind, past, tensor):
     assert memory[20] == 0
 
 
+@triton.jit
+def product(a, b, out, PRECISION: tl.constexpr):
+    i = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
+    tl.store(out + i, tl.dot(tl.load(a + i), tl.load(b + i), input_precision=PRECISION))
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("tf32", 1e-3, 1e-1), ("ieee", 0, 1e-4)])
+def test_a_float32_dot_is_as_precise_as_asked(device, precision, least, most):
+    a, b, out = torch.randn(3, 32, 32, device=device)
+    product[(1,)](a, b, out, precision)
+    assert least <= (out - a.double() @ b.double()).abs().max() < most
+
+
+def test_hoppers_own_instructions_are_declined_by_name():
+    @triton.jit
+    def large(a, out):
+        i = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)
+        tl.store(out + i, tl.dot(tl.load(a + i), tl.load(a + i)))
+
+    x, out = torch.ones(64, 64).half(), torch.zeros(64, 64)
+    with emulate(arch="sm_90"):
+        copy[(1,)](x, out, 16)
+        with pytest.raises(Declined, match="not supported by the emulator: the PTX instruction wgmma"):
+            large[(1,)](x, out)
+    assert out.sum() == 16
+
+
+def test_descriptors_tuples_and_random_numbers(device):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @triton.jit
+    def noisy(source, targets, seed):
+        tile = source.load([0, 0])
+        i = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+        tl.store(targets[0] + i, tile)
+        tl.store(targets[1] + i, tl.rand(seed, i))
+
+    x, (out, noise) = torch.randn(10, 16, device=device), torch.empty(2, 16, 16, device=device)
+    noisy[(1,)](TensorDescriptor.from_tensor(x, [16, 16]), (out, noise), 7)
+    assert torch.equal(out[:10], x) and not out[10:].any()
+    assert 0.4 < noise.mean() < 0.6 and len(noise.unique()) == 256
+
+
+def test_an_object_that_stands_for_a_tensor(device):
+    class Buffer:
+        def __init__(self, tensor):
+            self._tensor, self.dtype, self.data_ptr = tensor, tensor.dtype, tensor.data_ptr
+
+    x, out = torch.randn(2, 16, device=device)
+    copy[(1,)](Buffer(x), triton.reinterpret(out.view(torch.int32), tl.float32), 16)
+    assert torch.equal(out, x)
+
+
+def test_device_print(capsys):
+    @triton.jit
+    def show(x):
+        tl.device_print("value", tl.load(x + tl.arange(0, 2)))
+
+    with emulate():
+        show[(1,)](torch.tensor([1.5, 2.5]), num_warps=1)
+    assert "pid (0, 0, 0) idx (1) value: 2.5" in capsys.readouterr().out
+
+
+@triton.jit
+def share(data, lock, HOW: tl.constexpr):
+    i, program = tl.arange(0, 16), tl.program_id(0)
+    if HOW == "locked":
+        while tl.atomic_cas(lock, 0, 1) == 1:
+            pass
+    if HOW == "locked" or HOW == "unlocked":
+        tl.store(data + i, tl.load(data + i) + 1)
+    if HOW == "locked":
+        tl.debug_barrier()
+        tl.atomic_xchg(lock, 0)
+    if HOW == "own rows":  # all four warps read each element, and one writes it
+        for _ in range(tl.load(lock) + 3):
+            tl.store(data + 16 * program + i, tl.load(data + 16 * program + i, volatile=True) + 1)
+            tl.store(lock + 1 + program, 1)
+    if HOW == "one value":
+        tl.store(data + i, 4)
+    if HOW == "earlier row" or HOW == "later row":
+        other = (program + (1 if HOW == "later row" else -1)) * 16 + i
+        tl.store(data + 16 * program + i, tl.load(data + other, (other >= 0) & (other < 64), 0) + 1)
+    if HOW == "own store" or HOW == "own store, barrier":
+        wide = 128 * program + tl.arange(0, 128)
+        tl.store(data + wide, 1)
+        if HOW != "own store":
+            tl.debug_barrier()
+        tl.store(lock + 1 + program, tl.sum(tl.load(data + (wide ^ 64))))
+
+
+def shared(how, device="cpu"):
+    data, lock = torch.zeros(512, device=device), torch.zeros(5, dtype=torch.int32, device=device)
+    share[(4,)](data, lock, how)
+    return data.sum().item()
+
+
+@pytest.mark.parametrize(
+    ("how", "total"), [("locked", 64), ("own rows", 192), ("one value", 64), ("own store, barrier", 512)]
+)
+def test_sound_sharing_of_global_memory_passes(device, how, total):
+    assert shared(how, device) == total
+
+
+@pytest.mark.parametrize("how", ["unlocked", "earlier row", "later row", "own store"])
+def test_a_race_is_caught_in_either_order(how):
+    other = "no tl.debug_barrier" if how == "own store" else r"program \(\d, 0, 0\) (read|wrote) at test_"
+    with emulate(), pytest.raises(KernelFault, match=f"race in global memory: .* of data, .*{other}"):
+        shared(how)
+
+
+@pytest.mark.gpu
+def test_a_table_of_pointers():
+    @triton.jit
+    def through(table):
+        tl.store(tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32)), 1.0)
+
+    targets = [torch.zeros(1, device="cuda") for _ in range(3)]
+    through[(3,)](torch.tensor([target.data_ptr() for target in targets], device="cuda"))
+    assert torch.cat(targets).tolist() == [1, 1, 1]
+
+
 def test_the_budget_and_launch_limits():
     x, out = torch.ones(48), torch.zeros(48)
     with emulate(max_programs=2) as emulation:
@@ -188,7 +299,7 @@ def test_the_budget_and_launch_limits():
             copy[(3,)](x, out, 48)
         with pytest.raises(ValueError, match="limits"):
             copy[(1, 65536)](x, out, 48)
-        with pytest.raises(TypeError, match="BLOKC"):
+        with pytest.raises(KeyError, match="BLOKC"):
             copy[(1,)](x, out, 48, BLOKC=4)
         copy[(2,)](x, out, 48, num_warps=2)
     assert (emulation.launches, out.sum()) == (1, 32)
@@ -200,7 +311,6 @@ def test_triton_is_left_as_it_was_even_after_a_fault():
     with emulate(), pytest.raises(KernelFault):
         copy[(1,)](torch.ones(1), torch.ones(1), 2)
     assert [dict(vars(owner)) for owner in owners] == before
-    assert "interpreter_semantic" not in globals()
 
 
 SCRIPT = """

@@ -26,6 +26,7 @@ from opbench.validation.unfilled import large_tensors_unfilled
 
 _PAST_GRID_LIMIT = 1 << 16
 _LIMITS = (2**31, 2**32)
+_OF_SCALE = (OffsetOverflow, GridTooLarge)
 
 
 def far_rows(trial: Trial) -> None:
@@ -77,24 +78,27 @@ def _launch(trial: Trial, description: str, draw: Callable[[], Arguments], block
     for names in [[], wanted] if wanted else [[]]:
         with trial.attempt(description), session.budget(None) as emulation:
             emulation.blocks = blocks
-            try:
-                with state.Guard(), large_tensors_unfilled():
-                    run = Pass(trial.kernel, draw(), names)
-                    if upstream := {
-                        name: torch.empty_like(out) for name, out in run.differentiable().items()
-                    }:
-                        run.backward(upstream)
-            except Exception as error:
-                _judge(error, description)
+            error = _error_of_call(trial, draw, names)
+            if isinstance(error, _OF_SCALE):
+                raise Fault("error", f"it raises {describe_error(error)}") from error
+            if error:
+                raise OutsideDomain(f"{description}, on unfilled tensors: {describe_error(error)}")
             if emulation.launches:
                 trial.margin = 0.0
 
 
-def _judge(error: BaseException, description: str) -> None:
-    """Raise a Fault if the error, or one that it wraps, is a fault of scale, and else OutsideDomain."""
-    found: BaseException | None = error
-    while found and not isinstance(found, (OffsetOverflow, GridTooLarge)):
-        found = found.__cause__ or found.__context__
-    if found:
-        raise Fault("error", f"it raises {describe_error(found)}") from found
-    raise OutsideDomain(f"{description}, on unfilled tensors: {describe_error(error)}")
+def _error_of_call(trial: Trial, draw: Callable[[], Arguments], wanted: list[str]) -> BaseException | None:
+    """The fault of scale behind the call's error, or else that error. It keeps no tensor alive."""
+    try:
+        with state.Guard(), large_tensors_unfilled():
+            run = Pass(trial.kernel, draw(), wanted)
+            if upstream := {name: torch.empty_like(out) for name, out in run.differentiable().items()}:
+                run.backward(upstream)
+    except Exception as error:
+        found: BaseException | None = error
+        while found and not isinstance(found, _OF_SCALE):
+            found = found.__cause__ or found.__context__
+        found = found or error
+        found.__cause__ = found.__context__ = error.__traceback__ = None
+        return found.with_traceback(None)
+    return None

@@ -117,8 +117,9 @@ def tensors_among(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, tuple):
             yield from tensors_among(value)
-        elif isinstance(base := getattr(value, "base", None), torch.Tensor):  # descriptors, `reinterpret`
-            yield base
+        elif hasattr(value, "data_ptr") or hasattr(value, "block_shape"):  # a wrapper, or a descriptor
+            held = getattr(value, "__dict__", {}).values()
+            yield from (item for item in held if isinstance(item, torch.Tensor))
 
 
 def compile_for_emulator(source: Any, target: Any = None, options: Any = None, **more: Any) -> Any:
