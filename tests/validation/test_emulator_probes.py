@@ -1,4 +1,4 @@
-"""What `check` finds through the emulator: faults of scale, of one autotune configuration, and beside a card."""
+"""What `check` finds through the emulator: at scale, in autotune configurations, and beside a card."""
 
 import textwrap
 
@@ -38,8 +38,9 @@ def rows(kind, axis):
     return backend
 
 FLAT = CudaKernel("""
-template <class Index, bool Loops> __global__ void flat(const float* x, float* out, const float* table, long n) {
-  for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < n; i += Loops ? gridDim.x * blockDim.x : n) {
+template <class Index, bool Loops>
+__global__ void flat(const float* x, float* out, const float* table, long n) {
+  for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) {
     const unsigned hash = unsigned(i) * 40503u + 12345u * unsigned(i >> 3);  // wraps on purpose
     out[i] = 2 * x[i] + table[hash % 61] + table[hash & 31] + table[hash >> 27];
     if (!Loops) break;
@@ -55,7 +56,8 @@ def flat(kind, loops):
     return backend
 
 backends = {"rows_32": rows(tl.int32, 0), "rows_64": rows(tl.int64, 0), "rows_on_y": rows(tl.int64, 1)}
-backends |= {f"{kind}{'_loop' * loops}": flat(kind, loops) for kind in ("int", "unsigned", "long") for loops in (False, True)}
+for kind in ("int", "unsigned", "long"):
+    backends |= {kind: flat(kind, False), f"{kind}_loop": flat(kind, True)}
 for name, backend in backends.items():
     double.register(name, devices=["cuda"], backward=False)(backend)
 '''
@@ -105,7 +107,8 @@ def _(x):
 
 FAKES = """
 def operator(name, fake):
-    custom = torch.library.custom_op(f"probed::{name}", lambda x: 2 * x, mutates_args=(), schema="(Tensor x) -> Tensor")
+    schema = "(Tensor x) -> Tensor"
+    custom = torch.library.custom_op(f"probed::{name}", lambda x: 2 * x, mutates_args=(), schema=schema)
     custom.register_fake(fake)
     double.register(name, backward=False)(lambda x: getattr(torch.ops.probed, name)(x))
 

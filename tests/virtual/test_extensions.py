@@ -1,5 +1,7 @@
 """CUDA extensions on the virtual GPU. A build takes most of a minute, so there are two."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,26 @@ def cases(tmp_path_factory):
     )
     assert not list(folder.iterdir())
     return module
+
+
+IN_EMULATE = f"""
+import torch
+from torch.utils.cpp_extension import load
+from opbench.jit import emulate
+
+x = torch.arange(100.0)[50:]
+with emulate() as emulation:
+    flags = ["-DFACTOR=3", "-O3"]
+    cases = load("cases", [{str(CASES)!r}], extra_cuda_cflags=flags, extra_ldflags=["-lcublas"])
+    y = cases.scale(x, 0, 1)
+assert y.is_cpu and torch.equal(y, 3 * x) and emulation.launches == 1
+"""
+
+
+@with_nvcc
+@pytest.mark.slow
+def test_inside_emulate_an_extension_takes_cpu_tensors(cpp_extension):
+    subprocess.run([sys.executable, "-c", IN_EMULATE], check=True)
 
 
 @with_nvcc

@@ -57,14 +57,15 @@ def _watch_torch() -> None:
     from opbench._compat import cuda as bindings
 
     bindings.wrap_start(_activating)
-    bindings.on_cuda_extension(_load_extension_on_demand)
+    bindings.on_cuda_extension(load_extension_on_demand)
     # These fail before they get that far.
     torch.cuda.set_device = _activating(torch.cuda.set_device)
     for kind in (torch.cuda.Stream, torch.cuda.Event, torch.cuda.CUDAGraph):
         _activate_on_new(kind)
 
 
-def _load_extension_on_demand(options: dict[str, Any], build_for_a_card: Callable[[], Any]) -> Any:
+def load_extension_on_demand(options: dict[str, Any], build_for_a_card: Callable[[], Any]) -> Any:
+    """Without a card, switch the virtual GPU on and load a CUDA extension for it."""
     from opbench.dispatch.devices import has_card
     from opbench.virtual.extensions import loading
 

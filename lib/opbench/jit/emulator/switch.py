@@ -1,15 +1,16 @@
 """`emulate()`: the switch that sends GPU kernel launches to the CPU."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from opbench import architectures
+from opbench._compat.cuda import on_cuda_extension
 from opbench.dispatch import Declined
 from opbench.import_hooks import after_import
 from opbench.jit.emulator.patching import patched
-from opbench.jit.emulator.session import Emulation, budget, lock, opened
+from opbench.jit.emulator.session import Emulation, blocks, budget, lock, opened
 from opbench.tensors import tensors_in
 
 _patches = ExitStack()
@@ -23,12 +24,14 @@ def emulate(max_programs: int | None = None, *, arch: str | None = None) -> Iter
     A launch of more than `max_programs` Triton programs, or 32 times as many CUDA blocks, raises
     `Declined`, as does an instruction that is not implemented. A fault raises `KernelFault`.
     Kernels are compiled for `arch`: "sm_80", "sm_89" or "sm_90".
+    Without a card, loading a CUDA extension here switches the virtual GPU on, and it takes CPU tensors.
     """
     with budget(max_programs) as emulation:
         emulation.architecture = architectures.emulated(arch) if arch else None
         with lock:
             if not opened:  # waiting for Triton spares its import to blocks that never need it
                 _patches.callback(after_import("triton", _patch_triton))
+                _watch_extensions()
             opened.append(emulation)
         try:
             yield emulation
@@ -37,6 +40,18 @@ def emulate(max_programs: int | None = None, *, arch: str | None = None) -> Iter
                 opened.remove(emulation)
                 if not opened:
                     _patches.close()
+
+
+@functools.cache
+def _watch_extensions() -> None:
+    def load(options: dict[str, Any], build: Callable[[], Any]) -> Any:
+        if not (opened and blocks()):
+            return build()
+        from opbench.virtual.startup import load_extension_on_demand
+
+        return load_extension_on_demand(options, build)
+
+    on_cuda_extension(load)
 
 
 def _patch_triton() -> None:

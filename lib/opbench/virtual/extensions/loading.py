@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from opbench.jit.emulator import session
 from opbench.jit.errors import CompileError, Unsupported
 from opbench.jit.origin import Origin, find_origin
-from opbench.virtual.extensions import building, calls, symbols
+from opbench.virtual.extensions import building, calls, cpu_tensors, symbols
 from opbench.virtual.extensions.building import Extension
 from opbench.virtual.extensions.units import Source
 
@@ -37,7 +38,8 @@ def load(options: Mapping[str, Any]) -> ModuleType | str:
             if not options["is_python_module"] or any("TORCH_LIBRARY" in s.text for s in extension.sources):
                 raise
             return _declining_module(extension.name, limit)
-    return _loaded[extension]
+    loaded = _loaded[extension]
+    return cpu_tensors.accepting(loaded) if session.current() and isinstance(loaded, ModuleType) else loaded
 
 
 def _described(options: Mapping[str, Any]) -> Extension:
