@@ -170,7 +170,8 @@ class ProbeRunner:
             before_call=before_call,
         )
         is_chosen = options.only is not None and (options.shapes or not case.shape)
-        programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[options.level]
+        level = "full" if probe == "base" else options.level
+        programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[level]
         fault, operations = None, virtual_operations()
         with contextlib.ExitStack() as stack:
             tuners = stack.enter_context(autotuning.watched())

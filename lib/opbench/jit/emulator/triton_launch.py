@@ -34,7 +34,12 @@ class Launcher:
 
     def __init__(self, source: Any, metadata: Any) -> None:
         self.source = source
-        self.options = metadata if isinstance(metadata, dict) else metadata._asdict()
+        options = (
+            metadata if isinstance(metadata, dict) else metadata._asdict()
+        )  # whose tuples went through JSON
+        self.options = {
+            name: tuple(each) if isinstance(each, list) else each for name, each in options.items()
+        }
 
     @functools.cached_property
     def compiled(self) -> Compiled:
