@@ -61,6 +61,7 @@ class Builder {
   Operand carry() { return carry_.is_constant ? carry_ = new_register(false, false) : carry_; }
 
   void declare(const Variable& variable) {
+    if (variable.space == Space::kRegister && variable.bytes > u64(variable.type.bits + 7) / 8) unsupported({"vector registers"});
     if (variable.space == Space::kRegister && variable.count) scope->register_ranges[variable.name] = &variable;
     else scope->symbols[variable.name] = allocate(variable);
   }
@@ -74,6 +75,7 @@ class Builder {
   }
 
   const Symbol& find(string_view name) {
+    if (name.empty()) malformed({"expected a name"});
     const size_t digits = name.find_last_not_of("0123456789") + 1;
     for (Scope* each = scope; each; each = each->outer) {
       if (const auto found = each->symbols.find(name); found != each->symbols.end()) return found->second;
@@ -95,7 +97,9 @@ class Builder {
     if (variable.space == Space::kGlobal) unsupported({"a .global variable inside a function"});
     if (variable.space != Space::kShared) return add_array(Space::kLocal, "a local array", variable.bytes);
     if (variable.is_extern) return at(Space::kShared, Array::address(Kernel::kDynamicShared));
-    return add_array(Space::kShared, "the shared array " + plain_name(variable.name), variable.bytes);
+    if (!shared_.count(&variable))  // every call of a function sees the same one
+      shared_[&variable] = add_array(Space::kShared, "the shared array " + plain_name(variable.name), variable.bytes);
+    return shared_[&variable];
   }
 
   Symbol add_array(Space space, string label, u64 bytes) {
@@ -119,12 +123,14 @@ class Builder {
       return {Space::kRegister, kernel.special_registers.back().operand};
     }
     if (module.syntax.functions.count(name)) unsupported({"a pointer to the function ", name});
-    if (name.size() > 2 && name[0] == '%' && !Tokens::is_digit(name.back())) unsupported({"the register ", name});
+    const bool is_numbered = Tokens::is_digit(name.back()) && name.substr(0, 3) != "%pm" && name.substr(0, 7) != "%envreg";
+    if (name.size() > 2 && name[0] == '%' && !is_numbered) unsupported({"the register ", name});
     malformed({name, " is not declared"});
   }
 
   Scope* const outermost_;
   std::unordered_map<u64, u32> constants_[2];
+  std::unordered_map<const Variable*, Symbol> shared_;
   Operand carry_;
 };
 

@@ -62,7 +62,7 @@ class Decoder {
       case Statement::kCloseScope: scope = scope->outer; return;
       case Statement::kDeclaration: return builder_.declare(*each.variable);
       case Statement::kLabel:
-        scope->labels[each.name] = builder_.kernel.code.size();
+        if (!scope->labels.emplace(each.name, builder_.kernel.code.size()).second) malformed({"the label ", each.name, " is defined twice"});
         if (!each.operands.empty()) scope->label_lists[each.name] = &each;
         return;
       case Statement::kInstruction: return instruction(each);

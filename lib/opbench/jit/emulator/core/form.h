@@ -70,7 +70,7 @@ class Form {
   size_t count() const { return statement.operands.size(); }
 
   [[gnu::noinline]] const Term& term(size_t index) {
-    if (index >= count()) malformed({statement.name, " has too few operands"});
+    if (index >= count()) wrong_operands({statement.name, " has too few operands"});
     used_ = std::max(used_, index + 1);
     return statement.operands[index];
   }
@@ -82,7 +82,7 @@ class Form {
     for (const Term& item : whole.items) all.push_back(&item);
     if (whole.kind != Term::kList) all.push_back(&whole);
     if (all.empty() || (wanted && all.size() != wanted))
-      malformed({"operand ", index + 1, " of ", statement.name, " has ", all.size(), " elements"});
+      wrong_operands({"operand ", index + 1, " of ", statement.name, " has ", all.size(), " elements"});
     return all;
   }
 
@@ -92,7 +92,7 @@ class Form {
   // A 64-bit register that stands for a narrower type is cut down.
   [[gnu::noinline]] Operand input(const Term& term, Type type) {
     const bool is_wide = type.bits == 64;
-    if (term.kind == Term::kAddress || term.kind == Term::kList) malformed({statement.name, " takes a value here"});
+    if (term.kind == Term::kAddress || term.kind == Term::kList) wrong_operands({statement.name, " takes a value here"});
     if (term.kind != Term::kName) return constant(type == "pred" ? term.value != 0 : literal(term, type), is_wide);
     const Symbol& symbol = builder.find(term.name);
     if (symbol.space != Space::kRegister) return constant(symbol.address + term.value, is_wide);
@@ -107,7 +107,7 @@ class Form {
   [[gnu::noinline]] Operand any_output(const Term& term, Type type) {
     if (term.kind == Term::kName && term.name == "_") return builder.new_register(type.bits == 64);
     if (term.kind != Term::kName || builder.find(term.name).space != Space::kRegister)
-      malformed({statement.name, " needs a register here"});
+      wrong_operands({statement.name, " needs a register here"});
     const Operand operand = builder.find(term.name).operand;
     if (type.bits == 64 && !operand.is_wide) wrong_size();
     return operand;
@@ -127,7 +127,7 @@ class Form {
 
   [[gnu::noinline]] Address address(size_t index, Space space) {
     const Term& given = term(index);
-    if (given.kind != Term::kAddress) malformed({statement.name, " needs an address as operand ", index + 1});
+    if (given.kind != Term::kAddress) wrong_operands({statement.name, " needs an address as operand ", index + 1});
     if (given.name.empty()) return {space, constant(0, true), s64(given.value)};
     const Symbol& symbol = builder.find(given.name);
     return {symbol.space == Space::kRegister ? space : symbol.space, symbol.operand, s64(given.value)};
@@ -182,7 +182,13 @@ class Form {
   void result(Operand value) { assign(any_output(term(0), kB32), value); }
 
  private:
-  [[noreturn, gnu::noinline]] void wrong_size() const { malformed({"a register of ", statement.name, " has the wrong size"}); }
+  // A modifier that is left may call for other operands, as .sp does in mma.
+  [[noreturn, gnu::noinline]] void wrong_operands(std::initializer_list<Piece> why) const {
+    if (!modifiers_.empty()) refuse();
+    malformed(why);
+  }
+
+  [[noreturn, gnu::noinline]] void wrong_size() const { wrong_operands({"a register of ", statement.name, " has the wrong size"}); }
 
   vector<string_view> modifiers_;
   string_view taken_;

@@ -13,6 +13,7 @@ class Parser {
 
   Syntax parse() {
     in_.expect(".version");
+    if (!in_.at_number()) in_.expected("a version");
     in_.next();
     while (!in_.peek().empty()) top_level();
     return std::move(syntax_);
@@ -20,7 +21,8 @@ class Parser {
 
  private:
   static constexpr u64 kMostBytes = 1 << 30;
-  static constexpr int kMostNesting = 16;
+  static constexpr int kMostNesting = 16, kMostScopes = 256;
+  static constexpr int kShifts = 3, kSums = 4;  // precedences
 
   void top_level() {
     if (in_.take(".target")) {
@@ -30,12 +32,13 @@ class Parser {
       if (integer() != 64) unsupported({"32-bit addresses"});
     } else if (in_.take(".file")) {
       const u64 number = integer();
+      if (in_.peek().substr(0, 1) != "\"") in_.expected("a quoted name");
       const string_view quoted = in_.next();
       syntax_.files[number] = quoted.substr(1, quoted.size() - 2);
       while (in_.take(",")) integer();
     } else if (in_.take(".section")) {
       while (in_.next() != "}") {}
-    } else if (in_.take(".pragma")) {
+    } else if (in_.take(".pragma") || in_.take(".alias")) {
       while (in_.next() != ";") {}
     } else {
       const bool is_extern = in_.take(".extern");
@@ -63,10 +66,12 @@ class Parser {
       in_.expect("{");
       made.has_body = true;
       location_ = 0;
-      for (int depth = 1; depth;) depth += statement(made.body);
+      for (int depth = 1; depth; depth += statement(made.body))
+        if (depth > kMostScopes) in_.expected("fewer nested braces");
       made.body.pop_back();
     }
     Function& known = syntax_.functions[made.name];
+    if (known.has_body && made.has_body) malformed({made.name, " is defined twice"});
     if (!known.has_body) known = std::move(made);
   }
 
@@ -91,7 +96,7 @@ class Parser {
     if (in_.take(";")) return 0;
     if (in_.take(".loc")) {
       source_location();
-    } else if (in_.take(".pragma") || in_.take(".callprototype")) {
+    } else if (in_.take(".pragma") || in_.take(".callprototype") || in_.take(".calltargets")) {
       while (in_.next() != ";") {}
     } else if (in_.at_directive()) {
       for (Variable& each : declaration(in_.take(".extern")))
@@ -161,7 +166,8 @@ class Parser {
       const string_view word = in_.next().substr(1);
       if (word == "align") {
         const u64 alignment = size();
-        if (!is_pointer) made.alignment = std::max<u64>(alignment, 1);
+        if (__builtin_popcountll(alignment) != 1) malformed({"line ", in_.line(), ": the alignment ", alignment, " is no power of two"});
+        if (!is_pointer) made.alignment = alignment;
       } else if (word == "v2" || word == "v4") {
         elements = word[1] - '0';
       } else if (word == "attribute") {
@@ -222,29 +228,45 @@ class Parser {
       made = first_of("]", depth + 1);  // only textures and tensor maps have more
       made.kind = Term::kAddress;
     } else if (in_.peek() == "{" || in_.peek() == "(") {
+      const bool is_round = in_.next() == "(";
       made.kind = Term::kList;
-      made.items = terms(in_.next() == "{" ? "}" : ")", depth + 1);
+      made.items = terms(is_round ? ")" : "}", depth + 1);
+      if (is_round && made.items.size() == 1 && made.items[0].kind == Term::kInteger)
+        return Term{Term::kInteger, false, {}, expression(made.items[0].value, 0, depth)};
     } else if ((made.negated = in_.take("!")) || in_.at_name()) {
       made.name = in_.name();
       if (made.name == "generic" && in_.take("(")) made = first_of(")", depth + 1);
-      if (in_.take("+") || in_.peek() == "-") made.value = sum();
+      made.value = expression(made.value, kSums, depth);
       if (in_.take("|")) return Term{Term::kList, false, {}, 0, {made, term(depth + 1)}};
     } else {
-      made = number();
-      if (made.kind == Term::kInteger) made.value = sum(made.value);
+      made = in_.peek() == "~" ? Term{Term::kInteger, false, {}, factor(depth)} : number();
+      if (made.kind == Term::kInteger) made.value = expression(made.value, 0, depth);
     }
     return made;
   }
 
-  // Integers joined by +, - and *, as inline assembly leaves them.
-  u64 sum() { return sum(integer()); }
-  u64 sum(u64 value) {
-    while (in_.take("*")) value *= integer();
-    while (in_.take("+") || in_.peek() == "-") {
-      u64 product = integer();
-      while (in_.take("*")) product *= integer();
-      value += product;
+  // The rest of a constant expression that starts with `a`, up to an operator whose precedence is below `least`.
+  u64 expression(u64 a, int least, int depth) {
+    constexpr string_view kOperators = "|^&<>+-*/";
+    constexpr int kPrecedences[] = {0, 1, 2, kShifts, kShifts, kSums, kSums, 5, 5};
+    for (;;) {
+      const size_t which = in_.peek().size() == 1 ? kOperators.find(in_.peek()) : string_view::npos;
+      if (which == string_view::npos || kPrecedences[which] < least) return a;
+      const string_view sign = in_.next();
+      if (kPrecedences[which] == kShifts) in_.expect(sign);
+      const u64 b = expression(factor(depth), kPrecedences[which] + 1, depth);
+      if (sign == "/" && s64(b) <= 0) malformed({"line ", in_.line(), ": a constant is divided by ", s64(b)});
+      const u64 results[] = {a | b, a ^ b, a & b, a << b % 64, u64(s64(a) >> b % 64), a + b, a - b, a * b};
+      a = sign == "/" ? s64(a) / s64(b) : results[which];
     }
+  }
+
+  u64 factor(int depth) {
+    if (depth > kMostNesting) in_.expected("fewer nested brackets");
+    if (in_.take("~")) return ~factor(depth + 1);
+    if (!in_.take("(")) return integer();
+    const u64 value = expression(factor(depth + 1), 0, depth + 1);
+    in_.expect(")");
     return value;
   }
 
@@ -267,7 +289,7 @@ class Parser {
     const char prefix = digits.size() > 1 && digits[0] == '0' ? digits[1] | 32 : 0;
     Term made{prefix == 'f' ? Term::kFloat32 : prefix == 'd' ? Term::kFloat64 : Term::kInteger};
     std::from_chars_result read;
-    if (digits.find('.') != string_view::npos) {
+    if (made.kind == Term::kInteger && prefix != 'x' && digits.find_first_of(".eE") != string_view::npos) {
       double value = 0;
       read = std::from_chars(digits.begin(), digits.end(), value);
       made = {Term::kFloat64, false, {}, bit_cast<u64>(value)};

@@ -22,6 +22,7 @@ constexpr Type kTypes[] = {
     {"u16", 16, 'u'},    {"pred", 1, 'p'},    {"b8", 8, 'b'},     {"s8", 8, 's'},      {"u8", 8, 'u'},
     {"f16", 16, 'h'},    {"f16x2", 32, 'h'},  {"bf16", 16, 'h'},  {"bf16x2", 32, 'h'}, {"tf32", 32, 'h'},
     {"e4m3", 8, 'h'},    {"e4m3x2", 16, 'h'}, {"e5m2", 8, 'h'},   {"e5m2x2", 16, 'h'}, {"b128", 128, 'b'},
+    {"u16x2", 32, 'u'},  {"s16x2", 32, 's'},
 };
 constexpr Type kB32 = kTypes[0], kF32 = kTypes[3], kB64 = kTypes[4], kPredicate = kTypes[11];
 

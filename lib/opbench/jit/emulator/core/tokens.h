@@ -45,9 +45,10 @@ class Tokens {
   char at(size_t index) const { return index < text_.size() ? text_[index] : '\0'; }
 
   void skip_past(string_view end) {
-    const size_t stop = std::min(text_.find(end, position_), text_.size());
+    const size_t stop = text_.find(end, position_);
+    if (stop == string_view::npos) malformed({"line ", line_, ": there is no closing ", end});
     line_ += std::count(text_.begin() + position_, text_.begin() + stop, '\n');
-    position_ = std::min(stop + end.size(), text_.size());
+    position_ = stop + end.size();
   }
 
   void skip_blanks() {
@@ -59,6 +60,7 @@ class Tokens {
       } else if (c == '/' && at(position_ + 1) == '/') {
         position_ = std::min(text_.find('\n', position_), text_.size());
       } else if (c == '/' && at(position_ + 1) == '*') {
+        position_ += 2;
         skip_past("*/");
       } else {
         return;
@@ -74,10 +76,10 @@ class Tokens {
     if (first == '"') {
       skip_past("\"");
     } else if (is_word(first) || first == '%' || first == '.') {
-      for (;; ++position_) {
+      for (bool is_decimal = is_digit(first);; ++position_) {
         const char c = at(position_);
-        const bool is_exponent_sign = (c == '-' || c == '+') && (at(position_ - 1) | 32) == 'e' && is_digit(first) &&
-                                      text_.substr(start, position_ - start).find('.') != string_view::npos;
+        const bool is_exponent_sign = is_decimal && (c == '-' || c == '+') && (at(position_ - 1) | 32) == 'e';
+        is_decimal &= is_digit(c) || c == '.' || (c | 32) == 'e';
         if (c == ':' && at(position_ + 1) == ':') {
           ++position_;
         } else if (!is_word(c) && !(c == '.' && first != '.') && !is_exponent_sign) {

@@ -75,6 +75,9 @@ inline u32 permute(u32 a, u32 b, u32 selectors) {
   return result;
 }
 
+// The selectors that a mode of prmt stands for. `table` has four sets of them.
+inline u32 selectors_of_mode(u64 table, u32 c) { return table >> 16 * (c & 3); }
+
 inline void decode_logic(Form& f) {  // and, or, xor, not, cnot
   const Type type = f.type("pred b16 b32 b64");
   const Operand a = f.input(1, type), ones = f.constant(low_bits(type.bits), a.is_wide);
@@ -133,7 +136,11 @@ inline void decode_mask(Form& f) {  // bmsk, szext
 
 inline void decode_three_words(Form& f) {  // lop3, prmt, fns
   f.required("b32");
-  const Operand a = f.input(1, kB32), b = f.input(2, kB32), c = f.input(3, kB32);
+  constexpr u64 kModes[] = {0x6543'5432'4321'3210, 0x0123'7012'6701'5670, 0x3333'2222'1111'0000,
+                            0x3333'3222'3211'3210, 0x3210'2210'1110'0000, 0x3232'1010'3232'1010};
+  const int mode = f.opcode == "prmt" ? f.optional("f4e b4e rc8 ecl ecr rc16") : -1;
+  const Operand a = f.input(1, kB32), b = f.input(2, kB32), given = f.input(3, kB32);
+  const Operand c = mode < 0 ? given : f.compute(op<selectors_of_mode>, {f.constant(kModes[mode], true), given});
   if (f.opcode == "lop3") return f.result(f.combine(op<look_up>, {a, b, c, f.input(4, kB32)}));
   f.result(f.combine(f.opcode == "prmt" ? op<permute> : op<find_nth>, {a, b, c}));
 }

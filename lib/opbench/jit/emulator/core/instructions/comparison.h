@@ -43,10 +43,12 @@ inline void join_with_predicate(Form& f, vector<Operand>& outcomes) {
 
 inline void decode_setp(Form& f) {
   vector<Operand> outcomes = outcomes_of(f, f.type(kCompared));
-  const vector<const Term*> targets = f.items(0, 0);
+  vector<const Term*> targets = f.items(0, 0);
   if (targets.size() > outcomes.size()) outcomes.push_back(f.compute(op<bit_xor<u32>>, {outcomes[0], f.constant(1)}));
   if (targets.size() != outcomes.size()) f.refuse();
   join_with_predicate(f, outcomes);
+  if (targets[0]->name == f.statement.guard.name)  // the guard changes last
+    std::swap(targets.front(), targets.back()), std::swap(outcomes.front(), outcomes.back());
   for (size_t i = 0; i < targets.size(); ++i) f.assign(f.output(*targets[i], kPredicate), outcomes[i]);
 }
 

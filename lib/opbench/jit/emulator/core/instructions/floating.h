@@ -29,6 +29,11 @@ template <class T> T extreme(T a, T b, u32 is_maximum, u32 keeps_nan) {
   return canonical(a != a ? (keeps_nan ? a : b) : b != b ? (keeps_nan ? b : a) : ordered);
 }
 
+// For .xorsign: `value` gains the bit `sign` of a ^ b, unless its bits below that exceed `infinity`, as a NaN's do.
+inline u32 with_product_sign(u32 value, u32 a, u32 b, u32 sign, u32 infinity) {
+  return value | ((value & (sign - 1)) > infinity ? 0 : (a ^ b) & sign);
+}
+
 // `kinds` has bits for zero, subnormal, normal, infinite and NaN.
 template <class T> u32 is_kind(T a, u32 kinds) {
   return kinds >> (a != a ? 4 : std::isinf(a) ? 3 : std::isnormal(a) ? 2 : a != 0) & 1;
@@ -63,7 +68,12 @@ inline float approximate_cos(float a) { return to_multiple(std::cos(reduced(a)),
 inline float approximate_tanh(float a) { return coarsen(std::tanh(double(a)), 12); }
 inline float approximate_root(float a) { return coarsen(std::sqrt(double(a)), 1); }
 inline float approximate_inverse_root(float a) { return coarsen(1 / std::sqrt(double(a)), 1); }
-inline float approximate_divide(float a, float b) { return canonical(a * flush(1 / b)); }
+inline float approximate_inverse(float a) { return coarsen(1 / double(a), 1); }
+
+inline float approximate_divide(float a, float b) {
+  const float scale = std::fabs(b) < 0x1p-126f ? 0x1p24f : 1;
+  return canonical(a * scale * flush(1 / (b * scale)));
+}
 
 inline float divide_full_range(float a, float b) {
   const double scale = std::fabs(b) > 0x1p126f ? 0x1p-32 : std::fabs(b) < 0x1p-126f ? 0x1p32 : 1;
@@ -134,8 +144,9 @@ inline void decode_divide(Form& f) {  // div, rcp
     f.required("ftz");
     return f.result(f.compute(op<upper_word>, {f.compute(op<divide<double>>, {a, f.compute(op<upper_word>, {b})})}));
   }
-  if (const int kind = form.is_single ? f.optional(is_inverse ? "approx" : "approx full") : -1; kind >= 0)
-    return f.result(form.flushed(f.compute(is_inverse || kind ? op<divide_full_range> : op<approximate_divide>, {a, b})));
+  if (is_inverse && f.take("approx")) return f.result(form.flushed(f.compute(op<approximate_inverse>, {b})));
+  if (const int kind = form.is_single && !is_inverse ? f.optional("approx full") : -1; kind >= 0)
+    return f.result(form.flushed(f.compute(kind ? op<divide_full_range> : op<approximate_divide>, {a, b})));
   const Operand value = f.compute(BY_FLOAT(form.type, divide), {a, b});
   round_last(f, f.required(kRoundings));
   f.result(form.flushed(value));
@@ -163,7 +174,11 @@ inline void decode_function(Form& f) {  // sqrt, rsqrt, ex2, lg2, sin, cos, tanh
 inline void decode_extreme(Form& f) {  // min, max
   FloatForm form{f};
   const Operand is_maximum = f.constant(f.opcode == "max"), keeps_nan = f.constant(form.is_single && f.take("NaN"));
-  f.result(f.compute(BY_FLOAT(form.type, extreme), {form.input(1), form.input(2), is_maximum, keeps_nan}));
+  const Operand a = form.input(1), b = form.input(2);
+  if (!form.is_single || !f.take("xorsign")) return f.result(f.compute(BY_FLOAT(form.type, extreme), {a, b, is_maximum, keeps_nan}));
+  f.required("abs");
+  const Operand value = f.compute(op<extreme<float>>, {f.compute(op<absolute<float>>, {a}), f.compute(op<absolute<float>>, {b}), is_maximum, keeps_nan});
+  f.result(f.compute(op<with_product_sign>, {value, a, b, f.constant(0x80000000), f.constant(0x7f800000)}));
 }
 
 inline void decode_sign(Form& f) {  // abs, neg

@@ -18,7 +18,6 @@ inline u32 flush_pair(u32 a, u32 exponent) {
 }
 
 inline float rectify(float a) { return a > 0 || a != a ? a : 0; }
-inline float exact_tanh(float a) { return std::tanh(a); }
 
 // A type of 16-bit floats, or of pairs of them.
 struct Halves {
@@ -27,8 +26,9 @@ struct Halves {
   const bool flushes = f.take("ftz"), is_brain = type.name[0] == 'b';
   const int count = type.is_pair() ? 2 : 1;
 
+  u32 infinity() const { return (is_brain ? kBrain : kHalf).infinity(); }
   Operand both(u32 bits) { return f.constant(bits * 0x10001); }
-  Operand flushed(Operand a) { return flushes ? f.compute(op<flush_pair>, {a, f.constant((is_brain ? kBrain : kHalf).infinity())}) : a; }
+  Operand flushed(Operand a) { return flushes ? f.compute(op<flush_pair>, {a, f.constant(infinity())}) : a; }
   Operand input(size_t index) { return flushed(f.input(index, type)); }
   Operand wide(Operand a, int index) { return f.compute(is_brain ? op<widen_at<kBrain>> : op<widen_at<kHalf>>, {a, f.constant(16 * index)}); }
 
@@ -64,9 +64,16 @@ inline void decode_extreme(Form& f) {  // min, max
   Halves halves{f, f.type(kTypes)};
   const Operand a = halves.input(1), b = halves.input(2);
   const Operand is_maximum = f.constant(f.opcode == "max"), keeps_nan = f.constant(f.take("NaN"));
-  f.result(halves.map([&](int i) {
-    return f.compute(op<floating::extreme<float>>, {halves.wide(a, i), halves.wide(b, i), is_maximum, keeps_nan});
-  }));
+  const bool of_magnitudes = f.take("xorsign");
+  if (of_magnitudes) f.required("abs");
+  const auto compared = [&](Operand x) { return of_magnitudes ? f.compute(op<bits::bit_and<u32>>, {x, halves.both(0x7fff)}) : x; };
+  const Operand x = compared(a), y = compared(b);
+  Operand value = halves.map([&](int i) {
+    return f.compute(op<floating::extreme<float>>, {halves.wide(x, i), halves.wide(y, i), is_maximum, keeps_nan});
+  });
+  for (int shift = 0; of_magnitudes && shift < 16 * halves.count; shift += 16)
+    value = f.compute(op<floating::with_product_sign>, {value, a, b, f.constant(0x8000u << shift), f.constant(((halves.infinity() + 1) << shift) - 1)});
+  f.result(value);
 }
 
 inline void decode_sign(Form& f) {  // abs, neg
@@ -78,7 +85,7 @@ inline void decode_sign(Form& f) {  // abs, neg
 inline void decode_function(Form& f) {  // ex2, tanh
   Halves halves{f, f.type(kTypes)};
   f.required("approx");
-  f.result(halves.flushed(halves.map(f.opcode == "ex2" ? op<floating::approximate_exp2> : op<exact_tanh>, halves.input(1))));
+  f.result(halves.flushed(halves.map(f.opcode == "ex2" ? op<floating::approximate_exp2> : op<floating::approximate_tanh>, halves.input(1))));
 }
 
 }  // namespace ptx::half

@@ -24,6 +24,8 @@ template <class T> T distance_add(T a, T b, T c) { return (a < b ? u64(b) - a : 
 template <class T> u32 is_below(T a, T b) { return a < b; }
 inline s32 add_saturating(s32 a, s32 b, s32 sign) { return std::clamp<s64>(a + s64(b) * sign, INT32_MIN, INT32_MAX); }
 
+template <class T, T (*F)(T, T)> u32 each_half(u32 a, u32 b) { return u16(F(a, b)) | u32(F(a >> 16, b >> 16)) << 16; }
+
 // What a division by zero gives is the machine's choice. Here it is all ones.
 template <class T> T divide(T a, T b) { return !b ? T(-1) : std::is_signed_v<T> && b == T(-1) ? T(-u64(a)) : a / b; }
 template <class T> T remainder(T a, T b) { return !b ? T(-1) : std::is_signed_v<T> && b == T(-1) ? 0 : a % b; }
@@ -39,6 +41,16 @@ inline s32 field(u32 word, u32 index, u32 bits, bool is_signed) {
 inline u32 dot_product(u32 a, u32 b, u32 c, u32 count, u32 first, u32 signs) {
   for (u32 i = 0; i < count; ++i) c += field(a, i, 32 / count, signs & 1) * field(b, first + i, 8, signs & 2);
   return c;
+}
+
+// The distance of each pair of `bits`-bit fields: side by side, or with `adds` summed onto `c`.
+inline u32 distances(u32 a, u32 b, u32 c, u32 bits, u32 is_signed, u32 adds) {
+  u32 packed = 0;
+  for (u32 i = 0; i < 32 / bits; ++i) {
+    const u32 distance = std::abs(field(a, i, bits, is_signed) - field(b, i, bits, is_signed));
+    packed |= distance << i * bits, c += distance;
+  }
+  return adds ? c : packed;
 }
 
 // a + b or a - b, with the carry flag going in and coming out as asked.
@@ -58,6 +70,7 @@ inline Operand add_with_carry(Form& f, Type type, Operand a, Operand b, bool sub
 }
 
 inline void decode_add(Form& f) {  // add, sub, addc, subc
+  if (f.opcode == "add" && f.take("u16x2 s16x2")) return f.result(f.compute(op<each_half<u16, add>>, {f.input(1, kB32), f.input(2, kB32)}));
   const bool subtracts = f.opcode[0] == 's', carry_in = f.opcode.size() == 4, carry_out = f.take("cc");
   const Type type = f.type(carry_in || carry_out ? "s32 u32 s64 u64" : kTypes);
   const Operand a = f.input(1, type), b = f.input(2, type);
@@ -85,6 +98,7 @@ inline void decode_multiply(Form& f) {  // mul, mad, madc
   const Operand product = part == kLow ? f.compute(BY_WIDTH(type, multiply_add), {a, b, zero})
                                        : f.compute(BY_INTEGER(type, multiply_high), {a, b}, Arithmetic::kModular, type.is_signed());
   if (carry_in || carry_out) return f.result(add_with_carry(f, type, product, c, false, carry_in, carry_out));
+  if (adds && type == "s32" && f.take("sat")) return f.result(f.compute(op<add_saturating>, {product, c, f.constant(1)}));
   f.result(adds ? f.compute(BY_WIDTH(type, add), {product, c}, Arithmetic::kModular) : product);
 }
 
@@ -92,16 +106,28 @@ inline void decode_multiply_24(Form& f) {  // mul24, mad24
   const Operand shift = f.constant(16 * f.required("lo hi"));
   const Type type = f.type("s32 u32");
   const Operand product = f.compute(BY_SIGN(type, multiply_24, 32), {f.input(1, type), f.input(2, type), shift});
-  f.result(f.opcode == "mul24" ? product : f.compute(op<add<u32>>, {product, f.input(3, type)}));
+  if (f.opcode == "mul24") return f.result(product);
+  const Operand c = f.input(3, type);
+  f.result(type == "s32" && f.take("sat") ? f.compute(op<add_saturating>, {product, c, f.constant(1)}) : f.compute(op<add<u32>>, {product, c}));
 }
 
-inline void decode_binary(Form& f) {  // div, rem, min, max
+inline void decode_divide(Form& f) {  // div, rem
   const Type type = f.type(kTypes);
-  const Elementwise function = f.opcode == "div"   ? BY_INTEGER(type, divide)
-                               : f.opcode == "rem" ? BY_INTEGER(type, remainder)
-                               : f.opcode == "min" ? BY_INTEGER(type, minimum)
-                                                   : BY_INTEGER(type, maximum);
+  const Elementwise function = f.opcode == "div" ? BY_INTEGER(type, divide) : BY_INTEGER(type, remainder);
   f.result(f.compute(function, {f.input(1, type), f.input(2, type)}, Arithmetic::kModular, type.is_signed()));
+}
+
+inline Elementwise extreme(Type type, bool is_maximum) {
+  if (type == "s16x2") return is_maximum ? op<each_half<s16, maximum>> : op<each_half<s16, minimum>>;
+  if (type == "u16x2") return is_maximum ? op<each_half<u16, maximum>> : op<each_half<u16, minimum>>;
+  return is_maximum ? BY_INTEGER(type, maximum) : BY_INTEGER(type, minimum);
+}
+
+inline void decode_extreme(Form& f) {  // min, max
+  const bool rectifies = f.take("relu");
+  const Type type = f.type(rectifies ? "s32 s16x2" : "s16 u16 s32 u32 s64 u64 s16x2 u16x2");
+  const Operand value = f.compute(extreme(type, f.opcode == "max"), {f.input(1, type), f.input(2, type)}, Arithmetic::kModular, type.is_signed());
+  f.result(rectifies ? f.compute(extreme(type, true), {value, f.constant(0)}, Arithmetic::kModular, true) : value);
 }
 
 inline void decode_sign(Form& f) {  // abs, neg
@@ -115,6 +141,15 @@ inline void decode_sign(Form& f) {  // abs, neg
 inline void decode_sad(Form& f) {
   const Type type = f.type(kTypes);
   f.result(f.compute(BY_INTEGER(type, distance_add), {f.input(1, type), f.input(2, type), f.input(3, type)}));
+}
+
+inline void decode_distances(Form& f) {  // vabsdiff2, vabsdiff4
+  const Type type = f.type("u32 s32");
+  f.required(type.name), f.required(type.name);
+  for (const Term& operand : f.statement.operands)
+    if (operand.name.find('.') != string_view::npos) f.refuse();  // a choice of fields
+  f.result(f.compute(op<distances>, {f.input(1, type), f.input(2, type), f.input(3, type), f.constant(f.opcode == "vabsdiff2" ? 16 : 8),
+                                     f.constant(type.is_signed()), f.constant(f.take("add"))}));
 }
 
 inline void decode_dot_product(Form& f) {  // dp4a, dp2a
