@@ -68,7 +68,9 @@ def cases() -> Iterator[Case]:
         (ROUNDED, "f32 f64 f16", INTEGERS),
         (ROUNDED, "bf16", "s16 u32 s32 u64 s64"),
         ("rn", "sat", "f16 f32 f64", "s32"),
-        (ROUNDED, "- ftz", "- sat", "f16.f32 f32.f64"),
+        (ROUNDED, "- sat", "f16.f32 f32.f64"),
+        (ROUNDED, "ftz", "- sat", "f32.f64"),
+        ("rn rz", "ftz", "- sat", "f16.f32"),  # ptxas drops .ftz here, which shows with .rm and .rp
         (ROUNDED, "f16.f64 bf16.f64 bf16.f32 bf16.f16 f16.bf16"),
         ("- ftz", "- sat", "f32.f16 f32.f32 f64.f32"),
         ("f64.f16 f64.bf16 f32.bf16 ftz.f32.bf16 sat.f64.f64 sat.f16.f16",),

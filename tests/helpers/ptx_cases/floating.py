@@ -144,9 +144,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def bound(name: str, exact: float, a: float, b: float = 1.0) -> float | None:
+def bound(name: str, exact: float, a: float) -> float | None:
     """The most error that the manual allows."""
-    opcode, how, *_, t = name.split(".")
+    opcode, *_, t = name.split(".")
     kind = parts(t)[0]
     if kind == "f64":  # the manual gives no bound, but the format that the .ftz forms compute in
         return abs(exact) * (2**-18 if "ftz" in name else 2**-50)
@@ -160,8 +160,6 @@ def bound(name: str, exact: float, a: float, b: float = 1.0) -> float | None:
         return 2**-22 * (1 if 0.5 < a < 2 else abs(exact))
     if opcode in ("sqrt", "rsqrt", "tanh"):
         return abs(exact) * 2 ** {"sqrt": -23, "rsqrt": -22.9, "tanh": -11}[opcode]
-    if (opcode, how) == ("div", "approx") and abs(b) < 2**-126:
-        return None
     return ulp(exact, kind) * {"rcp": 1, "div": 2, "ex2": 2.5}[opcode]  # ex2: 2 from the rounded result
 
 
@@ -172,7 +170,7 @@ def approximation(name: str, *operands: float) -> Near | float | None:
         return operands[0] * math.copysign(0, operands[1])
     if not is_ordinary(*operands) or math.isnan(exact) or abs(exact) > 2 * FORMATS[kind].largest:
         return rounded(exact, kind)
-    error = bound(name, exact, *operands)
+    error = bound(name, exact, operands[0])
     if error is None or not abs(exact) + error <= FORMATS[kind].largest:
         return None
     least = 2.0 ** FORMATS[kind].least_exponent

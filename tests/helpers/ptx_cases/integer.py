@@ -96,6 +96,13 @@ def cases() -> Iterator[Case]:
     for name, (opcode, t, adds) in forms("vabsdiff2 vabsdiff4", "u32.u32.u32 s32.s32.s32", "- add"):
         t = t[0] + ("16x2" if opcode == "vabsdiff2" else "8x4")
         yield instruction(name, f"{'u32' if adds else t} = {t} {t} u32", partial(distances, adds))
+    # Unlike the manual's, the flag in ptxas's machine code is clear after a borrow.
+    for name, first, model in (
+        ("addc.u32", "sub", lambda a, b: a >= b),
+        ("subc.u32", "add", lambda a, b: (a + b >> 32) - 1),
+    ):
+        text = f"{first}.cc.u32 %u, a0, a1; {name} d0, 0, 0;"
+        yield snippet(f"{name} after {first}.cc", text, "s32 = u32 u32", model)
     words = "u32 s32 u64 s64"
     for choices in (
         ("add sub", "-", "cc", words),

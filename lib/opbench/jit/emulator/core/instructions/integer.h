@@ -54,17 +54,16 @@ inline u32 distances(u32 a, u32 b, u32 c, u32 bits, u32 is_signed, u32 adds) {
 }
 
 // a + b or a - b, with the carry flag going in and coming out as asked.
+// ptxas subtracts by adding ~b + 1, so a borrow clears the flag. That shows where one chain mixes sums and differences.
 inline Operand add_with_carry(Form& f, Type type, Operand a, Operand b, bool subtracts, bool carry_in, bool carry_out) {
-  const Elementwise step = subtracts ? BY_WIDTH(type, subtract) : BY_WIDTH(type, add);
   Operand carry = f.constant(0);
   const auto take_step = [&](Operand operand) {
-    const Operand next = f.compute(step, {a, operand});
-    const Operand wrapped = f.compute(BY_WIDTH(type, is_below), {subtracts ? a : next, operand});
-    carry = f.compute(op<add<u32>>, {carry, wrapped});
-    a = next;
+    a = f.compute(BY_WIDTH(type, add), {a, operand});
+    carry = f.compute(op<add<u32>>, {carry, f.compute(BY_WIDTH(type, is_below), {a, operand})});
   };
-  take_step(b);
+  take_step(subtracts ? f.compute(BY_WIDTH(type, bit_xor), {b, f.constant(~u64(0), b.is_wide)}) : b);
   if (carry_in) take_step(type.bits == 64 ? f.compute(op<zero_extend>, {f.builder.carry()}) : f.builder.carry());
+  else if (subtracts) take_step(f.constant(1, b.is_wide));
   if (carry_out) f.assign(f.builder.carry(), carry);
   return a;
 }
