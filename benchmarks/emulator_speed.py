@@ -34,7 +34,7 @@ def main() -> None:
     ]
     totals = [0.0] * 6
     print(
-        f"{'':20}{'other: seconds':>16}{'rows':>8}{'skipped':>8}{'here: seconds':>16}{'rows':>8}{'skipped':>8}"
+        " " * 20 + "".join(f"{side + ': seconds':>16}{'rows':>8}{'skipped':>8}" for side in ("other", "here"))
     )
     for name in [*names, "total"]:
         row = totals if name == "total" else [value for each in checkouts for value in measure(each, name)]

@@ -74,3 +74,19 @@ def test_the_architecture_can_be_chosen(monkeypatch, arch, variable, expected):
 def test_an_unknown_architecture_is_refused():
     with pytest.raises(ValueError, match="arch must be one of sm_80, sm_89, sm_90"), emulate(arch="sm_75"):
         pass
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("c10::Half", torch.half), ("at::BFloat16", torch.bfloat16)])
+def test_torchs_16_bit_types_round_as_torch_does(name, dtype):
+    source = """
+    #include <torch/all.h>
+    template <class T> __global__ void f(T* x) {
+      T a = __ldg(x + threadIdx.x);
+      a *= a + T(1);
+      x[threadIdx.x] = a > 0 ? T(0.3f * a) : -a;
+    }"""
+    x = torch.randn(32, generator=torch.Generator().manual_seed(0)).to(dtype)
+    a = x * (x + 1)
+    with emulate():
+        CudaKernel(source, "f", "T* x", templates=[name])(x, grid=1, block=32, template=name)
+    assert torch.equal(x, torch.where(a > 0, (0.3 * a.float()).to(dtype), -a))

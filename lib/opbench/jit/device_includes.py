@@ -85,6 +85,8 @@ def prelude(words: Collection[str] = (), declared: Collection[str] = ()) -> str:
         names = set(filter(pattern.fullmatch, words))
         if names and names.isdisjoint(declared):
             lines.append(f"#include <{header}>")
+    if {"c10", "at"} & set(words) and {"Half", "BFloat16"} & set(words) - set(declared):
+        lines.append("#include <opbench_torch.h>")
     if "std" in words or "cub" in words:  # first, or CUDA 12's would make INFINITY a double and no constant
         lines.insert(0, "#include <cuda/std/cmath>")
     if "std" in words:

@@ -163,7 +163,7 @@ def _plan_in_emulator(
     names = [
         n for n in _IN_THE_EMULATOR if (matches(n, options.only) if options.only else options.level == "full")
     ]
-    given = expand_shapes(target.dimensions, options.shapes) if options.shapes and options.only else []
+    given: Any = options.shapes and options.only and expand_shapes(target.dimensions, options.shapes)
     odd = [shape for kind, shape in _derived_shapes(target, options, []) if kind == "odd"]
     dtypes, why = target.select_dtypes(options.dtypes), names and activation.why_unavailable()
     absent = Skip(Cause.UNAVAILABLE, f"the virtual GPU is unavailable: {why}") if why else None

@@ -108,10 +108,8 @@ def interpreted_functions_compiled(kernel: Any) -> Iterator[None]:
         return
     with session.lock:
         functions = [(each, vars(each)) for each in gc.get_referrers(kind) if type(each) is kind]
-        methods = [each for each, _ in functions if each is getattr(tl, each.fn.__name__, None)]
-        methods = [
-            (tl.tensor, each.fn.__name__, each) for each in methods if hasattr(tl.tensor, each.fn.__name__)
-        ]
+        named = [(each.fn.__name__, each) for each, _ in functions if hasattr(tl.tensor, each.fn.__name__)]
+        methods = [(tl.tensor, name, each) for name, each in named if each is getattr(tl, name, None)]
         try:
             for each, _ in functions:
                 each.__dict__, each.__class__ = vars(twin_of(each)), CompiledTwin

@@ -9,8 +9,8 @@ namespace ptx {
 struct Place {
   char* data;
   Space space;
-  Shadow* shadow;  // null where races are not looked for
-  u64 offset;  // in the shadow
+  Shadow* shadow;                       // null where races are not looked for
+  u64 offset;                           // in the shadow
   u64 room_before = 0, room_after = 0;  // bytes of the same argument or array around the access
 };
 
@@ -68,12 +68,14 @@ inline const char* access_name(const Instruction& instruction, bool is_write) {
   const char* access = access_name(warp.launch->kernel.code[warp.pc], is_write);
   const Span near = nearest_span(*warp.launch, space, address);
   if (address >= near.start && address + size <= near.stop)
-    fault(warp, lane, {"misaligned ", access, ": the address is ", address % size, " bytes past a multiple of ", size,
-                       ", at byte ", address - near.start, " of ", near.label});
+    fault(warp, lane,
+          {"misaligned ", access, ": the address is ", address % size, " bytes past a multiple of ", size, ", at byte ",
+           address - near.start, " of ", near.label});
   const string what = join({"out-of-bounds ", access, " of ", size, " bytes, "});
   if (near.label.empty() && space == Space::kGlobal)
     fault(warp, lane, {what, "at address ", hexadecimal(address), ", through a null pointer or an empty tensor"});
-  if (near.label.empty()) fault(warp, lane, {what, "far from any ", space == Space::kShared ? "shared" : "local", " array"});
+  if (near.label.empty())
+    fault(warp, lane, {what, "far from any ", space == Space::kShared ? "shared" : "local", " array"});
   if (address < near.start) fault(warp, lane, {what, "starting ", near.start - address, " bytes before ", near.label});
   fault(warp, lane, {what, "ending ", address + size - near.stop, " bytes past the end of ", near.label});
 }
@@ -102,8 +104,12 @@ inline bool holds(const Region* region, u64 address, u32 size) {
       bad_address(warp, lane, space, address, size, is_write);
     Region& region = *warp.region;
     if (is_write) region.is_watched = !launch.options.is_sampled;
-    return {reinterpret_cast<char*>(address), space, region.is_watched ? &region.shadow : nullptr,
-            address - (region.start & ~u64(15)), address - region.start, region.stop - address - size};
+    return {reinterpret_cast<char*>(address),
+            space,
+            region.is_watched ? &region.shadow : nullptr,
+            address - (region.start & ~u64(15)),
+            address - region.start,
+            region.stop - address - size};
   }
   if (space == Space::kParam) {
     if (address >= launch.parameters.size() || address + size > launch.parameters.size())
@@ -117,9 +123,14 @@ inline bool holds(const Region* region, u64 address, u32 size) {
     bad_address(warp, lane, space, address, size, is_write);
   const u64 offset = arrays[index].offset + inside;
   Block& block = *warp.block;
-  if (space == Space::kLocal) return {&block.local[warp.thread(lane) * launch.kernel.local_bytes + offset], space, nullptr, 0};
+  if (space == Space::kLocal)
+    return {&block.local[warp.thread(lane) * launch.kernel.local_bytes + offset], space, nullptr, 0};
   const bool is_watched = !launch.options.is_triton && !launch.options.is_sampled;
-  return {&block.shared[offset], space, is_watched ? &block.shadow : nullptr, offset, inside,
+  return {&block.shared[offset],
+          space,
+          is_watched ? &block.shadow : nullptr,
+          offset,
+          inside,
           array_bytes(launch, space, index) - inside - size};
 }
 

@@ -27,7 +27,8 @@ inline void find_guesses(Kernel& kernel) {
   for (size_t pc = 0; pc < kernel.code.size(); ++pc) {
     if (kernel.code[pc].flow != Flow::kAtomic || atomic::operation_of(kernel.code[pc]) < atomic::kSwapIfEqual) continue;
     for (size_t before = pc - std::min(pc, kNear); before < pc; ++before)
-      kernel.code[before].is_strong |= kernel.code[before].flow == Flow::kLoad && kernel.code[before].space <= Space::kShared;
+      kernel.code[before].is_strong |=
+          kernel.code[before].flow == Flow::kLoad && kernel.code[before].space <= Space::kShared;
   }
 }
 
@@ -41,19 +42,24 @@ inline void find_written_parameters(Builder& builder) {
       u64 found = 0;
       if (each.flow == Flow::kCompute) for_each_read(each, [&](Operand operand) { found |= sources[operand.row]; });
       if (each.flow == Flow::kLoad && each.bytes == 8 && each.space != Space::kGlobal) found = ~u64(0);
-      for (size_t i = 0; each.flow == Flow::kLoad && each.space == Space::kParam && each.input(0).is_constant && i < kernel.parameters.size(); ++i)
-        if (kernel.constants[each.input(0).row * kLanes] == kernel.parameters[i].offset) found = u64(each.bytes == 8) << i % 64;
+      for (size_t i = 0; each.flow == Flow::kLoad && each.space == Space::kParam && each.input(0).is_constant &&
+                         i < kernel.parameters.size();
+           ++i)
+        if (kernel.constants[each.input(0).row * kLanes] == kernel.parameters[i].offset)
+          found = u64(each.bytes == 8) << i % 64;
       for (int i = 0; i < each.outputs; ++i) {
         u64& own = sources[each.operands[i].row];
         if (each.operands[i].is_wide && found & ~own) own |= found, has_grown = true;
       }
-      if ((each.flow == Flow::kStore || each.flow == Flow::kAtomic) && !each.input(0).is_constant) written |= sources[each.input(0).row];
+      if ((each.flow == Flow::kStore || each.flow == Flow::kAtomic) && !each.input(0).is_constant)
+        written |= sources[each.input(0).row];
     }
   }
   for (size_t i = 0; i < kernel.parameters.size(); ++i) kernel.parameters[i].is_written_through = written >> i % 64 & 1;
 }
 
-// Give each register a row. Those that live within one basic block, which is nearly all, share a few that stay in cache.
+// Give each register a row. Those that live within one basic block, which is nearly all, share a few that stay in
+// cache.
 inline void allocate_rows(Builder& builder) {
   struct Life {
     u32 block = 0, last = 0, row = ~0u;
@@ -73,7 +79,8 @@ inline void allocate_rows(Builder& builder) {
       life.block = block, life.last = pc;
     };
     for_each_read(each, [&](Operand operand) { touch(operand, false); });
-    for (int i = 0; i < each.outputs; ++i) touch(each.operands[i], !each.is_guarded || builder.registers[each.operands[i].row].is_temporary);
+    for (int i = 0; i < each.outputs; ++i)
+      touch(each.operands[i], !each.is_guarded || builder.registers[each.operands[i].row].is_temporary);
   }
 
   const auto new_row = [&](bool is_wide) {
@@ -97,7 +104,8 @@ inline void allocate_rows(Builder& builder) {
       if (life.row == ~0u && pool.empty()) life.row = new_row(operand.is_wide);
       else if (life.row == ~0u) life.row = pool.back(), pool.pop_back();
       operand.row = life.row;
-      if (!life.is_lasting && std::exchange(life.last, life.last == pc ? ~0u : life.last) == pc) ended.push_back(operand);
+      if (!life.is_lasting && std::exchange(life.last, life.last == pc ? ~0u : life.last) == pc)
+        ended.push_back(operand);
     };
     for_each_read(each, place);
     for (int i = 0; i < each.outputs; ++i) place(each.operands[i]);

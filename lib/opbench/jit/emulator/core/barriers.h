@@ -46,15 +46,20 @@ inline void require_none_went_around(Warp& warp, Mask exited, u32 pc, const char
   u32 cleared = 0;
   for (int lane : Lanes{exited}) {
     const u32 store = warp.last_store[lane];
-    if (!store || std::exchange(cleared, store) == store || !reaches(*warp.launch, pc, store) || reaches(*warp.launch, store, pc)) continue;
+    if (!store || std::exchange(cleared, store) == store || !reaches(*warp.launch, pc, store) ||
+        reaches(*warp.launch, store, pc))
+      continue;
     warp.pc = pc;
-    fault(warp, lane, {what, ": this thread goes around it, to a store", at_line(*warp.launch, store), ", while others wait there"});
+    fault(
+        warp, lane,
+        {what, ": this thread goes around it, to a store", at_line(*warp.launch, store), ", while others wait there"});
   }
 }
 
 inline void give_votes(Warp& warp, const Instruction& instruction, Mask lanes, const Barrier& barrier) {
   const u32 results[] = {barrier.votes, barrier.votes == barrier.voters, barrier.votes != 0};
-  for (int lane : Lanes{lanes}) warp.row(instruction.operands[0])[lane] = results[instruction.mode[0] - warp_wide::kCount];
+  for (int lane : Lanes{lanes})
+    warp.row(instruction.operands[0])[lane] = results[instruction.mode[0] - warp_wide::kCount];
   set_mark(warp, instruction.operands[0], lanes, {});
 }
 
@@ -68,7 +73,9 @@ inline void open_if_complete(Block& block, Barrier& barrier) {
   const vector<Instruction>& code = block.warps[0].launch->kernel.code;
   for (Warp& warp : block.warps) {
     if (!barrier.threads) require_none_went_around(warp, ~warp.live, barrier.pc, "divergent barrier");
-    const auto waits_here = [&](const Group& group) { return group.state == Group::kAtBarrier && group.lanes & barrier.waiting[warp.index]; };
+    const auto waits_here = [&](const Group& group) {
+      return group.state == Group::kAtBarrier && group.lanes & barrier.waiting[warp.index];
+    };
     take_groups(warp, waits_here, [&](const Group& group) {
       if (code[group.pc].outputs) give_votes(warp, code[group.pc], group.lanes, barrier);
       park(warp, group.pc + 1, group.lanes, Group::kReady);
@@ -89,10 +96,13 @@ inline bool arrive_at_barrier(Warp& warp, const Instruction& instruction) {
   // Unrolling copies a barrier, so its source lines tell whether it is the same one.
   if (barrier.is_in_use && barrier.pc != warp.pc && !threads && instruction.mode[1] && !launch.options.is_triton &&
       source_lines(launch, barrier.pc) != source_lines(launch, warp.pc))
-    fault(warp, first, {"divergent barrier: this thread reaches one barrier while others wait at another", at_line(launch, barrier.pc)});
+    fault(warp, first,
+          {"divergent barrier: this thread reaches one barrier while others wait at another",
+           at_line(launch, barrier.pc)});
   barrier.is_in_use = true, barrier.pc = warp.pc, barrier.threads = threads;
   barrier.arrived[warp.index] |= warp.active;
-  for (int lane : Lanes{instruction.outputs ? warp.active : 0}) ++barrier.voters, barrier.votes += warp.get(instruction.input(2), lane) != 0;
+  for (int lane : Lanes{instruction.outputs ? warp.active : 0})
+    ++barrier.voters, barrier.votes += warp.get(instruction.input(2), lane) != 0;
   const bool waits = instruction.mode[0] != warp_wide::kArrive;
   if (waits) barrier.waiting[warp.index] |= warp.active, park(warp, warp.pc, warp.active, Group::kAtBarrier);
   open_if_complete(*warp.block, barrier);
@@ -108,13 +118,15 @@ inline Mask gather_for_collective(Warp& warp, const Instruction& instruction, Ma
   take_groups(warp, is_here, [&](const Group& group) { lanes |= group.lanes; });
   // Lanes may meet at different copies of __syncwarp.
   const auto is_twin = [&](const Group& group) {
-    return group.state == Group::kAtCollective && instruction.run == warp_wide::run_synchronise && code[group.pc].run == instruction.run;
+    return group.state == Group::kAtCollective && instruction.run == warp_wide::run_synchronise &&
+           code[group.pc].run == instruction.run;
   };
   Mask present = lanes, ready = 0, named = 0;
   for (const Group& group : warp.groups) present |= is_twin(group) ? group.lanes : 0;
   for (int lane : Lanes{lanes}) {
     if (!has_lane(masks[lane], lane))
-      fault(warp, lane, {"divergent warp operation: lane ", lane, " is not in its own mask, ", hexadecimal(masks[lane])});
+      fault(warp, lane,
+            {"divergent warp operation: lane ", lane, " is not in its own mask, ", hexadecimal(masks[lane])});
     if (!(masks[lane] & warp.live & ~present)) ready |= 1u << lane, named |= masks[lane];
   }
   require_none_went_around(warp, named & ~warp.live, warp.pc, "divergent warp operation");
@@ -147,11 +159,14 @@ inline void exit_lanes(Warp& warp, Mask lanes) {
         if (group.state != state) continue;
         warp.pc = group.pc;
         const int lane = first_lane(group.lanes);
-        if (state == Group::kAtBarrier) fault(warp, lane, {"divergent barrier: some of the threads that it waits for never reach it"});
+        if (state == Group::kAtBarrier)
+          fault(warp, lane, {"divergent barrier: some of the threads that it waits for never reach it"});
         const Mask absent = warp.row(code[group.pc].operands.back())[lane] & warp.live & ~group.lanes;
         for (const Group& other : warp.groups)
-          if (other.state == state && other.lanes & absent && code[other.pc].statement->name == code[group.pc].statement->name)
-            unsupported({"lanes that meet at different copies of ", code[group.pc].statement->name, at_line(*warp.launch, group.pc)});
+          if (other.state == state && other.lanes & absent &&
+              code[other.pc].statement->name == code[group.pc].statement->name)
+            unsupported({"lanes that meet at different copies of ", code[group.pc].statement->name,
+                         at_line(*warp.launch, group.pc)});
         fault(warp, lane, {"divergent warp operation: lanes ", hexadecimal(absent), " of its mask never reach it"});
       }
     }

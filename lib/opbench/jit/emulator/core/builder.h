@@ -61,7 +61,8 @@ class Builder {
   Operand carry() { return carry_.is_constant ? carry_ = new_register(false, false) : carry_; }
 
   void declare(const Variable& variable) {
-    if (variable.space == Space::kRegister && variable.bytes > u64(variable.type.bits + 7) / 8) unsupported({"vector registers"});
+    if (variable.space == Space::kRegister && variable.bytes > u64(variable.type.bits + 7) / 8)
+      unsupported({"vector registers"});
     if (variable.space == Space::kRegister && variable.count) scope->register_ranges[variable.name] = &variable;
     else scope->symbols[variable.name] = allocate(variable);
   }
@@ -93,7 +94,8 @@ class Builder {
   Symbol at(Space space, u64 address) { return {space, constant(address, true), address}; }
 
   Symbol allocate(const Variable& variable) {
-    if (variable.space == Space::kRegister) return {Space::kRegister, new_register(variable.bytes > 4, false), 0, variable.type == "pred"};
+    if (variable.space == Space::kRegister)
+      return {Space::kRegister, new_register(variable.bytes > 4, false), 0, variable.type == "pred"};
     if (variable.space == Space::kGlobal) unsupported({"a .global variable inside a function"});
     if (variable.space != Space::kShared) return add_array(Space::kLocal, "a local array", variable.bytes);
     if (variable.is_extern) return at(Space::kShared, Array::address(Kernel::kDynamicShared));
@@ -107,7 +109,8 @@ class Builder {
     u64& total = space == Space::kShared ? kernel.shared_bytes : kernel.local_bytes;
     arrays.push_back({std::move(label), total, bytes});
     total += round_up(bytes, 16);
-    if (total > Array::kSpacing / 2) unsupported({"more than 512 KiB of ", space == Space::kShared ? "shared" : "local", " arrays"});
+    if (total > Array::kSpacing / 2)
+      unsupported({"more than 512 KiB of ", space == Space::kShared ? "shared" : "local", " arrays"});
     return at(space, Array::address(arrays.size() - 1));
   }
 
@@ -123,7 +126,8 @@ class Builder {
       return {Space::kRegister, kernel.special_registers.back().operand};
     }
     if (module.syntax.functions.count(name)) unsupported({"a pointer to the function ", name});
-    const bool is_numbered = Tokens::is_digit(name.back()) && name.substr(0, 3) != "%pm" && name.substr(0, 7) != "%envreg";
+    const bool is_numbered =
+        Tokens::is_digit(name.back()) && name.substr(0, 3) != "%pm" && name.substr(0, 7) != "%envreg";
     if (name.size() > 2 && name[0] == '%' && !is_numbered) unsupported({"the register ", name});
     malformed({name, " is not declared"});
   }

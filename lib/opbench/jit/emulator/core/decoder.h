@@ -46,7 +46,8 @@ class Decoder {
       try {
         statement(each);
       } catch (Error& error) {
-        if (error.kind == Error::kMalformed && error.message.substr(0, 5) != "line ") error.message = join({"line ", each.line, ": ", error.message});
+        if (error.kind == Error::kMalformed && error.message.substr(0, 5) != "line ")
+          error.message = join({"line ", each.line, ": ", error.message});
         throw;
       }
     }
@@ -55,14 +56,16 @@ class Decoder {
   }
 
   void statement(const Statement& each) {
-    if (++statements_ > 4 * kMostInstructions) throw Error{Error::kMalformed, "too many statements, once calls are inlined"};
+    if (++statements_ > 4 * kMostInstructions)
+      throw Error{Error::kMalformed, "too many statements, once calls are inlined"};
     Scope*& scope = builder_.scope;
     switch (each.kind) {
       case Statement::kOpenScope: scope = builder_.new_scope(scope); return;
       case Statement::kCloseScope: scope = scope->outer; return;
       case Statement::kDeclaration: return builder_.declare(*each.variable);
       case Statement::kLabel:
-        if (!scope->labels.emplace(each.name, builder_.kernel.code.size()).second) malformed({"the label ", each.name, " is defined twice"});
+        if (!scope->labels.emplace(each.name, builder_.kernel.code.size()).second)
+          malformed({"the label ", each.name, " is defined twice"});
         if (!each.operands.empty()) scope->label_lists[each.name] = &each;
         return;
       case Statement::kInstruction: return instruction(each);
@@ -103,10 +106,12 @@ class Decoder {
     f.required("idx");
     const Statement* list = nullptr;
     for (const Scope* scope = builder_.scope; scope && !list; scope = scope->outer)
-      if (const auto found = scope->label_lists.find(f.term(1).name); found != scope->label_lists.end()) list = found->second;
+      if (const auto found = scope->label_lists.find(f.term(1).name); found != scope->label_lists.end())
+        list = found->second;
     if (!list || !f.statement.guard.name.empty()) f.refuse();
     for (size_t i = 0; i < list->operands.size(); ++i) {
-      const Operand is_taken = f.compute(op<comparison::compare<u32>>, {f.input(0, kB32), f.constant(i), f.constant(2)});
+      const Operand is_taken =
+          f.compute(op<comparison::compare<u32>>, {f.input(0, kB32), f.constant(i), f.constant(2)});
       Instruction& made = branch(f, list->operands[i].name);
       made.guard = is_taken, made.is_guarded = true;
     }
@@ -115,7 +120,8 @@ class Decoder {
 
   void call(Form& f) {
     const size_t at = f.term(0).kind == Term::kList;
-    const vector<Term> none, &results = at ? f.term(0).items : none, &arguments = f.count() > at + 1 ? f.term(at + 1).items : none;
+    const vector<Term> none, &results = at ? f.term(0).items : none,
+                             &arguments = f.count() > at + 1 ? f.term(at + 1).items : none;
     const auto found = builder_.module.syntax.functions.find(f.term(at).name);
     if (found == builder_.module.syntax.functions.end()) unsupported({"a call through a function pointer"});
     const Function& callee = found->second;
@@ -131,9 +137,11 @@ class Decoder {
 
   // The callee's parameters are the caller's variables.
   void bind(Scope& scope, const vector<Variable>& parameters, const vector<Term>& arguments) {
-    if (parameters.size() != arguments.size()) malformed({"a call has ", arguments.size(), " values for ", parameters.size(), " parameters"});
+    if (parameters.size() != arguments.size())
+      malformed({"a call has ", arguments.size(), " values for ", parameters.size(), " parameters"});
     for (size_t i = 0; i < parameters.size(); ++i) {
-      if (parameters[i].space != Space::kParam || arguments[i].name.empty() || builder_.find(arguments[i].name).space != Space::kLocal)
+      if (parameters[i].space != Space::kParam || arguments[i].name.empty() ||
+          builder_.find(arguments[i].name).space != Space::kLocal)
         unsupported({"a call that passes registers"});
       scope.symbols[parameters[i].name] = builder_.find(arguments[i].name);
     }

@@ -9,7 +9,7 @@ template <class T> using Stored = std::conditional_t<std::is_integral_v<T> && si
 
 struct Elementwise {
   Handler run;
-  bool is_wide;  // of the result
+  bool is_wide;            // of the result
   u8 inputs, wide_inputs;  // a count, and a bit for each
 };
 
@@ -18,10 +18,12 @@ void apply_to_lanes(Warp& warp, const Instruction& instruction, std::index_seque
   auto* result = warp.row<Stored<Result>>(instruction.operands[0]);
   const void* const inputs[] = {warp.row(instruction.operands[1 + I])...};
 #pragma GCC ivdep
-  for (int lane = 0; lane < kLanes; ++lane) result[lane] = F(Inputs(static_cast<const Stored<Inputs>*>(inputs[I])[lane])...);
+  for (int lane = 0; lane < kLanes; ++lane)
+    result[lane] = F(Inputs(static_cast<const Stored<Inputs>*>(inputs[I])[lane])...);
 }
 
-template <auto F, class Result, class... Inputs> [[gnu::flatten]] void each_lane(Warp& warp, const Instruction& instruction) {
+template <auto F, class Result, class... Inputs>
+[[gnu::flatten]] void each_lane(Warp& warp, const Instruction& instruction) {
   apply_to_lanes<F, Result, Inputs...>(warp, instruction, std::index_sequence_for<Inputs...>{});
 }
 

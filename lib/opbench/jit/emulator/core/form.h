@@ -17,7 +17,8 @@ inline int index_among(string_view word, string_view words) {
 
 class Form {
  public:
-  Form(Builder& builder, const Statement& statement) : builder(builder), statement(statement), start_(builder.kernel.code.size()) {
+  Form(Builder& builder, const Statement& statement)
+      : builder(builder), statement(statement), start_(builder.kernel.code.size()) {
     string_view rest = statement.name;
     opcode = rest.substr(0, rest.find('.'));
     for (size_t dot; (dot = rest.find('.')) != string_view::npos;) {
@@ -55,7 +56,8 @@ class Form {
   [[gnu::noinline]] Type type(string_view names) { return required(names), type_named(taken_); }
 
   bool has(string_view words) const {
-    return std::any_of(modifiers_.begin(), modifiers_.end(), [&](string_view each) { return index_among(each, words) >= 0; });
+    return std::any_of(modifiers_.begin(), modifiers_.end(),
+                       [&](string_view each) { return index_among(each, words) >= 0; });
   }
 
   [[noreturn, gnu::noinline]] void refuse() const { unsupported({"the PTX instruction ", statement.name}); }
@@ -92,7 +94,8 @@ class Form {
   // A 64-bit register that stands for a narrower type is cut down.
   [[gnu::noinline]] Operand input(const Term& term, Type type) {
     const bool is_wide = type.bits == 64;
-    if (term.kind == Term::kAddress || term.kind == Term::kList) wrong_operands({statement.name, " takes a value here"});
+    if (term.kind == Term::kAddress || term.kind == Term::kList)
+      wrong_operands({statement.name, " takes a value here"});
     if (term.kind != Term::kName) return constant(type == "pred" ? term.value != 0 : literal(term, type), is_wide);
     const Symbol& symbol = builder.find(term.name);
     if (symbol.space != Space::kRegister) return constant(symbol.address + term.value, is_wide);
@@ -135,7 +138,8 @@ class Form {
 
   // Instructions.
 
-  [[gnu::noinline]] Instruction& emit(Handler run, Flow flow, const vector<Operand>& outputs, const vector<Operand>& inputs) {
+  [[gnu::noinline]] Instruction& emit(Handler run, Flow flow, const vector<Operand>& outputs,
+                                      const vector<Operand>& inputs) {
     if (builder.kernel.code.size() + 1 >= kMostInstructions) unsupported({"a kernel of over a million instructions"});
     Instruction& made = builder.kernel.code.emplace_back();
     made.run = run, made.flow = flow, made.outputs = outputs.size();
@@ -161,7 +165,8 @@ class Form {
   }
 
   // Likewise, for a function that joins or picks from its inputs: one defined input may define the result.
-  Operand combine(const Elementwise& function, std::initializer_list<Operand> inputs, Arithmetic arithmetic = Arithmetic::kModular) {
+  Operand combine(const Elementwise& function, std::initializer_list<Operand> inputs,
+                  Arithmetic arithmetic = Arithmetic::kModular) {
     const Operand result = compute(function, inputs, arithmetic);
     last().undefined = Undefined::kIfAll;
     return result;
@@ -188,7 +193,9 @@ class Form {
     malformed(why);
   }
 
-  [[noreturn, gnu::noinline]] void wrong_size() const { wrong_operands({"a register of ", statement.name, " has the wrong size"}); }
+  [[noreturn, gnu::noinline]] void wrong_size() const {
+    wrong_operands({"a register of ", statement.name, " has the wrong size"});
+  }
 
   vector<string_view> modifiers_;
   string_view taken_;

@@ -55,7 +55,8 @@ inline void run_group(Warp& warp, u32 pc, Mask lanes, u32 limit) {
     const Instruction& instruction = code[pc];
     const Mask active = instruction.is_guarded ? lanes & guarded_lanes(warp, instruction) : lanes;
     warp.pc = pc, warp.active = active;
-    if (instruction.has_address() && lets_others_catch_up(warp, instruction)) return park(warp, pc, lanes, Group::kYielded);
+    if (instruction.has_address() && lets_others_catch_up(warp, instruction))
+      return park(warp, pc, lanes, Group::kYielded);
     if (!active) continue;
     if (instruction.flow < Flow::kCollective) {
       if (instruction.flow == Flow::kStore && instruction.space <= Space::kGlobal && !warp.launch->options.is_triton)
@@ -67,7 +68,8 @@ inline void run_group(Warp& warp, u32 pc, Mask lanes, u32 limit) {
     const bool is_whole = active == lanes;
     switch (instruction.flow) {
       case Flow::kBranch:
-        if (instruction.target <= pc && ends_round_of_loop(warp)) return park(warp, instruction.target, active, Group::kYielded);
+        if (instruction.target <= pc && ends_round_of_loop(warp))
+          return park(warp, instruction.target, active, Group::kYielded);
         if (!is_whole || warp.launch->fuel <= 0) return park(warp, instruction.target, active, Group::kReady);
         pc = instruction.target - 1;
         continue;

@@ -19,11 +19,15 @@ struct Operand {
 // What the scheduler does with an instruction.
 enum class Flow : u8 {
   kCompute,  // writes all 32 lanes; the scheduler puts the inactive ones back
-  kOther,  // acts on the active lanes alone
-  kLoad, kStore, kAtomic,  // likewise, on memory. The first input is the address
-  kAsyncCopy,  // likewise; the second input is the global address
+  kOther,    // acts on the active lanes alone
+  kLoad,
+  kStore,
+  kAtomic,      // likewise, on memory. The first input is the address
+  kAsyncCopy,   // likewise; the second input is the global address
   kCollective,  // waits for the lanes of its mask, which is the last input
-  kBranch, kExit, kBarrier,
+  kBranch,
+  kExit,
+  kBarrier,
 };
 
 // Which lanes of a result are undefined, given those of the inputs.
@@ -50,9 +54,9 @@ struct Instruction {
   u8 bytes = 0;  // of an element
   s64 offset = 0;
 
-  u32 target = 0;  // of a branch
+  u32 target = 0;            // of a branch
   std::array<u8, 6> mode{};  // the handler's own
-  Handler inner = nullptr;  // what a handler that sets the rounding mode then runs
+  Handler inner = nullptr;   // what a handler that sets the rounding mode then runs
   u32 location = 0;
   const Statement* statement = nullptr;
 
@@ -88,8 +92,8 @@ struct Kernel {
 
   vector<Instruction> code;
   vector<u32> constants = vector<u32>(2 * kLanes);  // row 0 is zero
-  vector<bool> is_wide;  // by row of registers
-  u32 lasting_rows = 0;  // the first rows, whose values outlive a basic block
+  vector<bool> is_wide;                             // by row of registers
+  u32 lasting_rows = 0;                             // the first rows, whose values outlive a basic block
   vector<SpecialRegister> special_registers;
   vector<Parameter> parameters;
   vector<Array> shared = vector<Array>(1, {"dynamic shared memory"}), local;

@@ -59,7 +59,8 @@ EXPORT u64 ptx_parameters(const Kernel* kernel) { return kernel->parameters.size
 EXPORT u64 ptx_parameter_bytes(const Kernel* kernel, size_t index) { return kernel->parameters[index].bytes; }
 
 // `arguments` holds the parameters end to end.
-EXPORT Scheduler* ptx_new_launch(const Module* module, const Kernel* kernel, const char* name, const Options* options, const char* arguments) {
+EXPORT Scheduler* ptx_new_launch(const Module* module, const Kernel* kernel, const char* name, const Options* options,
+                                 const char* arguments) {
   auto* scheduler = new Scheduler(*module, *kernel);
   Launch& launch = scheduler->launch;
   launch.name = name, launch.options = *options;
@@ -71,7 +72,9 @@ EXPORT Scheduler* ptx_new_launch(const Module* module, const Kernel* kernel, con
   return scheduler;
 }
 
-EXPORT void ptx_add_span(Scheduler* scheduler, const char* label, u64 start, u64 stop) { scheduler->launch.spans.push_back({label, start, stop}); }
+EXPORT void ptx_add_span(Scheduler* scheduler, const char* label, u64 start, u64 stop) {
+  scheduler->launch.spans.push_back({label, start, stop});
+}
 EXPORT void ptx_prepare(Scheduler* scheduler) { scheduler->prepare(); }
 
 EXPORT int ptx_run(Scheduler* scheduler, bool* is_over) {

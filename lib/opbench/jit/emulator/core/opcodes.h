@@ -79,7 +79,9 @@ constexpr Opcodes kOpcodes[] = {
 inline void decode_opcode(Form& f) {
   for (const Opcodes& row : kOpcodes) {
     if (index_among(f.opcode, row.names) < 0) continue;
-    const Decode decode = row.for_floats && f.has("f32 f64") ? row.for_floats : row.for_halves && f.has(half::kTypes) ? row.for_halves : row.any;
+    const Decode decode = row.for_floats && f.has("f32 f64")      ? row.for_floats
+                          : row.for_halves && f.has(half::kTypes) ? row.for_halves
+                                                                  : row.any;
     if (decode) return decode(f);
   }
   f.refuse();

@@ -16,7 +16,8 @@ inline Wrap wrap_of(const Warp& warp, Operand operand, int lane) {
 
 inline s64 exact_value(const Warp& warp, Operand operand, int lane) {
   const s64 excess = wrap_of(warp, operand, lane).excess;
-  return (operand.is_wide ? warp.get(operand, lane) : s32(warp.get(operand, lane))) + (excess == kOnPurpose ? 0 : excess);
+  return (operand.is_wide ? warp.get(operand, lane) : s32(warp.get(operand, lane))) +
+         (excess == kOnPurpose ? 0 : excess);
 }
 
 inline s64 limited(__int128 excess) { return std::clamp<__int128>(excess, -(kWord << 28), kWord << 28); }
@@ -58,8 +59,8 @@ inline Wrap wrap_of_result(const Warp& warp, const Instruction& instruction, int
     const Operand input = instruction.input(i);
     const Wrap wrap = wrap_of(warp, input, lane);
     const s64 exact = exact_value(warp, input, lane);
-    const bool is_hash_constant = kind == Arithmetic::kMultiply && input.is_constant && !is_wide && exact % 2 &&
-                                  std::abs(exact) >= 1 << 28;
+    const bool is_hash_constant =
+        kind == Arithmetic::kMultiply && input.is_constant && !is_wide && exact % 2 && std::abs(exact) >= 1 << 28;
     if (wrap.excess == kOnPurpose || is_hash_constant) return {kOnPurpose};
     const bool is_unsigned = !input.is_wide && !instruction.is_signed && (is_wide || kind == Arithmetic::kModular);
     if (is_unsigned && !input.is_constant && exact < kWord && (wrap.excess || exact < 0)) is_large_unsigned = true;
@@ -67,7 +68,8 @@ inline Wrap wrap_of_result(const Warp& warp, const Instruction& instruction, int
   }
   if (kind == Arithmetic::kModular) return {inherited.excess || is_large_unsigned ? kOnPurpose : 0};
   if (is_wide && !inherited.excess) return {is_large_unsigned ? kOnPurpose : 0};
-  if (is_wide) return {limited(exact_result(warp, instruction, lane) - wrapped_result(warp, instruction, lane)), inherited.pc};
+  if (is_wide)
+    return {limited(exact_result(warp, instruction, lane) - wrapped_result(warp, instruction, lane)), inherited.pc};
   return {excess_of(exact_result(warp, instruction, lane)), inherited.excess ? inherited.pc : warp.pc};
 }
 
@@ -76,14 +78,19 @@ inline void require_exact(const Warp& warp, Operand base, int lane) {
   const u64 address = warp.get(base, lane);
   if (!wrap.excess || wrap.excess == kOnPurpose || address >> 56) return;
   const Span meant = nearest_span(*warp.launch, Space::kGlobal, address + wrap.excess);
-  fault(warp, lane, {"32-bit overflow: an integer wraps", at_line(*warp.launch, wrap.pc), ", and becomes an offset into ", meant.label}, Error::kOverflow);
+  fault(warp, lane,
+        {"32-bit overflow: an integer wraps", at_line(*warp.launch, wrap.pc), ", and becomes an offset into ",
+         meant.label},
+        Error::kOverflow);
 }
 
 // Call it before the instruction runs.
 [[gnu::noinline]] inline void propagate_overflow(Warp& warp, const Instruction& instruction) {
   for (int lane : Lanes{warp.active}) {
-    if (instruction.has_address() && instruction.space <= Space::kGlobal) require_exact(warp, instruction.input(0), lane);
-    if (instruction.flow == Flow::kAsyncCopy && warp.get(instruction.input(2), lane)) require_exact(warp, instruction.input(1), lane);
+    if (instruction.has_address() && instruction.space <= Space::kGlobal)
+      require_exact(warp, instruction.input(0), lane);
+    if (instruction.flow == Flow::kAsyncCopy && warp.get(instruction.input(2), lane))
+      require_exact(warp, instruction.input(1), lane);
     const Wrap result = wrap_of_result(warp, instruction, lane);
     for (int i = 0; i < instruction.outputs; ++i) warp.wraps[instruction.operands[i].row * kLanes + lane] = result;
   }

@@ -37,9 +37,11 @@ class Parser {
       syntax_.files[number] = quoted.substr(1, quoted.size() - 2);
       while (in_.take(",")) integer();
     } else if (in_.take(".section")) {
-      while (in_.next() != "}") {}
+      while (in_.next() != "}") {
+      }
     } else if (in_.take(".pragma") || in_.take(".alias")) {
-      while (in_.next() != ";") {}
+      while (in_.next() != ";") {
+      }
     } else {
       const bool is_extern = in_.take(".extern");
       in_.take(".visible") || in_.take(".weak") || in_.take(".common");
@@ -60,7 +62,9 @@ class Parser {
       for (bool more = in_.at_number(); more; more = in_.take(",")) product *= integer();
       if (directive == ".maxntid" || directive == ".reqntid") made.max_threads = product;
       if (directive == ".reqnctapercluster" && product > 1) unsupported({"clusters of blocks"});
-      if (directive == ".pragma") while (in_.next() != ";") {}
+      if (directive == ".pragma")
+        while (in_.next() != ";") {
+        }
     }
     if (!in_.take(";")) {
       in_.expect("{");
@@ -97,7 +101,8 @@ class Parser {
     if (in_.take(".loc")) {
       source_location();
     } else if (in_.take(".pragma") || in_.take(".callprototype") || in_.take(".calltargets")) {
-      while (in_.next() != ";") {}
+      while (in_.next() != ";") {
+      }
     } else if (in_.at_directive()) {
       for (Variable& each : declaration(in_.take(".extern")))
         add(Statement::kDeclaration).variable = std::make_unique<Variable>(std::move(each));
@@ -166,12 +171,14 @@ class Parser {
       const string_view word = in_.next().substr(1);
       if (word == "align") {
         const u64 alignment = size();
-        if (__builtin_popcountll(alignment) != 1) malformed({"line ", in_.line(), ": the alignment ", alignment, " is no power of two"});
+        if (__builtin_popcountll(alignment) != 1)
+          malformed({"line ", in_.line(), ": the alignment ", alignment, " is no power of two"});
         if (!is_pointer) made.alignment = alignment;
       } else if (word == "v2" || word == "v4") {
         elements = word[1] - '0';
       } else if (word == "attribute") {
-        while (in_.next() != ")") {}
+        while (in_.next() != ")") {
+        }
       } else if (word == "texref" || word == "surfref" || word == "samplerref") {
         unsupported({"textures and surfaces"});
       } else if (type_named(word).bits) {
@@ -295,7 +302,10 @@ class Parser {
       made = {Term::kFloat64, false, {}, bit_cast<u64>(value)};
     } else {
       if (digits.back() == 'U') digits.remove_suffix(1);
-      const int base = prefix == 'x' || made.kind != Term::kInteger ? 16 : prefix == 'b' ? 2 : digits[0] == '0' ? 8 : 10;
+      const int base = prefix == 'x' || made.kind != Term::kInteger ? 16
+                       : prefix == 'b'                              ? 2
+                       : digits[0] == '0'                           ? 8
+                                                                    : 10;
       read = std::from_chars(digits.begin() + (base == 16 || base == 2 ? 2 : 0), digits.end(), made.value, base);
     }
     if (read.ec != std::errc() || read.ptr != digits.end()) in_.expected("a number");

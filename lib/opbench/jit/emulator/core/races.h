@@ -14,15 +14,18 @@ namespace ptx {
     fault(warp, lane, {"missing wait: this thread ", what, ", which a cp.async", line, " may still be writing"});
   const u64 block = block_at(launch, earlier.time);
   if (block != warp.block->index)
-    fault(warp, lane, {"race in global memory: this ", launch.options.is_triton ? "program " : "block ", what, ", which ",
-                       block_name(launch, block), did, line, ", and nothing orders the two"});
+    fault(warp, lane,
+          {"race in global memory: this ", launch.options.is_triton ? "program " : "block ", what, ", which ",
+           block_name(launch, block), did, line, ", and nothing orders the two"});
   if (launch.options.is_triton)
-    fault(warp, lane, {"race in global memory: one thread of this program ", what, ", which another", did, line,
-                       ", with no tl.debug_barrier() between them"});
+    fault(warp, lane,
+          {"race in global memory: one thread of this program ", what, ", which another", did, line,
+           ", with no tl.debug_barrier() between them"});
   const bool is_shared = place.space == Space::kShared;
-  fault(warp, lane, {is_shared ? "missing barrier: thread " : "race in global memory: thread ", warp.thread(lane), " ",
-                     what, is_shared ? " in shared memory" : "", ", which thread ", u32(earlier.thread), did, line,
-                     is_shared ? "" : ", with no barrier between them"});
+  fault(warp, lane,
+        {is_shared ? "missing barrier: thread " : "race in global memory: thread ", warp.thread(lane), " ", what,
+         is_shared ? " in shared memory" : "", ", which thread ", u32(earlier.thread), did, line,
+         is_shared ? "" : ", with no barrier between them"});
 }
 
 // Triton gives every warp a copy of a small tensor. One warp stores it, and the others' copies go unused.
@@ -32,7 +35,9 @@ inline bool is_copy_in_triton(const Warp& warp, const Cell& cell, Access earlier
 }
 
 // Shared memory keeps the records of the blocks that had it before.
-inline u32 first_time(const Warp& warp, const Place& place) { return place.space == Space::kShared ? warp.block->started : 1; }
+inline u32 first_time(const Warp& warp, const Place& place) {
+  return place.space == Space::kShared ? warp.block->started : 1;
+}
 
 // A read, or a strong write.
 inline void record_other(const Warp& warp, int lane, const Place& place, Cell& cell, Access access) {
@@ -89,7 +94,8 @@ inline void record_write(const Warp& warp, int lane, const Place& place, const c
     const Access access = access_by(warp, lane, is_strong, is_silent);
     if (is_strong) record_other(warp, lane, place, *cell, access);
     else record_plain_write(warp, lane, place, *cell, access);
-    if (is_strong && is_first) cell->write = access_by(warp, lane, true, true);  // races with nothing, and says "written"
+    if (is_strong && is_first)
+      cell->write = access_by(warp, lane, true, true);  // races with nothing, and says "written"
   }
 }
 

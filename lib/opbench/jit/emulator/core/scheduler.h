@@ -1,4 +1,5 @@
-// Run a launch's blocks, the last first: a GPU promises no order, and a kernel that counts on the obvious one should fail.
+// Run a launch's blocks, the last first: a GPU promises no order, and a kernel that counts on the obvious one should
+// fail.
 //
 // A block runs to its end, unless it polls memory to no avail. Then it stays resident while others run.
 #pragma once
@@ -136,7 +137,8 @@ class Scheduler {
       if (++block.next_warp == block.warps.size()) block.next_warp = 0;
       stalled = has_run ? 0 : stalled + 1;
       if (stalled > block.warps.size()) {
-        if (std::any_of(block.warps.begin(), block.warps.end(), [](const Warp& warp) { return warp.live; })) report_deadlock(block);
+        if (std::any_of(block.warps.begin(), block.warps.end(), [](const Warp& warp) { return warp.live; }))
+          report_deadlock(block);
         return kFinished;
       }
       polls_before_ = std::min(polls_before_, launch.idle_polls);

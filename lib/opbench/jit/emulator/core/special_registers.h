@@ -50,7 +50,8 @@ inline int find_special_register(string_view name) {
   for (const SpecialRegisterKind& kind : kSpecialRegisters) {
     const int index = 3 * (&kind - kSpecialRegisters);
     if (kind.name.back() != '.' && name == kind.name) return index;
-    if (kind.name.back() == '.' && name.substr(0, name.size() - 1) == kind.name && name.back() >= 'x' && name.back() <= 'z')
+    if (kind.name.back() == '.' && name.substr(0, name.size() - 1) == kind.name && name.back() >= 'x' &&
+        name.back() <= 'z')
       return index + name.back() - 'x';
   }
   return -1;
@@ -58,7 +59,8 @@ inline int find_special_register(string_view name) {
 
 inline void set_special_registers(Warp& warp) {
   const Launch& launch = *warp.launch;
-  Thread thread{launch.options, {}, position(warp.block->index, launch.options.grid), warp.index, 0, launch.kernel.shared_bytes};
+  Thread thread{launch.options, {}, position(warp.block->index, launch.options.grid),
+                warp.index,     0,  launch.kernel.shared_bytes};
   for (int lane : Lanes{warp.live}) {
     thread.index = position(warp.thread(lane), launch.options.block), thread.lane = lane;
     for (const SpecialRegister& each : launch.kernel.special_registers)

@@ -18,8 +18,8 @@ struct Options {
   Extent grid, block;
   u32 dynamic_shared_bytes, multiprocessors;
   u64 grid_workspace;  // for cooperative groups' grid barrier
-  bool is_triton;  // the compiler manages shared memory, and a program's warps keep in step
-  bool is_sampled;  // run a few blocks, skip through long loops, and look for 32-bit overflows
+  bool is_triton;      // the compiler manages shared memory, and a program's warps keep in step
+  bool is_sampled;     // run a few blocks, skip through long loops, and look for 32-bit overflows
 };
 
 struct Span {
@@ -50,15 +50,15 @@ struct Launch {
   vector<Span> spans;
   vector<Region> regions;  // by address
 
-  u32 now = 1;  // the logical clock, which ticks at each synchronisation
-  vector<std::pair<u32, u64>> turns;  // from which time on which block ran
+  u32 now = 1;                                        // the logical clock, which ticks at each synchronisation
+  vector<std::pair<u32, u64>> turns;                  // from which time on which block ran
   std::unordered_map<u64, vector<Release>> releases;  // by block
-  std::unordered_map<const char*, u32> released_at;  // by the address of an atomic or a flag
-  u64 idle_polls = 0;  // rounds of polling loops since memory last changed
-  s64 fuel = 0;  // rounds of loops until the caller gets control back
+  std::unordered_map<const char*, u32> released_at;   // by the address of an atomic or a flag
+  u64 idle_polls = 0;                                 // rounds of polling loops since memory last changed
+  s64 fuel = 0;                                       // rounds of loops until the caller gets control back
 
   vector<string> origins = vector<string>(1);  // of undefined values
-  std::map<u32, u32> origin_at;  // by instruction
+  std::map<u32, u32> origin_at;                // by instruction
   std::map<u32, vector<bool>> reachable_from;  // by instruction
 };
 
@@ -98,10 +98,10 @@ struct WarpProgress {
   u32 pc = 0;
   bool has_polled = false;
   Flow last_global_access = Flow::kLoad;
-  Region* region = nullptr;  // of the last global access
-  u32 acquired = 0;  // it has synchronised with the releases up to this time
+  Region* region = nullptr;     // of the last global access
+  u32 acquired = 0;             // it has synchronised with the releases up to this time
   u32 last_store[kLanes] = {};  // the pc of each lane's last global store
-  u32 committed[kLanes] = {};  // groups of cp.async
+  u32 committed[kLanes] = {};   // groups of cp.async
 };
 
 struct Warp : WarpProgress {
@@ -133,7 +133,7 @@ struct Warp : WarpProgress {
 
 struct Barrier {
   Mask arrived[kLanes] = {}, waiting[kLanes] = {};  // by warp
-  u32 pc = 0, threads = 0;  // 0 threads: all
+  u32 pc = 0, threads = 0;                          // 0 threads: all
   u32 votes = 0, voters = 0;
   bool is_in_use = false;
 };
@@ -142,7 +142,7 @@ struct Block {
   u64 index;
   vector<Warp> warps;
   vector<char> shared, local;
-  Shadow shadow;  // of shared memory. Records from before `started` are another block's
+  Shadow shadow;                 // of shared memory. Records from before `started` are another block's
   vector<u32> undefined_shared;  // the origin of each byte, once the block has an undefined value
   Barrier barriers[16];
   u32 started, resumed, synced, fenced_in_block, fenced_in_device;  // times

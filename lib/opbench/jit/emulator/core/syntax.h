@@ -8,7 +8,7 @@ enum class Space : u8 { kGeneric, kGlobal, kShared, kLocal, kParam, kRegister };
 
 struct Type {
   string_view name;
-  int bits = 0;  // of the register that holds it
+  int bits = 0;   // of the register that holds it
   char kind = 0;  // b, u, s; f for float32 and float64; h for narrower floats; p for a predicate
 
   bool is_signed() const { return kind == 's'; }
@@ -17,12 +17,12 @@ struct Type {
 };
 
 constexpr Type kTypes[] = {
-    {"b32", 32, 'b'},    {"s32", 32, 's'},    {"u32", 32, 'u'},   {"f32", 32, 'f'},    {"b64", 64, 'b'},
-    {"s64", 64, 's'},    {"u64", 64, 'u'},    {"f64", 64, 'f'},   {"b16", 16, 'b'},    {"s16", 16, 's'},
-    {"u16", 16, 'u'},    {"pred", 1, 'p'},    {"b8", 8, 'b'},     {"s8", 8, 's'},      {"u8", 8, 'u'},
-    {"f16", 16, 'h'},    {"f16x2", 32, 'h'},  {"bf16", 16, 'h'},  {"bf16x2", 32, 'h'}, {"tf32", 32, 'h'},
-    {"e4m3", 8, 'h'},    {"e4m3x2", 16, 'h'}, {"e5m2", 8, 'h'},   {"e5m2x2", 16, 'h'}, {"b128", 128, 'b'},
-    {"u16x2", 32, 'u'},  {"s16x2", 32, 's'},
+    {"b32", 32, 'b'},   {"s32", 32, 's'},    {"u32", 32, 'u'},  {"f32", 32, 'f'},    {"b64", 64, 'b'},
+    {"s64", 64, 's'},   {"u64", 64, 'u'},    {"f64", 64, 'f'},  {"b16", 16, 'b'},    {"s16", 16, 's'},
+    {"u16", 16, 'u'},   {"pred", 1, 'p'},    {"b8", 8, 'b'},    {"s8", 8, 's'},      {"u8", 8, 'u'},
+    {"f16", 16, 'h'},   {"f16x2", 32, 'h'},  {"bf16", 16, 'h'}, {"bf16x2", 32, 'h'}, {"tf32", 32, 'h'},
+    {"e4m3", 8, 'h'},   {"e4m3x2", 16, 'h'}, {"e5m2", 8, 'h'},  {"e5m2x2", 16, 'h'}, {"b128", 128, 'b'},
+    {"u16x2", 32, 'u'}, {"s16x2", 32, 's'},
 };
 constexpr Type kB32 = kTypes[0], kF32 = kTypes[3], kB64 = kTypes[4], kPredicate = kTypes[11];
 
@@ -57,7 +57,7 @@ struct Statement {
   Term guard;
   vector<Term> operands;
   std::unique_ptr<Variable> variable;
-  int line = 0;  // in the PTX
+  int line = 0;      // in the PTX
   u32 location = 0;  // in the source
 };
 

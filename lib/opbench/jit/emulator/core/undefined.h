@@ -40,8 +40,11 @@ inline u32 undefined_in_shared(Warp& warp, const Place& place, u32 size) {
   const Block& block = *warp.block;
   for (const Cell* cell = cells.first; cell != cells.last; ++cell)
     if (is_written(warp, *cell))
-      return block.has_undefined && block.undefined_shared[place.offset + size - 1] ? block.undefined_shared[place.offset] : 0;
-  return new_origin(warp, [&] { return "read of unwritten shared memory: " + describe(*warp.launch, place) + " is read"; });
+      return block.has_undefined && block.undefined_shared[place.offset + size - 1]
+                 ? block.undefined_shared[place.offset]
+                 : 0;
+  return new_origin(warp,
+                    [&] { return "read of unwritten shared memory: " + describe(*warp.launch, place) + " is read"; });
 }
 
 [[noreturn]] inline void report_undefined(const Warp& warp, int lane, u32 origin, const string& use) {

@@ -23,7 +23,8 @@ inline void run_copy(Warp& warp, const Instruction& instruction) {
     memory::write(warp, lane, place, value, size, false, &origin, 1);
     if (!place.shadow) continue;
     const Shadow::Cells cells = place.shadow->at(place.offset, size);
-    for (Cell* cell = cells.first; cell != cells.last; ++cell) cell->write = {Access::kInFlight, warp.thread(lane), warp.pc, false, false};
+    for (Cell* cell = cells.first; cell != cells.last; ++cell)
+      cell->write = {Access::kInFlight, warp.thread(lane), warp.pc, false, false};
     warp.copies[lane].push_back({u32(place.offset), size, warp.committed[lane]});
   }
 }
@@ -35,7 +36,8 @@ inline void complete_copies(Warp& warp, int lane, s64 group) {
   for (; copy != copies.end() && copy->group < group; ++copy) {
     const Shadow::Cells cells = warp.block->shadow.at(copy->offset, copy->bytes);
     for (Cell* cell = cells.first; cell != cells.last; ++cell)
-      if (cell->write.time == Access::kInFlight && cell->write.thread == warp.thread(lane)) cell->write.time = warp.launch->now;
+      if (cell->write.time == Access::kInFlight && cell->write.thread == warp.thread(lane))
+        cell->write.time = warp.launch->now;
   }
   copies.erase(copies.begin(), copy);
 }
@@ -47,7 +49,8 @@ inline void run_commit(Warp& warp, const Instruction&) {
 }
 
 inline void run_wait(Warp& warp, const Instruction& instruction) {
-  for (int lane : Lanes{warp.active}) complete_copies(warp, lane, s64(warp.committed[lane]) - s64(warp.get(instruction.input(0), lane)));
+  for (int lane : Lanes{warp.active})
+    complete_copies(warp, lane, s64(warp.committed[lane]) - s64(warp.get(instruction.input(0), lane)));
 }
 
 struct MemoryBarrier {
@@ -98,14 +101,17 @@ inline void decode_mbarrier(Form& f) {
   }
   const bool by_parity = f.take("parity");
   if (f.count() > 3) f.term(3);  // how long it may sleep
-  emit_barrier(f, by_parity ? kTestParity : kTest, 1, {f.output(f.term(0), kPredicate)}, f.input(2, by_parity ? kB32 : kB64));
+  emit_barrier(f, by_parity ? kTestParity : kTest, 1, {f.output(f.term(0), kPredicate)},
+               f.input(2, by_parity ? kB32 : kB64));
 }
 
 inline u32 unless(u32 is_ignored, u32 size) { return is_ignored ? 0 : size; }
 
 inline void decode_copy(Form& f) {
   f.required("async");
-  if (f.take("mbarrier")) return f.required("arrive"), emit_barrier(f, f.take("noinc") ? kArriveAfterCopies : kTrackCopies, 0, {}, f.constant(1));
+  if (f.take("mbarrier"))
+    return f.required("arrive"),
+           emit_barrier(f, f.take("noinc") ? kArriveAfterCopies : kTrackCopies, 0, {}, f.constant(1));
   if (const int which = f.optional("commit_group wait_all wait_group"); which >= 0) {
     if (which < 2) f.emit(run_commit, Flow::kOther, {}, {});
     if (which > 0) f.emit(run_wait, Flow::kOther, {}, {which == 1 ? f.constant(0) : f.input(0, kB32)});
@@ -115,7 +121,8 @@ inline void decode_copy(Form& f) {
   const size_t operands = f.count() - f.has("L2::cache_hint");
   memory::take_cache_hints(f, 3);
   const u64 size = f.term(2).value;
-  if (f.term(2).kind != Term::kInteger || (size != 4 && size != 8 && size != 16)) malformed({"cp.async copies 4, 8 or 16 bytes"});
+  if (f.term(2).kind != Term::kInteger || (size != 4 && size != 8 && size != 16))
+    malformed({"cp.async copies 4, 8 or 16 bytes"});
   Operand wanted = operands > 3 ? f.input(3, kB32) : f.constant(size);
   if (operands > 3 && f.term(3).kind == Term::kName && f.builder.find(f.term(3).name).is_predicate)
     wanted = f.compute(op<unless>, {wanted, f.constant(size)});

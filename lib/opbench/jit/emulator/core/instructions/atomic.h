@@ -13,7 +13,9 @@ template <const Format& F> u32 update_halves(Operation operation, u32 old, u32 b
   for (int shift : {0, 16}) {
     const u32 x = old >> shift, y = b >> shift;
     const float extreme = floating::extreme(widen<F>(x), widen<F>(y), operation == kMaximum, false);
-    result |= (operation == kAdd ? fused_half<F>(x, narrow<F>(1, kNearest, false), y) : narrow<F>(extreme, kNearest, false)) << shift;
+    result |=
+        (operation == kAdd ? fused_half<F>(x, narrow<F>(1, kNearest, false), y) : narrow<F>(extreme, kNearest, false))
+        << shift;
   }
   return result;
 }
@@ -53,10 +55,14 @@ inline void run_one(Warp& warp, const Instruction& instruction, int lane) {
   u32 origins[8];
   for (u32 i = 0; i < count; ++i) {
     std::memcpy(&old[i], place.data + i * bytes, bytes);
-    const u64 b = warp.get(instruction.input(1 + i), lane) & mask, c = warp.get(instruction.operands.back(), lane) & mask;
-    const u64 next = update(operation_of(instruction), Kind(instruction.mode[2]), 8 * bytes, place.space == Space::kGlobal, old[i], b, c);
+    const u64 b = warp.get(instruction.input(1 + i), lane) & mask,
+              c = warp.get(instruction.operands.back(), lane) & mask;
+    const u64 next = update(operation_of(instruction), Kind(instruction.mode[2]), 8 * bytes,
+                            place.space == Space::kGlobal, old[i], b, c);
     std::memcpy(values + i * bytes, &next, bytes);
-    origins[i] = unwritten && operation_of(instruction) != kExchange ? unwritten : memory::origin_of(warp, instruction.input(1 + i), lane);
+    origins[i] = unwritten && operation_of(instruction) != kExchange
+                     ? unwritten
+                     : memory::origin_of(warp, instruction.input(1 + i), lane);
   }
   if (instruction.acquires) acquire(warp, place.data);
   const u64 idle_polls = warp.launch->idle_polls;
@@ -77,12 +83,22 @@ inline void run(Warp& warp, const Instruction& instruction) {
 }
 
 inline void decode(Form& f) {
-  constexpr string_view kTypes[] = {
-      "u32 s32 u64 s64 f32 f64 f16 f16x2 bf16 bf16x2", "b32 b64", "b32 b64", "b32 b64", "b32 b64", "u32", "u32", "b16 b32 b64",
-      "u32 s32 u64 s64 f16 f16x2 bf16 bf16x2",         "u32 s32 u64 s64 f16 f16x2 bf16 bf16x2"};
+  constexpr string_view kTypes[] = {"u32 s32 u64 s64 f32 f64 f16 f16x2 bf16 bf16x2",
+                                    "b32 b64",
+                                    "b32 b64",
+                                    "b32 b64",
+                                    "b32 b64",
+                                    "u32",
+                                    "u32",
+                                    "b16 b32 b64",
+                                    "u32 s32 u64 s64 f16 f16x2 bf16 bf16x2",
+                                    "u32 s32 u64 s64 f16 f16x2 bf16 bf16x2"};
   const auto operation = Operation(f.required("add and or xor exch inc dec cas min max"));
   const Type type = f.type(kTypes[operation]);
-  const Kind kind = type.kind == 'h' ? (type.name[0] == 'b' ? kBrains : kHalves) : type == "f32" ? kSingle : type == "f64" ? kDouble : Kind(type.is_signed());
+  const Kind kind = type.kind == 'h' ? (type.name[0] == 'b' ? kBrains : kHalves)
+                    : type == "f32"  ? kSingle
+                    : type == "f64"  ? kDouble
+                                     : Kind(type.is_signed());
   if (type.kind == 'h') f.required("noftz");
   const bool fences = f.optional("relaxed acquire release acq_rel") >= 2, is_device_wide = memory::take_scope(f);
   const size_t first = f.opcode == "atom", count = memory::take_vector(f, type);
@@ -92,7 +108,8 @@ inline void decode(Form& f) {
   vector<Operand> outputs, inputs;
   for (const Term* item : f.items(first + 1, count)) inputs.push_back(f.input(*item, type));
   if (operation == kSwapIfEqual) inputs.push_back(f.input(first + 2, type));
-  if (first) for (const Term* item : f.items(0, count)) outputs.push_back(f.output(*item, type));
+  if (first)
+    for (const Term* item : f.items(0, count)) outputs.push_back(f.output(*item, type));
   Instruction& made = memory::emit_access(f, run, Flow::kAtomic, at, outputs, inputs, type.bits / 8);
   made.mode = {is_device_wide, operation, kind, u8(count)};
   made.is_strong = true, made.fences = fences;

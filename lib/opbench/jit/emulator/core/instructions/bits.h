@@ -50,8 +50,12 @@ template <class T> T insert_field(T a, T b, u32 start, u32 length) {
 }
 
 inline u32 limited(u32 count, u32 clamps) { return clamps ? std::min(count, 32u) : count & 31; }
-inline u32 bit_mask(u32 start, u32 length, u32 clamps) { return low_bits(limited(length, clamps)) << limited(start, clamps); }
-template <class T> T extend_field(T a, u32 length, u32 clamps) { return extract_field<T>(a, 0, limited(length, clamps)); }
+inline u32 bit_mask(u32 start, u32 length, u32 clamps) {
+  return low_bits(limited(length, clamps)) << limited(start, clamps);
+}
+template <class T> T extend_field(T a, u32 length, u32 clamps) {
+  return extract_field<T>(a, 0, limited(length, clamps));
+}
 inline u64 join_words(u32 low, u32 high) { return low | u64(high) << 32; }
 inline u32 join_fields(u32 low, u32 high, u32 width) { return (low & ((1u << width) - 1)) | high << width; }
 inline u32 field_of_long(u64 a, u32 start) { return a >> start; }
@@ -93,8 +97,10 @@ inline void decode_shift(Form& f) {  // shl, shr
   const bool is_left = f.opcode == "shl";
   const Type type = f.type(is_left ? "b16 b32 b64" : "b16 b32 b64 u16 u32 u64 s16 s32 s64");
   const Operand a = f.input(1, type), count = f.input(2, kB32);
-  if (!is_left) return f.result(f.compute(BY_INTEGER(type, shift_right), {a, count}, Arithmetic::kModular, type.is_signed()));
-  f.result(f.compute(BY_WIDTH(type, shift_left), {a, count}, type.bits == 16 ? Arithmetic::kNone : Arithmetic::kShift, true));
+  if (!is_left)
+    return f.result(f.compute(BY_INTEGER(type, shift_right), {a, count}, Arithmetic::kModular, type.is_signed()));
+  f.result(f.compute(BY_WIDTH(type, shift_left), {a, count}, type.bits == 16 ? Arithmetic::kNone : Arithmetic::kShift,
+                     true));
 }
 
 inline void decode_funnel_shift(Form& f) {
@@ -125,7 +131,8 @@ inline void decode_bfe(Form& f) {
 
 inline void decode_bfi(Form& f) {
   const Type type = f.type("b32 b64");
-  f.result(f.combine(BY_WIDTH(type, insert_field), {f.input(1, type), f.input(2, type), f.input(3, kB32), f.input(4, kB32)}));
+  f.result(f.combine(BY_WIDTH(type, insert_field),
+                     {f.input(1, type), f.input(2, type), f.input(3, kB32), f.input(4, kB32)}));
 }
 
 inline void decode_mask(Form& f) {  // bmsk, szext
@@ -148,7 +155,8 @@ inline void decode_three_words(Form& f) {  // lop3, prmt, fns
 inline Operand pack(Form& f, const Term* const* items, size_t count, int bits) {
   if (count == 1) return f.input(**items, Type{"", bits, 'b'});
   const Operand low = pack(f, items, count / 2, bits / 2), high = pack(f, items + count / 2, count / 2, bits / 2);
-  return bits == 64 ? f.combine(op<join_words>, {low, high}) : f.combine(op<join_fields>, {low, high, f.constant(bits / 2)});
+  return bits == 64 ? f.combine(op<join_words>, {low, high})
+                    : f.combine(op<join_fields>, {low, high, f.constant(bits / 2)});
 }
 
 inline void read_clock(Warp& warp, const Instruction& instruction) {
@@ -168,7 +176,8 @@ inline void decode_mov(Form& f) {
   const Operand whole = f.input(1, type);
   for (size_t i = 0; i < items.size(); ++i) {
     const Operand start = f.constant(i * type.bits / items.size());
-    const Operand part = f.compute(whole.is_wide ? op<field_of_long> : op<shift_right<u32>>, {whole, start}, Arithmetic::kModular);
+    const Operand part =
+        f.compute(whole.is_wide ? op<field_of_long> : op<shift_right<u32>>, {whole, start}, Arithmetic::kModular);
     f.assign(f.output(*items[i], kB32), part);
   }
 }

@@ -10,7 +10,9 @@ constexpr string_view kCompared = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64 f
 // A comparison's place here is a mask of the outcomes that make it true: less 1, equal 2, greater 4, unordered 8.
 constexpr string_view kComparisons = "- lt eq le gt ne ge num nan ltu equ leu gtu neu geu";
 
-template <class T> u32 compare(T a, T b, u32 outcomes) { return (outcomes & (a < b ? 1 : a == b ? 2 : a > b ? 4 : 8)) != 0; }
+template <class T> u32 compare(T a, T b, u32 outcomes) {
+  return (outcomes & (a < b ? 1 : a == b ? 2 : a > b ? 4 : 8)) != 0;
+}
 template <class T> T select(T a, T b, u32 condition) { return condition ? a : b; }
 
 // The outcome for each value in operands 1 and 2: two for a pair of halves, else one.
@@ -29,7 +31,8 @@ inline vector<Operand> outcomes_of(Form& f, Type type) {
   Operand a = f.input(1, type), b = f.input(2, type);
   if (type == "f32" && f.take("ftz")) a = f.compute(op<flush>, {a}), b = f.compute(op<flush>, {b});
   if (type.kind == 'f') return {f.compute(BY_FLOAT(type, compare), {a, b, wanted})};
-  return {f.compute(BY_INTEGER(type, compare), {a, b, wanted}, type.bits > 16 ? Arithmetic::kCompare : Arithmetic::kNone, type.kind != 'u')};
+  return {f.compute(BY_INTEGER(type, compare), {a, b, wanted},
+                    type.bits > 16 ? Arithmetic::kCompare : Arithmetic::kNone, type.kind != 'u')};
 }
 
 // Join each outcome with the fourth operand, if the form says how.
@@ -58,7 +61,8 @@ inline void decode_set(Form& f) {
   join_with_predicate(f, outcomes);
   const u32 truth = result == "f32" ? 0x3f800000 : result.kind != 'h' ? ~0u : result.name[0] == 'b' ? 0x3f80 : 0x3c00;
   for (Operand& outcome : outcomes) outcome = f.compute(op<select<u32>>, {f.constant(truth), f.constant(0), outcome});
-  f.result(outcomes.size() == 1 ? outcomes[0] : f.combine(op<bits::join_fields>, {outcomes[0], outcomes[1], f.constant(16)}));
+  f.result(outcomes.size() == 1 ? outcomes[0]
+                                : f.combine(op<bits::join_fields>, {outcomes[0], outcomes[1], f.constant(16)}));
 }
 
 inline void decode_select(Form& f) {  // selp, slct
@@ -66,8 +70,10 @@ inline void decode_select(Form& f) {  // selp, slct
   Operand condition = f.input(3, tested);
   if (tested == "f32" && f.take("ftz")) condition = f.compute(op<flush>, {condition});
   if (!(tested == "pred"))
-    condition = f.compute(tested == "f32" ? op<compare<float>> : op<compare<s32>>, {condition, f.constant(0), f.constant(6)});
-  const Operand value = f.compute(BY_WIDTH(type, select), {f.input(1, type), f.input(2, type), condition}, Arithmetic::kSelect);
+    condition =
+        f.compute(tested == "f32" ? op<compare<float>> : op<compare<s32>>, {condition, f.constant(0), f.constant(6)});
+  const Operand value =
+      f.compute(BY_WIDTH(type, select), {f.input(1, type), f.input(2, type), condition}, Arithmetic::kSelect);
   f.last().undefined = Undefined::kIfSelected;
   f.result(value);
 }

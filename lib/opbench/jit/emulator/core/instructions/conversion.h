@@ -20,7 +20,10 @@ template <class T> double to_odd_double(T a) {
 }
 
 template <class T> T round_to_integer(T a, u32 rounding) {
-  return canonical(rounding == kNearest ? std::rint(a) : rounding == kTowardZero ? std::trunc(a) : rounding == kDown ? std::floor(a) : std::ceil(a));
+  return canonical(rounding == kNearest      ? std::rint(a)
+                   : rounding == kTowardZero ? std::trunc(a)
+                   : rounding == kDown       ? std::floor(a)
+                                             : std::ceil(a));
 }
 
 // A whole number in a double, saturated to an integer type.
@@ -46,13 +49,16 @@ inline Operand extend(Form& f, Operand a, Type type, bool to_wide) {
   return f.compute(type.is_signed() ? op<sign_extend> : op<zero_extend>, {a}, Arithmetic::kCopy, type.is_signed());
 }
 
-inline void integer_result(Form& f, Operand a, Type type) { f.result(extend(f, a, type, f.any_output(f.term(0), type).is_wide)); }
+inline void integer_result(Form& f, Operand a, Type type) {
+  f.result(extend(f, a, type, f.any_output(f.term(0), type).is_wide));
+}
 
 inline void between_integers(Form& f, Type to, Type from) {
   const bool saturates = f.take("sat");
   Operand a = extend(f, f.input(1, from), from, to.bits == 64 || saturates);
   if (saturates) {
-    const Operand low = f.constant(from.is_signed() ? lowest(to) : 0, true), high = f.constant(std::min(highest(to), highest(from)), true);
+    const Operand low = f.constant(from.is_signed() ? lowest(to) : 0, true),
+                  high = f.constant(std::min(highest(to), highest(from)), true);
     a = f.compute(BY_SIGN(from, clamp, 64), {a, low, high});
   }
   integer_result(f, a.is_wide && to.bits < 64 ? f.compute(op<low_word>, {a}, Arithmetic::kCopy) : a, to);
@@ -63,7 +69,8 @@ inline vector<Operand> read_floats(Form& f, Type from, bool flushes) {
   const Operand a = f.input(1, from);
   if (from.kind == 'f') return {from == "f32" && flushes ? f.compute(op<flush>, {a}) : a};
   if (from == "tf32") f.refuse();
-  const Elementwise functions[] = {op<half::widen_at<kHalf>>, op<half::widen_at<kBrain>>, op<half::widen_at<kE4M3>>, op<half::widen_at<kE5M2>>};
+  const Elementwise functions[] = {op<half::widen_at<kHalf>>, op<half::widen_at<kBrain>>, op<half::widen_at<kE4M3>>,
+                                   op<half::widen_at<kE5M2>>};
   const Elementwise widen = functions[index_among(from.name.substr(0, from.name.find('x')), "f16 bf16 e4m3 e5m2")];
   vector<Operand> values;
   for (int i = from.is_pair(); i >= 0; --i) values.push_back(f.compute(widen, {a, f.constant(i * from.bits / 2)}));
@@ -81,17 +88,21 @@ constexpr string_view kIntegerRoundings = "rni rzi rmi rpi";
 inline void float_to_integer(Form& f, Type to, Type from) {
   if (from.is_pair()) f.refuse();
   f.take("sat");  // it always saturates
-  const Operand read = read_floats(f, from, f.take("ftz"))[0], a = as_double(f, whole_number(f, read, f.required(kIntegerRoundings)));
+  const Operand read = read_floats(f, from, f.take("ftz"))[0],
+                a = as_double(f, whole_number(f, read, f.required(kIntegerRoundings)));
   const u64 for_nan = from == "f64" || to.bits == 64 ? u64(1) << (to.bits - 1) : 0;
-  if (to.bits == 64) return f.result(f.compute(op<to_long>, {a, f.constant(to.is_signed()), f.constant(for_nan, true)}));
-  const Operand low = f.constant(bit_cast<u64>(double(lowest(to))), true), high = f.constant(bit_cast<u64>(double(highest(to))), true);
+  if (to.bits == 64)
+    return f.result(f.compute(op<to_long>, {a, f.constant(to.is_signed()), f.constant(for_nan, true)}));
+  const Operand low = f.constant(bit_cast<u64>(double(lowest(to))), true),
+                high = f.constant(bit_cast<u64>(double(highest(to))), true);
   integer_result(f, f.compute(op<to_word>, {a, low, high, f.constant(for_nan)}), to);
 }
 
 // A float32 or float64 value rounded to a narrower format.
 inline Operand narrowed(Form& f, Operand a, Type to, int rounding, bool is_finite) {
   if (a.is_wide) a = f.compute(op<to_odd_single>, {a});
-  const Elementwise functions[] = {op<narrow<kHalf>>, op<narrow<kBrain>>, op<narrow<kE4M3>>, op<narrow<kE5M2>>, op<narrow<kTensorFloat>>};
+  const Elementwise functions[] = {op<narrow<kHalf>>, op<narrow<kBrain>>, op<narrow<kE4M3>>, op<narrow<kE5M2>>,
+                                   op<narrow<kTensorFloat>>};
   const int format = index_among(to.name.substr(0, to.name.find('x')), "f16 bf16 e4m3 e5m2 tf32");
   a = f.compute(functions[format], {a, f.constant(rounding), f.constant(is_finite)});
   return to == "tf32" ? f.compute(op<bits::shift_left<u32>>, {a, f.constant(13)}) : a;
@@ -116,12 +127,14 @@ inline void integer_to_float(Form& f, Type to, Type from) {
 }
 
 inline void between_floats(Form& f, Type to, Type from) {
-  const bool flushes = f.take("ftz"), saturates = f.take("sat"), rectifies = f.take("relu"), is_finite = f.take("satfinite");
+  const bool flushes = f.take("ftz"), saturates = f.take("sat"), rectifies = f.take("relu"),
+             is_finite = f.take("satfinite");
   const int whole = to.name == from.name ? f.optional(kIntegerRoundings) : -1;
   const int rounding = std::max(f.optional(to == "tf32" ? "rn rz - - rna" : floating::kRoundings), 0);
   vector<Operand> values = read_floats(f, from, flushes);
   if (to.is_pair() && from == "f32") values.push_back(f.input(2, from));
-  if (values.size() != 1u + to.is_pair() || (to.name[0] == 'e' && !is_finite) || (to.kind == 'f' && is_finite)) f.refuse();
+  if (values.size() != 1u + to.is_pair() || (to.name[0] == 'e' && !is_finite) || (to.kind == 'f' && is_finite))
+    f.refuse();
   for (Operand& a : values) {
     if (whole >= 0) a = whole_number(f, a, whole);
     if (saturates) a = f.compute(a.is_wide ? op<floating::saturate<double>> : op<floating::saturate<float>>, {a});
@@ -135,7 +148,8 @@ inline void between_floats(Form& f, Type to, Type from) {
       if (flushes) a = f.compute(op<flush>, {a});
     }
   }
-  f.result(to.is_pair() ? f.combine(op<bits::join_fields>, {values[1], values[0], f.constant(to.bits / 2)}) : values[0]);
+  f.result(to.is_pair() ? f.combine(op<bits::join_fields>, {values[1], values[0], f.constant(to.bits / 2)})
+                        : values[0]);
 }
 
 // cvt.pack: two integers, each saturated, below the shifted third.
@@ -146,7 +160,8 @@ inline void pack_integers(Form& f) {
   f.required("s32");
   Operand value = width < 16 ? (f.required("b32"), f.input(3, kB32)) : f.constant(0);
   for (int i : {1, 2}) {
-    const Operand limited = f.compute(op<clamp<s32>>, {f.input(i, kB32), f.constant(lowest(type)), f.constant(highest(type))});
+    const Operand limited =
+        f.compute(op<clamp<s32>>, {f.input(i, kB32), f.constant(lowest(type)), f.constant(highest(type))});
     value = f.combine(op<bits::join_fields>, {limited, value, f.constant(width)});
   }
   f.result(value);

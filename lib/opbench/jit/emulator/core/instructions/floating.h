@@ -85,7 +85,8 @@ inline double inverse_root(double a) { return 1 / std::sqrt(a); }
 // rcp and rsqrt with .approx.ftz.f64 use and give the upper 32 bits alone.
 inline double upper_word(double a) {
   const u64 bits = bit_cast<u64>(a);
-  return bit_cast<double>(a != a ? u64(0x7fffffff) << 32 : bits & u64(bits >> 52 & 2047 ? 0xffffffff : 0x80000000) << 32);
+  return bit_cast<double>(a != a ? u64(0x7fffffff) << 32
+                                 : bits & u64(bits >> 52 & 2047 ? 0xffffffff : 0x80000000) << 32);
 }
 
 template <auto F, class... Floats> float flushed(Floats... operands) { return flush(F(flush(operands)...)); }
@@ -119,7 +120,8 @@ struct FloatForm {
 
 inline void decode_arithmetic(Form& f) {  // add, sub, mul, fma, mad
   FloatForm form{f};
-  const int which = index_among(f.opcode, "add sub mul"), rounding = which < 0 ? f.required(kRoundings) : f.optional(kRoundings);
+  const int which = index_among(f.opcode, "add sub mul"),
+            rounding = which < 0 ? f.required(kRoundings) : f.optional(kRoundings);
   const Type type = form.type;
   const Operand a = f.input(1, type), b = f.input(2, type);
   Operand value;
@@ -166,8 +168,9 @@ inline void decode_function(Form& f) {  // sqrt, rsqrt, ex2, lg2, sin, cos, tanh
     if (!f.take("ftz")) return f.result(f.compute(op<inverse_root>, {a}));
     return f.result(f.compute(op<upper_word>, {f.compute(op<inverse_root>, {f.compute(op<upper_word>, {a})})}));
   }
-  const Elementwise functions[] = {op<approximate_root>, op<approximate_inverse_root>, op<approximate_exp2>, op<approximate_log2>,
-                                   op<approximate_sin>,  op<approximate_cos>,          op<approximate_tanh>};
+  const Elementwise functions[] = {op<approximate_root>, op<approximate_inverse_root>, op<approximate_exp2>,
+                                   op<approximate_log2>, op<approximate_sin>,          op<approximate_cos>,
+                                   op<approximate_tanh>};
   f.result(form.flushed(f.compute(functions[index_among(f.opcode, "sqrt rsqrt ex2 lg2 sin cos tanh")], {a})));
 }
 
@@ -175,9 +178,11 @@ inline void decode_extreme(Form& f) {  // min, max
   FloatForm form{f};
   const Operand is_maximum = f.constant(f.opcode == "max"), keeps_nan = f.constant(form.is_single && f.take("NaN"));
   const Operand a = form.input(1), b = form.input(2);
-  if (!form.is_single || !f.take("xorsign")) return f.result(f.compute(BY_FLOAT(form.type, extreme), {a, b, is_maximum, keeps_nan}));
+  if (!form.is_single || !f.take("xorsign"))
+    return f.result(f.compute(BY_FLOAT(form.type, extreme), {a, b, is_maximum, keeps_nan}));
   f.required("abs");
-  const Operand value = f.compute(op<extreme<float>>, {f.compute(op<absolute<float>>, {a}), f.compute(op<absolute<float>>, {b}), is_maximum, keeps_nan});
+  const Operand value = f.compute(op<extreme<float>>, {f.compute(op<absolute<float>>, {a}),
+                                                       f.compute(op<absolute<float>>, {b}), is_maximum, keeps_nan});
   f.result(f.compute(op<with_product_sign>, {value, a, b, f.constant(0x80000000), f.constant(0x7f800000)}));
 }
 

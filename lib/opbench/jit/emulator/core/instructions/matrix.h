@@ -28,7 +28,8 @@ struct Fragment {
 };
 
 // Element `index` of every lane.
-template <class T> void unpack(const Warp& warp, const Fragment& fragment, const Operand* registers, int index, T (&values)[kLanes]) {
+template <class T>
+void unpack(const Warp& warp, const Fragment& fragment, const Operand* registers, int index, T (&values)[kLanes]) {
   const Operand source = registers[index / fragment.in_register()];
   const u32 *row = warp.row(source), bits = fragment.bits(), shift = index % fragment.in_register() * bits;
   const auto each = [&](auto convert) {
@@ -52,7 +53,8 @@ template <class T> void unpack(const Warp& warp, const Fragment& fragment, const
 }
 
 // A fragment as a matrix with these strides.
-template <class T> void to_matrix(const Warp& warp, const Fragment& fragment, const Operand* registers, T* matrix, int down, int across) {
+template <class T>
+void to_matrix(const Warp& warp, const Fragment& fragment, const Operand* registers, T* matrix, int down, int across) {
   for (int index = 0; index < fragment.elements(); ++index) {
     T values[kLanes];
     unpack(warp, fragment, registers, index, values);
@@ -83,7 +85,8 @@ inline void mark_product(Warp& warp, const Instruction& instruction, const Mask*
   u32 origin = 0;
   for (size_t i = 0; i < instruction.inputs(); ++i)
     if (const Mark mark = mark_of(warp, instruction.input(i)); mark.lanes) origin = mark.origin;
-  for (int i = 0; i < instruction.outputs; ++i) set_mark(warp, instruction.operands[i], warp.active, {origin ? is_nan[i] : 0, origin});
+  for (int i = 0; i < instruction.outputs; ++i)
+    set_mark(warp, instruction.operands[i], warp.active, {origin ? is_nan[i] : 0, origin});
 }
 
 template <class T> void run_product(Warp& warp, const Instruction& instruction) {
@@ -104,7 +107,8 @@ template <class T> void run_product(Warp& warp, const Instruction& instruction) 
 #pragma GCC unroll 8
         for (int row = 0; row < 8; ++row) {
           const T factor = left[(top + row) * k + i];
-          if constexpr (std::is_same_v<T, double>) for (int j = 0; j < 8; ++j) tile[row][j] = std::fma(factor, factors[j], tile[row][j]);
+          if constexpr (std::is_same_v<T, double>)
+            for (int j = 0; j < 8; ++j) tile[row][j] = std::fma(factor, factors[j], tile[row][j]);
           else tile[row] += factor * factors;
         }
       }
@@ -120,30 +124,36 @@ template <class T> void run_product(Warp& warp, const Instruction& instruction) 
     for (int lane = 0; lane < kLanes; ++lane) values[lane] = tile[lane / 4 * n + lane % 4 * 2];
     u32* row = warp.row(output);
     if constexpr (std::is_same_v<T, s64>) {
-      for (int lane = 0; lane < kLanes; ++lane) row[lane] = instruction.mode[4] ? std::clamp<s64>(values[lane], INT32_MIN, INT32_MAX) : values[lane];
+      for (int lane = 0; lane < kLanes; ++lane)
+        row[lane] = instruction.mode[4] ? std::clamp<s64>(values[lane], INT32_MIN, INT32_MAX) : values[lane];
     } else if (d.element != kF16) {
       for (int lane = 0; lane < kLanes; ++lane) warp.row<T>(output)[lane] = canonical(values[lane]);
     } else {
-      for (int lane = 0; lane < kLanes; ++lane) row[lane] = (index % 2 ? row[lane] : 0) | narrow<kHalf>(values[lane], kNearest, false) << index % 2 * 16;
+      for (int lane = 0; lane < kLanes; ++lane)
+        row[lane] = (index % 2 ? row[lane] : 0) | narrow<kHalf>(values[lane], kNearest, false) << index % 2 * 16;
     }
-    for (int lane = 0; warp.block->has_undefined && lane < kLanes; ++lane) is_nan[index / d.in_register()] |= Mask(values[lane] != values[lane]) << lane;
+    for (int lane = 0; warp.block->has_undefined && lane < kLanes; ++lane)
+      is_nan[index / d.in_register()] |= Mask(values[lane] != values[lane]) << lane;
   }
   if (warp.block->has_undefined) mark_product(warp, instruction, is_nan);
 }
 
 inline Shape take_shape(Form& f) {
-  constexpr Shape kShapes[] = {{16, 8, 4}, {16, 8, 8},  {16, 8, 16}, {16, 8, 32},  {16, 8, 64}, {8, 8, 4},
-                               {8, 8, 16}, {8, 8, 32},  {16, 16, 8}, {16, 16, 16}, {8, 32, 16}, {32, 8, 16}};
-  return kShapes[f.required("m16n8k4 m16n8k8 m16n8k16 m16n8k32 m16n8k64 m8n8k4 m8n8k16 m8n8k32 m16n16k8 m16n16k16 m8n32k16 m32n8k16")];
+  constexpr Shape kShapes[] = {{16, 8, 4}, {16, 8, 8}, {16, 8, 16}, {16, 8, 32},  {16, 8, 64}, {8, 8, 4},
+                               {8, 8, 16}, {8, 8, 32}, {16, 16, 8}, {16, 16, 16}, {8, 32, 16}, {32, 8, 16}};
+  return kShapes[f.required(
+      "m16n8k4 m16n8k8 m16n8k16 m16n8k32 m16n8k64 m8n8k4 m8n8k16 m8n8k32 m16n16k8 m16n16k16 m8n32k16 m32n8k16")];
 }
 
-// The registers of a fragment. wmma gives float16 operands eight, whatever the shape, and repeats elements to fill them.
+// The registers of a fragment. wmma gives float16 operands eight, whatever the shape, and repeats elements to fill
+// them.
 inline vector<Operand> registers_of(Form& f, size_t operand, const Fragment& fragment, bool is_output) {
   if (fragment.columns % (4 * fragment.per())) f.refuse();
   const bool repeats = f.opcode == "wmma" && fragment.element == kF16 && !fragment.is_accumulator;
   const Type type = fragment.element == kF64 ? kB64 : kB32;
   vector<Operand> all;
-  for (const Term* item : f.items(operand, repeats ? 8 : fragment.registers())) all.push_back(is_output ? f.output(*item, type) : f.input(*item, type));
+  for (const Term* item : f.items(operand, repeats ? 8 : fragment.registers()))
+    all.push_back(is_output ? f.output(*item, type) : f.input(*item, type));
   if (!is_output) all.resize(fragment.registers());
   return all;
 }
@@ -156,8 +166,11 @@ inline void emit_product(Form& f, Shape shape, std::array<int, 4> elements) {  /
   const auto [d, a, b, c] = product_of(probe);
   for (const Fragment& each : {d, a, b, c}) {
     const bool is_whole = (each.element >= kS8 && each.element <= kU4) || each.element == kS32;
-    const bool may_accumulate = each.element == kF16 || each.element >= kF64, may_multiply = each.element <= kF64 && each.bits() == a.bits();
-    if (is_whole != is_integer || (each.element == kF64) != is_double || !(each.is_accumulator ? may_accumulate : may_multiply)) f.refuse();
+    const bool may_accumulate = each.element == kF16 || each.element >= kF64,
+               may_multiply = each.element <= kF64 && each.bits() == a.bits();
+    if (is_whole != is_integer || (each.element == kF64) != is_double ||
+        !(each.is_accumulator ? may_accumulate : may_multiply))
+      f.refuse();
   }
   if (is_double) f.take("rn");
   vector<Operand> inputs;
@@ -184,16 +197,21 @@ inline void run_fragment_access(Warp& warp, const Instruction& instruction) {
   const int registers = instruction.outputs ? instruction.outputs : fragment.registers();
   for (int lane : Lanes{warp.active}) {
     const u64 start = address_of(warp, instruction, lane), stride = warp.get(instruction.input(1), lane);
-    if ((start | stride * bytes) % 4) fault(warp, lane, {"misaligned wmma access: its address and stride must be multiples of 4 bytes"});
+    if ((start | stride * bytes) % 4)
+      fault(warp, lane, {"misaligned wmma access: its address and stride must be multiples of 4 bytes"});
     for (int r = 0; r < registers; ++r) {
       u64 word = instruction.outputs ? 0 : warp.get(instruction.input(2 + r), lane);
       u32 origin = instruction.outputs ? 0 : memory::origin_of(warp, instruction.input(2 + r), lane);
       for (u32 i = 0; i < count; ++i) {
-        const int index = r % fragment.registers() * count + i, row = fragment.row(index, lane), column = fragment.column(index, lane);
+        const int index = r % fragment.registers() * count + i, row = fragment.row(index, lane),
+                  column = fragment.column(index, lane);
         const u64 address = start + (mode[4] ? column * stride + row : row * stride + column) * bytes;
         char* part = reinterpret_cast<char*>(&word) + i * bytes;
-        if (instruction.outputs) std::memcpy(part, memory::read(warp, lane, instruction.space, address, bytes, origin), bytes);
-        else memory::write(warp, lane, locate(warp, lane, instruction.space, address, bytes, true), part, bytes, false, &origin, 1);
+        if (instruction.outputs)
+          std::memcpy(part, memory::read(warp, lane, instruction.space, address, bytes, origin), bytes);
+        else
+          memory::write(warp, lane, locate(warp, lane, instruction.space, address, bytes, true), part, bytes, false,
+                        &origin, 1);
       }
       if (!instruction.outputs) continue;
       warp.set(instruction.operands[r], lane, word);
@@ -214,15 +232,18 @@ inline void decode_wmma(Form& f) {
     return emit_product(f, shape, {d, second, f.required(kElements), f.required(kElements)});
   }
   const int which = f.required(action ? "- - d" : "a b c");
-  const Fragment fragment{Element(f.required(kElements)), which == 1 ? shape.n : shape.m, which == 2 ? shape.n : shape.k, which == 2};
+  const Fragment fragment{Element(f.required(kElements)), which == 1 ? shape.n : shape.m,
+                          which == 2 ? shape.n : shape.k, which == 2};
   if (fragment.bits() < 8 || !fragment.registers()) f.refuse();
   const bool is_transposed = is_column_major != (which == 1);
   const Form::Address at = f.address(!action, memory::take_space(f));
   const vector<Operand> registers = registers_of(f, action, fragment, !action);
-  vector<Operand> inputs{f.count() > 2 ? f.input(2, kB32) : f.constant(is_transposed ? fragment.rows : fragment.columns)};
+  vector<Operand> inputs{f.count() > 2 ? f.input(2, kB32)
+                                       : f.constant(is_transposed ? fragment.rows : fragment.columns)};
   if (action) inputs.insert(inputs.end(), registers.begin(), registers.end());
   inputs.push_back(f.constant(~0u));
-  Instruction& made = memory::emit_access(f, run_fragment_access, Flow::kCollective, at, action ? vector<Operand>{} : registers, inputs, 0);
+  Instruction& made = memory::emit_access(f, run_fragment_access, Flow::kCollective, at,
+                                          action ? vector<Operand>{} : registers, inputs, 0);
   made.mode = {fragment.element, u8(fragment.rows), u8(fragment.columns), fragment.is_accumulator, is_transposed};
 }
 
@@ -239,8 +260,11 @@ inline void run_load_tiles(Warp& warp, const Instruction& instruction) {
   Mark marks[4];
   for (int lane = 0; lane < 8 * instruction.outputs; ++lane) {
     u32 origin;
-    std::memcpy(tiles[lane / 8][lane % 8], memory::read(warp, lane, instruction.space, address_of(warp, instruction, lane), 16, origin), 16);
-    if (origin) marks[lane / 8] = {marks[lane / 8].lanes | (instruction.mode[0] ? 0x11111111u << lane % 8 / 2 : 15u << lane % 8 * 4), origin};
+    std::memcpy(tiles[lane / 8][lane % 8],
+                memory::read(warp, lane, instruction.space, address_of(warp, instruction, lane), 16, origin), 16);
+    if (origin)
+      marks[lane / 8] = {
+          marks[lane / 8].lanes | (instruction.mode[0] ? 0x11111111u << lane % 8 / 2 : 15u << lane % 8 * 4), origin};
   }
   for (int i = 0; i < instruction.outputs; ++i) {
     if (instruction.mode[0]) transpose(tiles[i]);
@@ -273,7 +297,8 @@ inline void decode_tiles(Form& f) {  // ldmatrix, stmatrix, movmatrix
   f.required("sync"), f.required("aligned"), f.required("m8n8"), f.required("b16");
   const Operand all = f.constant(~0u);
   if (f.opcode == "movmatrix")
-    return f.required("trans"), void(f.emit(run_transpose, Flow::kCollective, {f.output(f.term(0), kB32)}, {f.input(1, kB32), all}));
+    return f.required("trans"),
+           void(f.emit(run_transpose, Flow::kCollective, {f.output(f.term(0), kB32)}, {f.input(1, kB32), all}));
   const bool loads = f.opcode == "ldmatrix";
   const Form::Address at = f.address(loads, f.take("shared shared::cta") ? Space::kShared : Space::kGeneric);
   vector<Operand> outputs, inputs;
@@ -281,7 +306,8 @@ inline void decode_tiles(Form& f) {  // ldmatrix, stmatrix, movmatrix
     loads ? outputs.push_back(f.output(*item, kB32)) : inputs.push_back(f.input(*item, kB32));
   inputs.push_back(all);
   const bool is_transposed = f.take("trans");
-  memory::emit_access(f, loads ? run_load_tiles : run_store_tiles, Flow::kCollective, at, outputs, inputs, 0).mode[0] = is_transposed;
+  memory::emit_access(f, loads ? run_load_tiles : run_store_tiles, Flow::kCollective, at, outputs, inputs, 0).mode[0] =
+      is_transposed;
 }
 
 }  // namespace ptx::matrix

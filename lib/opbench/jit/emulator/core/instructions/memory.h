@@ -17,13 +17,14 @@ inline const char* read(Warp& warp, int lane, Space space, u64 address, u32 size
 }
 
 // One lane's write, with its checks. `origins` has that of each of the value's `count` elements.
-[[gnu::always_inline]] inline void write(Warp& warp, int lane, const Place& place, const char* value, u32 size, bool is_strong,
-                                         const u32* origins, u32 count) {
+[[gnu::always_inline]] inline void write(Warp& warp, int lane, const Place& place, const char* value, u32 size,
+                                         bool is_strong, const u32* origins, u32 count) {
   if (place.shadow) record_write(warp, lane, place, value, size, is_strong);
   for (u32 i = 0; warp.block->has_undefined && i < count; ++i) {
     if (place.space == Space::kGlobal && origins[i])
       report_undefined(warp, lane, origins[i], "is stored to " + describe(*warp.launch, place));
-    if (place.space == Space::kShared) std::fill_n(&warp.block->undefined_shared[place.offset + i * size / count], size / count, origins[i]);
+    if (place.space == Space::kShared)
+      std::fill_n(&warp.block->undefined_shared[place.offset + i * size / count], size / count, origins[i]);
   }
   if (place.space == Space::kGlobal || is_strong) warp.launch->idle_polls = 0;
   std::memcpy(place.data, value, size);
@@ -35,7 +36,8 @@ inline u32 origin_of(const Warp& warp, Operand operand, int lane) {
 }
 
 // The lanes' host addresses at once, where all lie in one argument or array that is not watched for races.
-inline bool locate_together(Warp& warp, const Instruction& instruction, u32 size, bool is_write, char* (&data)[kLanes]) {
+inline bool locate_together(Warp& warp, const Instruction& instruction, u32 size, bool is_write,
+                            char* (&data)[kLanes]) {
   if (instruction.is_strong || instruction.space == Space::kLocal) return false;
   const Operand base = instruction.input(0);
   const int first = first_lane(warp.active);
@@ -43,8 +45,10 @@ inline bool locate_together(Warp& warp, const Instruction& instruction, u32 size
   const Place place = locate(warp, first, instruction.space, start, size, is_write);
   if (place.shadow || place.space == Space::kLocal || (is_write && warp.block->has_undefined)) return false;
   s64 steps[kLanes], lowest = 0, highest = 0, joined = 0;
-  if (base.is_wide) for (int lane = 0; lane < kLanes; ++lane) steps[lane] = warp.row<u64>(base)[lane] - start_in_register;
-  else for (int lane = 0; lane < kLanes; ++lane) steps[lane] = s32(warp.row(base)[lane] - u32(start_in_register));
+  if (base.is_wide)
+    for (int lane = 0; lane < kLanes; ++lane) steps[lane] = warp.row<u64>(base)[lane] - start_in_register;
+  else
+    for (int lane = 0; lane < kLanes; ++lane) steps[lane] = s32(warp.row(base)[lane] - u32(start_in_register));
   for (int lane : Lanes{~warp.active}) steps[lane] = 0;
   for (int lane = 0; lane < kLanes; ++lane) {
     lowest = std::min(lowest, steps[lane]), highest = std::max(highest, steps[lane]), joined |= steps[lane];
@@ -57,7 +61,8 @@ inline void observe_load(Warp& warp, const Instruction& instruction, int lane, c
   const u32 bytes = instruction.bytes;
   for (u32 i = 0; place.space == Space::kShared && i < instruction.outputs; ++i) {
     const Place element{place.data + i * bytes, place.space, place.shadow, place.offset + i * bytes};
-    if (const u32 origin = undefined_in_shared(warp, element, bytes)) set_mark(warp, instruction.operands[i], 1u << lane, {~0u, origin});
+    if (const u32 origin = undefined_in_shared(warp, element, bytes))
+      set_mark(warp, instruction.operands[i], 1u << lane, {~0u, origin});
   }
   record_read(warp, lane, place, bytes * instruction.outputs, instruction.is_strong);
 }
@@ -104,7 +109,8 @@ template <class T> void store(Warp& warp, const Instruction& instruction) {
   if (instruction.fences) fence(warp, instruction.mode[0]);
   for (int lane : Lanes{active}) {
     u32 origins[8];
-    for (u32 i = 0; warp.block->has_undefined && i < count; ++i) origins[i] = origin_of(warp, instruction.input(1 + i), lane);
+    for (u32 i = 0; warp.block->has_undefined && i < count; ++i)
+      origins[i] = origin_of(warp, instruction.input(1 + i), lane);
     const Place place = locate(warp, lane, instruction.space, address_of(warp, instruction, lane), size, true);
     write(warp, lane, place, values[lane], size, instruction.is_strong, origins, count);
     if (instruction.releases) release(warp, place.data);
@@ -119,16 +125,18 @@ inline Space take_space(Form& f) {
 
 // Hints to the caches, which change no value. A cache policy is an operand, after the first `operands`.
 inline void take_cache_hints(Form& f, size_t operands) {
-  while (f.take("ca cg cs lu cv wb wt nc L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate "
-                "L2::evict_normal L2::evict_first L2::evict_last L2::64B L2::128B L2::256B")) {}
+  while (f.take(
+      "ca cg cs lu cv wb wt nc L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate "
+      "L2::evict_normal L2::evict_first L2::evict_last L2::64B L2::128B L2::256B")) {
+  }
   if (f.take("L2::cache_hint")) f.term(std::max(operands, f.count() - 1));
 }
 
 // Whether the scope reaches beyond the block.
 inline bool take_scope(Form& f) { return f.optional("cta cluster gpu sys") != 0; }
 
-inline Instruction& emit_access(Form& f, Handler run, Flow flow, const Form::Address& at, const vector<Operand>& outputs,
-                                vector<Operand> inputs, u32 bytes) {
+inline Instruction& emit_access(Form& f, Handler run, Flow flow, const Form::Address& at,
+                                const vector<Operand>& outputs, vector<Operand> inputs, u32 bytes) {
   inputs.insert(inputs.begin(), at.base);
   Instruction& made = f.emit(run, flow, outputs, inputs);
   made.space = at.space, made.offset = at.offset, made.bytes = bytes;
@@ -148,7 +156,8 @@ inline void decode_load(Form& f) {  // ld, ldu
   const Form::Address at = f.address(1, take_space(f));
   vector<Operand> outputs;
   for (const Term* item : f.items(0, take_vector(f, type))) outputs.push_back(f.any_output(*item, type));
-  const Handler handlers[2][4] = {{load<u8>, load<u16>, load<u32>, load<u64>}, {load<s8>, load<s16>, load<s32>, load<u64>}};
+  const Handler handlers[2][4] = {{load<u8>, load<u16>, load<u32>, load<u64>},
+                                  {load<s8>, load<s16>, load<s32>, load<u64>}};
   const Handler run = handlers[type.is_signed()][__builtin_ctz(type.bits / 8)];
   Instruction& made = emit_access(f, run, Flow::kLoad, at, outputs, {}, type.bits / 8);
   made.is_strong = made.acquires = is_strong;
@@ -164,7 +173,8 @@ inline void decode_store(Form& f) {
   vector<Operand> inputs;
   for (const Term* item : f.items(1, take_vector(f, type))) inputs.push_back(f.input(*item, type));
   const Handler handlers[] = {store<u8>, store<u16>, store<u32>, store<u64>};
-  Instruction& made = emit_access(f, handlers[__builtin_ctz(type.bits / 8)], Flow::kStore, at, {}, inputs, type.bits / 8);
+  Instruction& made =
+      emit_access(f, handlers[__builtin_ctz(type.bits / 8)], Flow::kStore, at, {}, inputs, type.bits / 8);
   made.is_strong = made.releases = order > 0, made.fences = order == 3, made.mode[0] = is_device_wide;
 }
 
@@ -172,7 +182,8 @@ inline void decode_cvta(Form& f) {
   const bool is_from_generic = f.take("to");
   const u64 base = window(take_space(f));
   f.required("u64");
-  f.result(f.compute(op<integer::add<u64>>, {f.input(1, kB64), f.constant(is_from_generic ? -base : base, true)}, Arithmetic::kAdd));
+  f.result(f.compute(op<integer::add<u64>>, {f.input(1, kB64), f.constant(is_from_generic ? -base : base, true)},
+                     Arithmetic::kAdd));
 }
 
 inline u32 is_in_window(u64 address, u64 base) { return address >> 56 == base >> 56; }
@@ -189,7 +200,8 @@ inline void decode_prefetch(Form& f) {  // prefetch, prefetchu
 }
 
 inline void decode_createpolicy(Form& f) {
-  while (f.take("fractional range global L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged")) {}
+  while (f.take("fractional range global L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged")) {
+  }
   f.required("b64");
   f.term(f.count() - 1);
   f.result(f.constant(0, true));
@@ -197,7 +209,7 @@ inline void decode_createpolicy(Form& f) {
 
 inline void run_fence(Warp& warp, const Instruction& instruction) { fence(warp, instruction.mode[0]); }
 
-inline void decode_fence(Form& f) {  // fence, membar
+inline void decode_fence(Form& f) {                                        // fence, membar
   if (f.take("proxy")) return f.take("async alias"), void(take_space(f));  // for copies that do not run here
   f.take("sc acq_rel acquire release");
   const bool is_device_wide = f.required("cta cluster gpu sys gl") != 0;

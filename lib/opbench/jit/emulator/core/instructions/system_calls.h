@@ -15,7 +15,8 @@ template <class T> T argument(Warp& warp, const Instruction& instruction, size_t
 
 inline string text_at(Warp& warp, int lane, u64 address) {
   string text;
-  while (address && read<char>(warp, lane, Space::kGeneric, address)) text += read<char>(warp, lane, Space::kGeneric, address++);
+  while (address && read<char>(warp, lane, Space::kGeneric, address))
+    text += read<char>(warp, lane, Space::kGeneric, address++);
   return text;
 }
 
@@ -32,7 +33,8 @@ inline string format(Warp& warp, int lane, const string& pattern, u64 arguments)
   };
   string text;
   for (size_t at = 0; at < pattern.size(); ++at) {
-    const size_t length = pattern.find_first_not_of("#0- +.123456789*", at + 1), end = pattern.find_first_not_of("hlzjt", length);
+    const size_t length = pattern.find_first_not_of("#0- +.123456789*", at + 1),
+                 end = pattern.find_first_not_of("hlzjt", length);
     if (pattern[at] != '%' || end == string::npos) {
       text += pattern[at];
       continue;
@@ -44,7 +46,8 @@ inline string format(Warp& warp, int lane, const string& pattern, u64 arguments)
     else if (kind == "s") text += formatted(prefix + kind, text_at(warp, lane, next(u64())).c_str());
     else if (kind == "p") text += hexadecimal(next(u64()));
     else if (index_among(kind, "d i u x X o c") < 0) text += kind;
-    else if (size.empty() || size[0] == 'h' || kind == "c") text += formatted(prefix + (size == "h" || size == "hh" ? size : "") + kind, next(s32()));
+    else if (size.empty() || size[0] == 'h' || kind == "c")
+      text += formatted(prefix + (size == "h" || size == "hh" ? size : "") + kind, next(s32()));
     else text += formatted(prefix + "ll" + kind, next(0ll));
     at = end;
   }

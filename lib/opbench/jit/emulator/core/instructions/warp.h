@@ -21,12 +21,17 @@ enum Shuffle : u8 { kUp, kDown, kButterfly, kIndex };
 
 inline void run_shuffle(Warp& warp, const Instruction& instruction) {
   const auto kind = Shuffle(instruction.mode[0]);
-  const u32 *values = warp.row(instruction.input(0)), *steps = warp.row(instruction.input(1)), *limits = warp.row(instruction.input(2));
+  const u32 *values = warp.row(instruction.input(0)), *steps = warp.row(instruction.input(1)),
+            *limits = warp.row(instruction.input(2));
   int sources[kLanes];
   u32 is_valid[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) {
-    const int step = steps[lane] & 31, segment = limits[lane] >> 8 & 31, limit = (lane & segment) | (limits[lane] & 31 & ~segment);
-    const int source = kind == kUp ? lane - step : kind == kDown ? lane + step : kind == kButterfly ? lane ^ step : (lane & segment) | (step & ~segment);
+    const int step = steps[lane] & 31, segment = limits[lane] >> 8 & 31,
+              limit = (lane & segment) | (limits[lane] & 31 & ~segment);
+    const int source = kind == kUp          ? lane - step
+                       : kind == kDown      ? lane + step
+                       : kind == kButterfly ? lane ^ step
+                                            : (lane & segment) | (step & ~segment);
     is_valid[lane] = kind == kUp ? source >= limit : source <= limit;
     sources[lane] = is_valid[lane] ? source : lane;
   }
@@ -36,7 +41,8 @@ inline void run_shuffle(Warp& warp, const Instruction& instruction) {
     if (has_lane(warp.active & ~before.lanes, sources[lane])) continue;
     after.lanes |= 1u << lane;
     after.origin = has_lane(warp.active, sources[lane]) ? before.origin : new_origin(warp, [&] {
-      return join({"divergent warp operation: lane ", lane, " shuffles from lane ", sources[lane], ", which takes no part,"});
+      return join(
+          {"divergent warp operation: lane ", lane, " shuffles from lane ", sources[lane], ", which takes no part,"});
     });
   }
   set_each(warp, instruction.operands[0], [&](int lane) { return values[sources[lane]]; });
@@ -55,7 +61,8 @@ inline vector<Operand> outputs_of(Form& f) {
 inline void decode_shuffle(Form& f) {
   f.required("sync"), f.required("b32");
   const u8 kind = f.required("up down bfly idx");
-  Instruction& made = f.emit(run_shuffle, Flow::kCollective, outputs_of(f), {f.input(1, kB32), f.input(2, kB32), f.input(3, kB32), f.input(4, kB32)});
+  Instruction& made = f.emit(run_shuffle, Flow::kCollective, outputs_of(f),
+                             {f.input(1, kB32), f.input(2, kB32), f.input(3, kB32), f.input(4, kB32)});
   made.mode[0] = kind, made.undefined = Undefined::kByHandler;
 }
 
@@ -73,14 +80,16 @@ inline void decode_vote(Form& f) {
   f.required("sync");
   const u8 kind = f.required("all any uni ballot");
   f.required(kind == 3 ? "b32" : "pred");
-  f.emit(run_vote, Flow::kCollective, {f.output(f.term(0), kB32)}, {f.input(1, kPredicate), f.input(2, kB32)}).mode[0] = kind;
+  f.emit(run_vote, Flow::kCollective, {f.output(f.term(0), kB32)}, {f.input(1, kPredicate), f.input(2, kB32)}).mode[0] =
+      kind;
 }
 
 inline void run_match(Warp& warp, const Instruction& instruction) {
   Mask alike[kLanes] = {};
   for (int lane : Lanes{warp.active}) {
     const Mask all = members(warp, instruction, lane);
-    for (int other : Lanes{all}) alike[lane] |= Mask(warp.get(instruction.input(0), other) == warp.get(instruction.input(0), lane)) << other;
+    for (int other : Lanes{all})
+      alike[lane] |= Mask(warp.get(instruction.input(0), other) == warp.get(instruction.input(0), lane)) << other;
     if (instruction.mode[0] && alike[lane] != all) alike[lane] = 0;
   }
   set_each(warp, instruction.operands[0], [&](int lane) { return alike[lane]; });
@@ -115,7 +124,8 @@ inline void decode_reduce(Form& f) {
   f.required("sync");
   const u8 kind = f.required("add min max and or xor");
   const Type type = f.type(kind < 3 ? "u32 s32" : "b32");
-  f.emit(run_reduce, Flow::kCollective, {f.output(f.term(0), type)}, {f.input(1, type), f.input(2, kB32)}).mode = {kind, type.is_signed()};
+  f.emit(run_reduce, Flow::kCollective, {f.output(f.term(0), type)}, {f.input(1, type), f.input(2, kB32)}).mode = {
+      kind, type.is_signed()};
 }
 
 inline void run_elect(Warp& warp, const Instruction& instruction) {
@@ -134,7 +144,9 @@ inline void run_active_mask(Warp& warp, const Instruction& instruction) {
   set_each(warp, instruction.operands[0], [&](int) { return warp.active; });
 }
 
-inline void decode_active_mask(Form& f) { f.emit(run_active_mask, Flow::kOther, {f.output(f.term(0), f.type("b32"))}, {}); }
+inline void decode_active_mask(Form& f) {
+  f.emit(run_active_mask, Flow::kOther, {f.output(f.term(0), f.type("b32"))}, {});
+}
 
 inline void run_synchronise(Warp&, const Instruction&) {}
 
@@ -142,7 +154,8 @@ enum BarrierKind : u8 { kWait, kArrive, kCount, kAll, kAny };
 
 // A barrier's inputs are its number, its count of threads (0: all) and a vote.
 inline void decode_barrier(Form& f) {  // bar, barrier
-  if (f.take("warp")) return f.required("sync"), void(f.emit(run_synchronise, Flow::kCollective, {}, {f.input(0, kB32)}));
+  if (f.take("warp"))
+    return f.required("sync"), void(f.emit(run_synchronise, Flow::kCollective, {}, {f.input(0, kB32)}));
   f.take("cta");
   const bool is_aligned = f.take("aligned") || f.opcode == "bar", votes = f.take("red");
   const u8 kind = votes ? kCount + f.required("popc and or") : f.required("sync arrive");
