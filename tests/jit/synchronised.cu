@@ -14,6 +14,7 @@ template <int Fault> __global__ void last_block(int* data, float* out) {
   }
   __syncthreads();
   if (is_last && threadIdx.x < gridDim.x) atomicAdd(out, out[1 + threadIdx.x]);  // last_block
+  if (is_last && threadIdx.x == 0) *data = 0;
 }
 
 // Every thread takes one lock, so lanes of a warp wait for each other.
@@ -135,4 +136,20 @@ template <int Fault> __global__ void named_barrier(int* data, float* out) {
     asm volatile("bar.sync 1, 64;" ::: "memory");
     out[blockIdx.x * 64 + threadIdx.x] = tile[threadIdx.x - 32];  // named_barrier
   }
+}
+
+// Some threads leave the loop a round early, and go on to an atomic.
+template <int Fault> __global__ void uneven_loop(int* data, float* out) {
+  float sum = 0;
+  for (int i = threadIdx.x; i < (Fault ? 100 : 128) + *data; i += 64) sum += __syncthreads_or(1);  // uneven_loop
+  atomicAdd(out, sum);
+}
+
+// A long loop over volatile loads is no deadlock.
+template <int Fault> __global__ void long_read(int* data, float* out) {
+  if (threadIdx.x || blockIdx.x) return;
+  int sum = 1;
+#pragma unroll 1
+  for (int i = 0; i < 300000; ++i) sum += ((volatile int*)data)[i];
+  *out = sum;
 }

@@ -23,6 +23,8 @@ CASES = {
     "copied": (256, "missing wait: .* the shared array tile", "unwritten shared memory|missing barrier"),
     "around_barrier": (160, "divergent barrier: .* goes around", "divergent barrier: .* at another"),
     "short_warp": (64, "divergent warp operation: lane 16 shuffles from lane 20"),
+    "uneven_loop": (512, "divergent barrier: .* goes around"),
+    "long_read": (1,),
     "two_branches": (128,),
     "memory_barrier": (256, "missing barrier|unwritten shared memory"),
     "named_barrier": (128, "missing barrier: .* the shared array tile"),
@@ -31,7 +33,7 @@ CASES = {
 
 def launch(name, fault, device="cpu"):
     kernel = CudaKernel(SOURCE, name, "int* data, float* out", templates=range(len(CASES[name])))
-    data, out = torch.zeros(64, dtype=torch.int32, device=device), torch.zeros(256, device=device)
+    data, out = torch.zeros(300_000, dtype=torch.int32, device=device), torch.zeros(256, device=device)
     with emulate():
         kernel(data, out, grid=BLOCKS, block=64, template=fault)
     return out

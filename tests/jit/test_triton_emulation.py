@@ -112,7 +112,7 @@ def test_atomic_add(device, dtype):
         i = tl.arange(0, 16)
         tl.atomic_add(out + i % 2, tl.full((16,), 1, out.dtype.element_ty), i < 15)
 
-    out = torch.zeros(2, dtype=dtype, device=device)
+    out = torch.zeros(4, dtype=dtype, device=device)[1:3]  # a bfloat16 is added by swapping its whole word
     count[(3,)](out)
     assert out.tolist() == [24, 21]
 
@@ -248,6 +248,15 @@ def share(data, lock, HOW: tl.constexpr):
         for _ in range(tl.load(lock) + 3):
             tl.store(data + 16 * program + i, tl.load(data + 16 * program + i, volatile=True) + 1)
             tl.store(lock + 1 + program, 1)
+    if HOW == "first sets":  # every warp reads the flag, and one of them then sets it
+        while tl.atomic_cas(lock, 0, 1) == 1:
+            pass
+        if tl.load(lock + 1) == 0:
+            tl.atomic_xchg(lock + 1, 1)
+        tl.debug_barrier()
+        tl.store(data + i, tl.load(data + i) + 1)
+        tl.debug_barrier()
+        tl.atomic_xchg(lock, 0)
     if HOW == "one value":
         tl.store(data + i, 4)
     if HOW == "earlier row" or HOW == "later row":
@@ -268,7 +277,8 @@ def shared(how, device="cpu"):
 
 
 @pytest.mark.parametrize(
-    ("how", "total"), [("locked", 64), ("own rows", 192), ("one value", 64), ("own store, barrier", 512)]
+    ("how", "total"),
+    [("locked", 64), ("own rows", 192), ("one value", 64), ("first sets", 64), ("own store, barrier", 512)],
 )
 def test_sound_sharing_of_global_memory_passes(device, how, total):
     assert shared(how, device) == total

@@ -55,6 +55,15 @@ def flat(kind, loops):
         return out
     return backend
 
+VECTORS = CudaKernel("""__global__ void vectors(const float4* x, float4* out, int stride) {
+  out[blockIdx.x * 16l + threadIdx.x] = x[int(blockIdx.x) * stride / 4 + int(threadIdx.x)];
+}""", "vectors", "const void*, void*, int")
+
+@double.register("vectors", devices=["cuda"], backward=False)
+def _(x):
+    VECTORS(x, out := x.new_empty(x.shape), x.stride(0), grid=len(x), block=16)
+    return out
+
 backends = {"rows_32": rows(tl.int32, 0), "rows_64": rows(tl.int64, 0), "rows_on_y": rows(tl.int64, 1)}
 for kind in ("int", "unsigned", "long"):
     backends |= {kind: flat(kind, False), f"{kind}_loop": flat(kind, True)}
@@ -141,6 +150,7 @@ def test_faults_of_scale_are_found_without_the_memory(write, monkeypatch):
         opbench.check(write(SCALE), device="virtual", only=["gpu.stride", "gpu.grid", "gpu.huge"]).frame
     )
     overflows = {("rows_32", "gpu.stride"), *((name, "gpu.huge") for name in ("rows_32", "int", "int_loop"))}
+    overflows |= {("vectors", "gpu.stride"), ("vectors", "gpu.huge")}
     past_2_to_32 = {("unsigned", "gpu.huge"), ("unsigned_loop", "gpu.huge")}
     grids = {("rows_on_y", "gpu.grid"), ("rows_on_y", "gpu.huge")}
     assert found.keys() == overflows | past_2_to_32 | grids

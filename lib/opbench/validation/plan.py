@@ -61,7 +61,7 @@ _NO_NEW_GRAPH = (
     "contract.stale",
 )
 # These are for backends that may launch kernels, and run on the virtual GPU, also beside a card.
-_IN_THE_EMULATOR = ("gpu.emulated", "gpu.stride", "gpu.grid")
+_IN_THE_EMULATOR = ("gpu.emulated", "gpu.stride", "gpu.grid", "gpu.overflow")
 _ALSO_ON_WIDE_ROWS = ("values.ties", "values.masked", "values.nan")
 
 
@@ -163,6 +163,8 @@ def _plan_in_emulator(
     names = [
         n for n in _IN_THE_EMULATOR if (matches(n, options.only) if options.only else options.level == "full")
     ]
+    if not (options.only or (options.huge and beside_card)):  # on the virtual GPU, `gpu.huge` does the same
+        names = [name for name in names if name != "gpu.overflow"]
     given: Any = options.shapes and options.only and expand_shapes(target.dimensions, options.shapes)
     odd = [shape for kind, shape in _derived_shapes(target, options, []) if kind == "odd"]
     dtypes, why = target.select_dtypes(options.dtypes), names and activation.why_unavailable()

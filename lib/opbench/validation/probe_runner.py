@@ -41,7 +41,7 @@ Row = dict[str, Any]
 
 EMULATED_PROGRAMS = {"quick": 200, "full": 2000}
 CONFIGS_SHARE = 1 / 4  # of the timeout, for a backend's autotune configurations on all derived shapes
-_UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge")  # they run few blocks, whatever the grid
+_UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge", "gpu.overflow")  # they run few blocks, whatever the grid
 _CAUSES_OF_KINDS = {"mutation": Cause.MUTATES_INPUT, "global state": Cause.CHANGES_STATE}
 
 

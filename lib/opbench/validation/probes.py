@@ -99,5 +99,6 @@ PROBES: dict[str, Probe] = {
     "gpu.huge": gpu_probes.huge,
     "gpu.stride": scale_probes.far_rows,
     "gpu.grid": scale_probes.long_grid,
+    "gpu.overflow": scale_probes.huge_tensors,
     "gpu.emulated": plain,
 }

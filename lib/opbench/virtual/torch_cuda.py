@@ -1,8 +1,13 @@
 """Patch torch so that `torch.cuda` and CUDA storages use the virtual GPU."""
 
+import atexit
+import contextlib
 import ctypes
 import os
+import re
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +45,7 @@ class VirtualGpu:
         generator = torch.Generator("cuda")
         torch.cuda.default_generators = (generator,)  # type: ignore[assignment]
         runtime.start(bindings.address_of(generator))
+        atexit.register(_wait_for_autograd)
 
     def block_at(self, address: int) -> tuple[int, int] | None:
         """The start and stop of the live allocation, device or pinned, that holds `address` or ends there."""
@@ -89,6 +95,16 @@ def install(library: str) -> None:
     bindings.on_cuda_extension(_load_extension)
     bindings.require_extension_hook(UNSUPPORTED)
     bindings.wrap_inductor_backends(_refusing_cuda_device, UNSUPPORTED)
+
+
+def _wait_for_autograd() -> None:
+    """Let the device's thread free the last backward. Doing that while Python exits aborts the process."""
+    for _ in range(500):
+        time.sleep(0.002)  # it needs the GIL
+        with contextlib.suppress(OSError):  # a thread has ended
+            states = (path.read_text() for path in Path("/proc/self/task").glob("*/stat"))
+            if not any(re.search(r"\(pt_autograd_\d+\) [RD]", state) for state in states):
+                return
 
 
 def _install_triton_driver() -> None:

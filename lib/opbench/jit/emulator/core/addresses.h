@@ -42,7 +42,8 @@ inline Span nearest_span(const Launch& launch, Space space, u64 address) {
   };
   const Span* best = nullptr;
   for (const Span& span : launch.spans)
-    if (!best || distance(span) < distance(*best)) best = &span;
+    if ((!best || distance(span) < distance(*best)) && span.label.find('$') == string::npos)
+      best = &span;  // no literal
   return best && address >= 1 << 20 ? *best : Span{};
 }
 
@@ -90,6 +91,14 @@ inline bool holds(const Region* region, u64 address, u32 size) {
   return after == launch.regions.begin() ? nullptr : &after[-1];
 }
 
+// An atomic on a 16-bit value may swap the whole word around it, of which a part then lies outside the tensor.
+[[gnu::noinline]] inline Region* region_of_word(Warp& warp, int lane, u64 address, u32 size, bool is_write) {
+  Region* region = find_region(*warp.launch, address + 3);
+  if (size != 4 || !warp.launch->kernel.code[warp.pc].is_strong || !region || region->stop <= address)
+    bad_address(warp, lane, Space::kGlobal, address, size, is_write);
+  return region;
+}
+
 // `size` is a power of two.
 [[gnu::always_inline]] inline Place locate(Warp& warp, int lane, Space space, u64 address, u32 size, bool is_write) {
   Launch& launch = *warp.launch;
@@ -101,7 +110,7 @@ inline bool holds(const Region* region, u64 address, u32 size) {
   if (address & (size - 1)) bad_address(warp, lane, space, address, size, is_write);
   if (space == Space::kGlobal) {
     if (!holds(warp.region, address, size) && !holds(warp.region = find_region(launch, address), address, size))
-      bad_address(warp, lane, space, address, size, is_write);
+      warp.region = region_of_word(warp, lane, address, size, is_write);
     Region& region = *warp.region;
     if (is_write) region.is_watched = !launch.options.is_sampled;
     return {reinterpret_cast<char*>(address),

@@ -41,13 +41,12 @@ inline bool reaches(Launch& launch, u32 from, u32 to) {
   return seen[to];
 }
 
-// A thread that has exited is waited for no longer. But one that stored its result after `pc` went around it.
+// A thread that has exited is waited for no longer. But one whose next store came after `pc` went around it.
 inline void require_none_went_around(Warp& warp, Mask exited, u32 pc, const char* what) {
   u32 cleared = 0;
-  for (int lane : Lanes{exited}) {
-    const u32 store = warp.last_store[lane];
-    if (!store || std::exchange(cleared, store) == store || !reaches(*warp.launch, pc, store) ||
-        reaches(*warp.launch, store, pc))
+  for (int lane : Lanes{exited & warp.has_stored}) {
+    const u32 store = warp.first_store[lane];
+    if (std::exchange(cleared, store) == store || !reaches(*warp.launch, pc, store) || reaches(*warp.launch, store, pc))
       continue;
     warp.pc = pc;
     fault(

@@ -59,13 +59,17 @@ inline void run_group(Warp& warp, u32 pc, Mask lanes, u32 limit) {
       return park(warp, pc, lanes, Group::kYielded);
     if (!active) continue;
     if (instruction.flow < Flow::kCollective) {
-      if (instruction.flow == Flow::kStore && instruction.space <= Space::kGlobal && !warp.launch->options.is_triton)
-        for (int lane : Lanes{active}) warp.last_store[lane] = pc;
+      const bool writes = instruction.flow == Flow::kStore || instruction.flow == Flow::kAtomic;
+      if (writes && instruction.space <= Space::kGlobal) {
+        for (int lane : Lanes{active & ~warp.has_stored}) warp.first_store[lane] = pc;
+        warp.has_stored |= active;
+      }
       execute(warp, instruction);
       continue;
     }
     park(warp, pc + 1, lanes & ~active, Group::kReady);
     const bool is_whole = active == lanes;
+    if (instruction.flow == Flow::kBarrier || instruction.flow == Flow::kCollective) warp.has_stored &= ~active;
     switch (instruction.flow) {
       case Flow::kBranch:
         if (instruction.target <= pc && ends_round_of_loop(warp))

@@ -12,7 +12,7 @@ inline u64 block_at(const Launch& launch, u32 time) {
   return std::prev(std::upper_bound(launch.turns.begin(), launch.turns.end(), time, is_before))->second;
 }
 
-// Whether `block` released `earlier` before this warp's last acquire. A write also needs a fence between them.
+// Whether `block` released `earlier` before this warp's last acquire. A plain write also needs a fence.
 [[gnu::noinline]] inline bool was_released(const Warp& warp, u64 block, Access earlier) {
   const auto found = warp.launch->releases.find(block);
   if (found == warp.launch->releases.end()) return false;
@@ -20,7 +20,7 @@ inline u64 block_at(const Launch& launch, u32 time) {
   const auto after = std::upper_bound(found->second.begin(), found->second.end(), warp.acquired, is_before);
   if (after == found->second.begin()) return false;
   const Release& last = after[-1];
-  if (earlier.is_silent) return earlier.time < last.time;
+  if (earlier.is_silent || earlier.is_strong) return earlier.time < last.time;
   return earlier.time < (block == warp.block->index ? last.fenced_in_block : last.fenced_in_device);
 }
 

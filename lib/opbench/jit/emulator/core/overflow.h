@@ -61,16 +61,21 @@ inline Wrap wrap_of_result(const Warp& warp, const Instruction& instruction, int
     const s64 exact = exact_value(warp, input, lane);
     const bool is_hash_constant =
         kind == Arithmetic::kMultiply && input.is_constant && !is_wide && exact % 2 && std::abs(exact) >= 1 << 28;
-    if (wrap.excess == kOnPurpose || is_hash_constant) return {kOnPurpose};
+    // An index that wrapped and was then divided, as for a vector load, is still far below zero.
+    if (wrap.excess == kOnPurpose && wrap.pc && is_wide && !input.is_wide && instruction.is_signed &&
+        exact < -(1 << 24))
+      return {kWord, wrap.pc};
+    if (wrap.excess == kOnPurpose || is_hash_constant) return {kOnPurpose, wrap.pc};
     const bool is_unsigned = !input.is_wide && !instruction.is_signed && (is_wide || kind == Arithmetic::kModular);
     if (is_unsigned && !input.is_constant && exact < kWord && (wrap.excess || exact < 0)) is_large_unsigned = true;
     else if (wrap.excess) inherited = wrap;
   }
-  if (kind == Arithmetic::kModular) return {inherited.excess || is_large_unsigned ? kOnPurpose : 0};
+  if (kind == Arithmetic::kModular) return {inherited.excess || is_large_unsigned ? kOnPurpose : 0, inherited.pc};
   if (is_wide && !inherited.excess) return {is_large_unsigned ? kOnPurpose : 0};
   if (is_wide)
     return {limited(exact_result(warp, instruction, lane) - wrapped_result(warp, instruction, lane)), inherited.pc};
-  return {excess_of(exact_result(warp, instruction, lane)), inherited.excess ? inherited.pc : warp.pc};
+  const s64 excess = excess_of(exact_result(warp, instruction, lane));
+  return {excess, !excess ? 0 : inherited.excess ? inherited.pc : warp.pc};
 }
 
 inline void require_exact(const Warp& warp, Operand base, int lane) {

@@ -48,7 +48,8 @@ inline void record_other(const Warp& warp, int lane, const Place& place, Cell& c
     report_race(warp, lane, place, access, write, true);
   for (const Access earlier : {cell.first, cell.other}) {
     const bool conflicts = !(earlier.is_silent && access.is_silent) && !(earlier.is_strong && access.is_strong);
-    if (earlier.time >= start && conflicts && !is_ordered(warp, lane, earlier))
+    if (earlier.time >= start && conflicts && !is_ordered(warp, lane, earlier) &&
+        !(earlier.is_silent && is_copy_in_triton(warp, cell, earlier, access)))
       report_race(warp, lane, place, access, earlier, !earlier.is_silent);
   }
   (cell.first.time < start || is_ordered(warp, lane, cell.first) ? cell.first : cell.other) = access;

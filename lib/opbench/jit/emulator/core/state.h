@@ -98,10 +98,12 @@ struct WarpProgress {
   u32 pc = 0;
   bool has_polled = false;
   Flow last_global_access = Flow::kLoad;
-  Region* region = nullptr;     // of the last global access
-  u32 acquired = 0;             // it has synchronised with the releases up to this time
-  u32 last_store[kLanes] = {};  // the pc of each lane's last global store
-  u32 committed[kLanes] = {};   // groups of cp.async
+  Region* region = nullptr;                         // of the last global access
+  u32 acquired = 0;                                 // it has synchronised with the releases up to this time
+  Mask has_stored = 0;                              // to global memory, since the lane last synchronised
+  u32 first_store[kLanes] = {};                     // the pc at which it did
+  u64 lowest_polled = ~u64(0), highest_polled = 0;  // addresses
+  u32 committed[kLanes] = {};                       // groups of cp.async
 };
 
 struct Warp : WarpProgress {

@@ -79,7 +79,7 @@ inline void run_one(Warp& warp, const Instruction& instruction, int lane) {
 inline void run(Warp& warp, const Instruction& instruction) {
   if (instruction.fences) fence(warp, instruction.mode[0]);
   for (int lane : Lanes{warp.active}) run_one(warp, instruction, lane);
-  warp.has_polled |= instruction.acquires;
+  if (instruction.acquires) memory::note_poll(warp, instruction);
 }
 
 inline void decode(Form& f) {

@@ -57,6 +57,16 @@ inline bool locate_together(Warp& warp, const Instruction& instruction, u32 size
   return !(joined & (size - 1)) && lowest >= -s64(place.room_before) && highest <= s64(place.room_after);
 }
 
+// A loop that keeps reading new addresses is not waiting for anything.
+inline void note_poll(Warp& warp, const Instruction& instruction) {
+  const u64 address = address_of(warp, instruction, first_lane(warp.active));
+  const bool is_new = address < warp.lowest_polled || address > warp.highest_polled;
+  warp.lowest_polled = std::min(warp.lowest_polled, address);
+  warp.highest_polled = std::max(warp.highest_polled, address);
+  warp.has_polled |= !is_new;
+  if (is_new) warp.launch->idle_polls = 0;
+}
+
 inline void observe_load(Warp& warp, const Instruction& instruction, int lane, const Place& place) {
   const u32 bytes = instruction.bytes;
   for (u32 i = 0; place.space == Space::kShared && i < instruction.outputs; ++i) {
@@ -69,6 +79,7 @@ inline void observe_load(Warp& warp, const Instruction& instruction, int lane, c
 
 inline void locate_loads(Warp& warp, const Instruction& instruction, char* (&data)[kLanes]) {
   const u32 size = instruction.bytes * instruction.outputs;
+  if (instruction.mode[0]) note_poll(warp, instruction);
   if (locate_together(warp, instruction, size, false, data)) return;
   for (int lane : Lanes{warp.active}) {
     const Place place = locate(warp, lane, instruction.space, address_of(warp, instruction, lane), size, false);
@@ -76,7 +87,6 @@ inline void locate_loads(Warp& warp, const Instruction& instruction, char* (&dat
     if (instruction.acquires) acquire(warp, place.data);
     data[lane] = place.data;
   }
-  warp.has_polled |= instruction.acquires;
 }
 
 template <class T> void load(Warp& warp, const Instruction& instruction) {
@@ -152,6 +162,7 @@ inline u32 take_vector(Form& f, Type type) {
 inline void decode_load(Form& f) {  // ld, ldu
   const Type type = f.type(kTypes);
   const bool is_strong = f.optional("weak volatile relaxed acquire") > 0 || f.has("cv");
+  const bool skips_l1 = f.has("cg");  // so it sees other blocks' writes, and a loop may wait on it
   take_scope(f), take_cache_hints(f, 2);
   const Form::Address at = f.address(1, take_space(f));
   vector<Operand> outputs;
@@ -160,7 +171,7 @@ inline void decode_load(Form& f) {  // ld, ldu
                                   {load<s8>, load<s16>, load<s32>, load<u64>}};
   const Handler run = handlers[type.is_signed()][__builtin_ctz(type.bits / 8)];
   Instruction& made = emit_access(f, run, Flow::kLoad, at, outputs, {}, type.bits / 8);
-  made.is_strong = made.acquires = is_strong;
+  made.is_strong = made.acquires = is_strong, made.mode[0] = is_strong || skips_l1;
 }
 
 inline void decode_store(Form& f) {
