@@ -37,7 +37,7 @@ template <int Fault> __global__ void chained(int* data, float* out) {
   }
   out[blockIdx.x + 1] = before + 1;
   __threadfence();
-  flags[blockIdx.x + 1] = 1;
+  data[blockIdx.x + 1] = 1;
 }
 
 template <int Fault> __global__ void one_value(int* data, float* out) {

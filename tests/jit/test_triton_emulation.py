@@ -257,6 +257,12 @@ def share(data, lock, HOW: tl.constexpr):
         tl.store(data + i, tl.load(data + i) + 1)
         tl.debug_barrier()
         tl.atomic_xchg(lock, 0)
+    if HOW == "look back":
+        before = 0
+        while (before == 0) & (program > 0):
+            before = tl.load(lock + program, volatile=True)
+        tl.store(lock + program + 1, before + 1, cache_modifier=".cg")
+        tl.store(data + program, before + 1)
     if HOW == "one value":
         tl.store(data + i, 4)
     if HOW == "earlier row" or HOW == "later row":
@@ -278,7 +284,14 @@ def shared(how, device="cpu"):
 
 @pytest.mark.parametrize(
     ("how", "total"),
-    [("locked", 64), ("own rows", 192), ("one value", 64), ("first sets", 64), ("own store, barrier", 512)],
+    [
+        ("locked", 64),
+        ("own rows", 192),
+        ("one value", 64),
+        ("look back", 10),
+        ("first sets", 64),
+        ("own store, barrier", 512),
+    ],
 )
 def test_sound_sharing_of_global_memory_passes(device, how, total):
     assert shared(how, device) == total

@@ -170,7 +170,7 @@ class ProbeRunner:
             before_call=before_call,
         )
         is_chosen = options.only is not None and (options.shapes or not case.shape)
-        level = "full" if probe == "base" else options.level
+        level = "full" if case.shape == self.target.probed_shape else options.level
         programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[level]
         fault, operations = None, virtual_operations()
         with contextlib.ExitStack() as stack:

@@ -21,6 +21,19 @@ inline void find_synchronisation(Builder& builder) {
   for (Instruction& each : code) each.releases &= any_acquires;
 }
 
+// In a kernel that polls, a plain store straight after a fence sets a flag.
+inline void find_flags(Kernel& kernel) {
+  if (std::none_of(kernel.code.begin(), kernel.code.end(), [](const Instruction& each) { return each.is_poll(); }))
+    return;
+  bool follows_fence = false;
+  for (Instruction& each : kernel.code) {
+    if (follows_fence && each.flow == Flow::kStore && each.space <= Space::kGlobal)
+      each.is_strong = each.releases = true;
+    if (each.run == memory::run_fence || (each.has_address() && each.space != Space::kParam))
+      follows_fence = each.run == memory::run_fence;
+  }
+}
+
 // A plain load shortly before a compare-and-swap, minimum or maximum is a first guess, which may be stale.
 inline void find_guesses(Kernel& kernel) {
   constexpr size_t kNear = 64;

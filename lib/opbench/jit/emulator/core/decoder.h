@@ -24,6 +24,7 @@ class Decoder {
     kernel.max_threads = function.max_threads;
     kernel.shared[Kernel::kDynamicShared].offset = kernel.shared_bytes;
     find_synchronisation(builder_);
+    find_flags(kernel);
     find_guesses(kernel);
     find_written_parameters(builder_);
     allocate_rows(builder_);

@@ -34,6 +34,12 @@ inline bool is_copy_in_triton(const Warp& warp, const Cell& cell, Access earlier
          cell.first.thread / kLanes == writer.thread / kLanes;
 }
 
+// Triton has no volatile store, so a flag that is polled by volatile loads is set by a plain one.
+inline bool is_poll_in_triton(const Warp& warp, Access read) {
+  return warp.launch->options.is_triton && read.is_strong && read.is_silent &&
+         warp.launch->kernel.code[read.pc].is_poll();
+}
+
 // Shared memory keeps the records of the blocks that had it before.
 inline u32 first_time(const Warp& warp, const Place& place) {
   return place.space == Space::kShared ? warp.block->started : 1;
@@ -43,7 +49,7 @@ inline u32 first_time(const Warp& warp, const Place& place) {
 inline void record_other(const Warp& warp, int lane, const Place& place, Cell& cell, Access access) {
   const u32 start = first_time(warp, place);
   const Access write = cell.write;
-  if (write.time >= start && !write.is_silent && !is_ordered(warp, lane, write) &&
+  if (write.time >= start && !write.is_silent && !is_ordered(warp, lane, write) && !is_poll_in_triton(warp, access) &&
       !(access.is_silent && is_copy_in_triton(warp, cell, write, write)))
     report_race(warp, lane, place, access, write, true);
   for (const Access earlier : {cell.first, cell.other}) {
@@ -66,7 +72,7 @@ inline void record_plain_write(const Warp& warp, int lane, const Place& place, C
   }
   if (!follows_write) report_race(warp, lane, place, access, cell.write, true);
   for (const Access earlier : {cell.first, cell.other})
-    if (earlier.time >= start && !is_ordered(warp, lane, earlier) &&
+    if (earlier.time >= start && !is_ordered(warp, lane, earlier) && !is_poll_in_triton(warp, earlier) &&
         !(earlier.is_silent && is_copy_in_triton(warp, cell, earlier, access)))
       report_race(warp, lane, place, access, earlier, !earlier.is_silent);
   cell = {access, {}, {}};
