@@ -28,6 +28,7 @@ class OpSpec:
     bytes_moved: Callable[..., float] | None = None
     bucket: Callable[..., str] | None = None
     batch_rule: Callable[..., Any] | None = None  # set by `register_batch_rule`
+    states_dtypes: bool = True  # False for a lone candidate, where `dtypes` is opbench's guess
 
     def __post_init__(self) -> None:
         if self.inputs is not None and not callable(self.inputs):

@@ -1,5 +1,7 @@
 """The errors of building and of emulating a kernel."""
 
+import torch
+
 from opbench.dispatch import Declined
 from opbench.errors import BrokenSource
 
@@ -10,6 +12,14 @@ class BuildError(RuntimeError):
 
 class CompileError(BuildError, BrokenSource):
     """The compiler rejected the source."""
+
+
+class WrongDtype(TypeError):
+    """A tensor of `dtype` was passed for a pointer to another type."""
+
+    def __init__(self, message: str, dtype: torch.dtype | None = None) -> None:
+        super().__init__(message)
+        self.dtype = dtype
 
 
 class KernelFault(RuntimeError):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbench.jit.errors import WrongDtype
+
 SLOT_BYTES = 8  # every argument is packed into a slot of this size
 
 # C type -> its `struct` code. include/opbench/abi.h derives the same codes from the compiled function.
@@ -77,7 +79,7 @@ class Signature:
                     raise TypeError
             return self._pack(*values)
         except (AttributeError, IndexError, OverflowError, TypeError, struct.error):
-            raise TypeError(f"{self.kernel}: {self._mismatch(args, on_cpu)}") from None
+            raise self._error(args, on_cpu) from None
 
     def tensors(self, args: Sequence[Any]) -> list[tuple[str, Tensor]]:
         """Each tensor argument, with words that identify it in a message."""
@@ -86,27 +88,28 @@ class Signature:
     def _label(self, index: int) -> str:
         return f"argument {index + 1} ({self.parameters[index]})"
 
-    def _mismatch(self, args: Sequence[Any], on_cpu: bool) -> str:
+    def _error(self, args: Sequence[Any], on_cpu: bool) -> TypeError:
         if len(args) != len(self.codes):
-            return f"takes {len(self.codes)} arguments, not {len(args)}"
+            return TypeError(f"{self.kernel}: takes {len(self.codes)} arguments, not {len(args)}")
         dtypes, device = dict(self.pointers), "cpu" if on_cpu else "cuda"
         for index, (code, arg) in enumerate(zip(self.codes, args, strict=True)):
+            label = f"{self.kernel}: {self._label(index)}"
             if code != _POINTER:
                 try:
                     struct.pack(f"={code}", arg)
                 except (OverflowError, TypeError, struct.error):
-                    return f"{self._label(index)} cannot hold {arg!r}"
+                    return TypeError(f"{label} cannot hold {arg!r}")
             elif arg is None:
                 continue
             elif not isinstance(arg, Tensor):
-                return f"{self._label(index)} must be a tensor or None, not {type(arg).__name__}"
+                return TypeError(f"{label} must be a tensor or None, not {type(arg).__name__}")
             elif arg.device.type != device:
-                return f"{self._label(index)} must be on {device}, not {arg.device}"
+                return TypeError(f"{label} must be on {device}, not {arg.device}")
             elif dtypes[index] not in (None, arg.dtype):
-                return f"{self._label(index)} must be {dtypes[index]}, not {arg.dtype}"
+                return WrongDtype(f"{label} must be {dtypes[index]}, not {arg.dtype}", arg.dtype)
             elif not arg.data_ptr() and arg.numel():
-                return f"{self._label(index)} has no memory behind it: its storage was freed"
-        return "the arguments do not match the signature"
+                return TypeError(f"{label} has no memory behind it: its storage was freed")
+        return TypeError(f"{self.kernel}: the arguments do not match the signature")
 
 
 def _unqualified(declaration: str) -> str:

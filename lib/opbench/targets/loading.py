@@ -33,6 +33,7 @@ def pair_op(
     foreign.add_unchecked(proxy, CANDIDATE, candidate, for_candidate)
     vars(proxy)["explain"] = foreign.no_dispatch
     if inputs is None or is_factory(inputs):
+        proxy.spec = dataclasses.replace(proxy.spec, states_dtypes="dtypes" in options)
         return proxy
     stated = {name: getattr(proxy.spec, name) for name in _OP_OPTIONS if name in options}
     proxy = with_inputs(proxy, inputs)

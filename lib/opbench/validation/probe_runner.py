@@ -27,6 +27,7 @@ from opbench.targets.arguments import Arguments
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import is_compile_error
 from opbench.targets.gpu_code import Sign
+from opbench.targets.missing_dtypes import why_not_built_for
 from opbench.targets.target import Target
 from opbench.validation import autotuning, evidence, memory, state
 from opbench.validation.budget import Budget
@@ -68,13 +69,17 @@ def run_probes(
 
 
 def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
-    unbuilt: dict[tuple[str, str], Skip] = {}  # each further try would wait for the compiler again
+    unbuilt: dict[tuple[str, str], Skip] = {}  # by dtype and variant
     for planned in checks:
         group = planned.case.dtype, label(planned.case.variant)
         if skip := runner.unavailable or unbuilt.get(group) or runner.budget.skip(planned, planned.case):
             yield skip.row() | {"kind": "unavailable" if runner.unavailable else ""}, True
             continue
         outcome = runner.run(planned.probe, planned.case, each_config=True)
+        if planned.probe == "base" and (skip := runner.missing_dtype(outcome)):
+            unbuilt[group] = skip
+            yield skip.row(), True
+            continue
         row = runner.row(planned, outcome)
         if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
             runner.budget.estimator.record(planned.case, outcome.trial.backend_seconds)
@@ -212,6 +217,14 @@ class ProbeRunner:
             autotuning.check_each(trial, tuners, math.inf if needs_all else self._config_seconds)
             self._config_seconds -= 0 if needs_all else time.monotonic() - start
             trial.backend_seconds = seconds
+
+    def missing_dtype(self, outcome: ProbeResult) -> Skip | None:
+        """The skip for a dtype that nobody named, if the first call found no kernel for it."""
+        trial, fault = outcome.trial, outcome.fault
+        if fault is None or trial.margin is not None:
+            return None
+        why = why_not_built_for(trial.case.dtype, fault.__cause__, self.proxy, self.options.dtypes)
+        return Skip(Cause.DECLINED, why) if why else None
 
     def row(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
         trial, fault = outcome.trial, outcome.fault
