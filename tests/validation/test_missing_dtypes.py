@@ -39,6 +39,11 @@ def twice_through_qr(x):
     return 2 * x
 
 
+def twice_through_bmm(x):
+    torch.bmm(x.float()[None], x.T[None])  # it reads both as float32, and complains as data_ptr<float> does
+    return 2 * x
+
+
 def statuses(frame):
     rows = frame[frame.backend == "candidate"]
     return rows.groupby("dtype").status.agg(set).to_dict()
@@ -69,11 +74,12 @@ def test_a_wrong_tensor_of_the_candidates_own_is_an_error(tmp_path):
     assert set(map(frozenset, statuses(report.frame).values())) == {frozenset({"error"})}
 
 
-def test_check_and_bench_skip_what_at_dispatch_lacks():
+@pytest.mark.parametrize("candidate", [twice_through_qr, twice_through_bmm])
+def test_check_and_bench_skip_a_dtype_that_torch_rejects(candidate):
     expected = {"float32": {"ok"}, "float16": {"skipped"}, "bfloat16": {"skipped"}}
     options = {"inputs": inputs, "device": "cpu"}
-    assert statuses(opbench.check(twice, twice_through_qr, only="base", **options).frame) == expected
-    assert statuses(opbench.bench(twice, twice_through_qr, budget=0.02, **options).frame) == expected
+    assert statuses(opbench.check(twice, candidate, only="base", **options).frame) == expected
+    assert statuses(opbench.bench(twice, candidate, budget=0.02, **options).frame) == expected
 
 
 def test_a_dtype_that_is_missing_on_one_path_only_is_an_error():

@@ -72,16 +72,16 @@ class Engine:
 
     def step(self, name: str, *args: Any) -> Any:
         """The answer of this method of the `TimedCase`, a `Failure`, or `SharedInputsChanged`."""
-        assert self._case is not None and self._proxy is not None
+        assert self._case is not None
         set_phase(HARNESS_PHASE)
         try:
             return getattr(self._case, name)(*args)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            why = why_not_built_for(self._case.setup.case.dtype, error, self._proxy, self.options.dtypes)
-            is_skip = why and name == "first_call"
-            failure = self._failure(Declined(why) if is_skip else error, allocation_failed(error))
+            dtype, asked = self._case.setup.case.dtype, self.options.dtypes
+            why = name == "first_call" and why_not_built_for(dtype, error, self._case.proxy, asked)
+            failure = self._failure(Declined(why) if why else error, allocation_failed(error))
         # Another backend may have been the cause.
         is_excused = failure.row["status"] != Status.CRASHED and self._case.shared_inputs_changed()
         return SharedInputsChanged() if is_excused else failure

@@ -69,7 +69,7 @@ def run_probes(
 
 
 def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
-    unbuilt: dict[tuple[str, str], Skip] = {}  # by dtype and variant
+    unbuilt: dict[tuple[str, str], Skip] = {}  # each further try would fail alike, some after a compile
     for planned in checks:
         group = planned.case.dtype, label(planned.case.variant)
         if skip := runner.unavailable or unbuilt.get(group) or runner.budget.skip(planned, planned.case):
