@@ -1,4 +1,4 @@
-"""How a row ended (`Status`) and why (`Cause`). Rows store their values. Standard library only."""
+"""How a row ended (`Status`), how gravely (`Level`) and why (`Cause`). Standard library only."""
 
 import errno
 import os
@@ -17,6 +17,14 @@ class Status(StrEnum):
 FAILURES = (Status.WRONG, Status.CRASHED, Status.TIMEOUT, Status.ERROR)  # the most serious first
 
 
+class Level(StrEnum):
+    """How grave a check's finding is, the gravest first. Only under `strict` do the last two fail."""
+
+    FAILURE = auto()  # on inputs of the kind that the factory gives
+    WARNING = auto()  # beyond that kind, or a doubtful habit
+    REFUSAL = auto()  # the backend rejects the input
+
+
 class Cause(StrEnum):
     """Why a row is not `ok`. Programs read this; `reason` says the same to people, with the details."""
 
@@ -24,7 +32,9 @@ class Cause(StrEnum):
     WRONG_RESULT = auto()
     MUTATES_INPUT = auto()
     CHANGES_STATE = auto()  # of the process: thread count, grad mode and the like
+    KEEPS_MEMORY = auto()  # after the call
     REPLACES_CLOCK = auto()
+    REFUSED = auto()  # by its own guard, with no declaration
     EXCEPTION = auto()
     KERNEL_FAULT = auto()  # found by the emulator, or a grid beyond CUDA's limits
     CRASH = auto()
@@ -33,6 +43,7 @@ class Cause(StrEnum):
 
     # The op's factory, reference or declarations are at fault.
     BROKEN_OP = auto()
+    REFERENCE_CRASH = auto()
 
     # The machine is at fault.
     UNAVAILABLE = auto()  # a package, compiler or device is missing

@@ -33,6 +33,8 @@ def check(
     huge: bool = False,
     artifacts: str | os.PathLike[str] | None = None,
     isolate: bool = True,
+    strict: bool = False,
+    require: Any = (),
 ) -> CheckReport:
     """Check every backend against the reference in float64.
 
@@ -51,6 +53,8 @@ def check(
         huge: on a GPU, also try a tensor above 2^31 elements.
         artifacts: the folder for failing tensors. Default: a new one among the temporary files.
         isolate: False runs in this process, for a debugger. A crash then takes the process along.
+        strict: warnings and refusals fail too.
+        require: "deterministic", "batch_invariant" or both: a backend that lacks the property fails.
     """
     options = CheckOptions(
         backends=backends,
@@ -67,6 +71,8 @@ def check(
         huge=huge,
         artifacts=artifacts,
         isolate=isolate,
+        strict=strict,
+        require=require,
     )
     plans = [(each, plan_checks(each, options)) for each in resolve_targets(target, candidate, inputs=inputs)]
     rows = (row for each, planned in plans for row in run_checks(each, planned, options))

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from opbench.dispatch import OpsProxy
+from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import contract
 from opbench.validation.measures import Size, all_finite, one_rounding, size_of
 from opbench.validation.oracle import Oracle
-from opbench.validation.passes import GRADIENT, Results, detached, named_leaves
+from opbench.validation.passes import GRADIENT, Pass, Results, detached, named_leaves
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.verdict import CLOSE, Verdict
 
@@ -26,10 +27,11 @@ class Judge:
 
     def __init__(self, oracle: Oracle, rule: Rule, redraws: Callable[[], Iterable[Oracle]] = tuple) -> None:
         self.oracle, self.rule, self._redraws = oracle, rule, redraws
+        self.left_out: dict[str, Cause] = {}  # what could not be judged, by reason
         self._passed: dict[str, tuple[Tensor, float]] = {}
 
-    def margin(self, results: Results, *, bias: bool = False) -> float:
-        """The worst margin among `results`. Raises a Fault for the first that is wrong."""
+    def margin(self, results: Results, *, bias: bool = False, run: Pass | None = None) -> float:
+        """The worst margin among `results`, which `run` gave. Raises a Fault for the first that is wrong."""
         return max(
             (self._margin(name, value, bias) for name, value in detached(results).items()), default=0.0
         )

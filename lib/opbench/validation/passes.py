@@ -49,7 +49,8 @@ class Pass:
         with torch.set_grad_enabled(bool(wanted)):
             # Autograd forbids changing a leaf in place.
             self.arguments = arguments.map(torch.clone, [name for name in wanted if name in mutated])
-            self.returned = named_leaves(function(*self.arguments.args))
+            self.result = function(*self.arguments.args)
+        self.returned = named_leaves(self.result)
         self.outputs = self.returned | {
             f"{name} after the call": self.arguments.tensors[name] for name in mutated
         }

@@ -47,7 +47,16 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
     "artifact": str,
     "note": str,
     "launches": int,
+    "level": str,
+    "symptom": str,
+    "line": str,
+    "remedy": str,
+    "also": str,
+    "left_out": str,
+    "holds": str,
 }
+# What a user can require, and the probe whose column `holds` reports it.
+PROPERTIES = {"deterministic": "contract.repeat", "batch_invariant": "contract.batch"}
 
 # The reference is the specification: elsewhere it would only be compared with itself.
 _FOR_REFERENCE = ("base", "gradient.all", "contract.repeat", "contract.stale", "vmap")
@@ -83,6 +92,8 @@ class CheckOptions:
     huge: bool = False
     artifacts: str | os.PathLike[str] | None = None
     isolate: bool = True
+    strict: bool = False
+    require: Any = ()
     calls: Any = ()  # of a params file
 
     @property

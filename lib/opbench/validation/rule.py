@@ -67,6 +67,8 @@ class Fault(Exception):
     margin: float | None = None
     excess: Tensor | None = None  # each element's error over its allowance: above 1 is wrong
     tensors: dict[str, Any] = field(default_factory=dict)
+    subject: str = ""  # the result or argument at fault, which tells faults of one kind apart
+    remedy: str = ""  # the declaration that would settle it, if not a deviation
 
     def __str__(self) -> str:
         return self.reason

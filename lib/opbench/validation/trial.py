@@ -186,7 +186,7 @@ class Trial:
                 contract.require_same_kind(name, value, oracle.usual[name])
             self._require_inputs_untouched(oracle, run, "it")
             contract.require_no_new_aliases(run, oracle.first, exempt=self.in_place(oracle))
-            self.record(judge, {name: run.outputs[name] for name in oracle.outputs}, bias=bias)
+            self.record(judge, {name: run.outputs[name] for name in oracle.outputs}, bias=bias, run=run)
         return run
 
     def backward(self, judge: Judge, run: Pass, *, retain: bool = False, bias: bool = False) -> None:
@@ -211,12 +211,13 @@ class Trial:
             )
             contract.require_untouched(outputs, outputs_before, "its backward")
             self._require_inputs_untouched(oracle, run, "its backward")
-            self.record(judge, gradients, bias=bias)
+            self.record(judge, gradients, bias=bias, run=run)
 
-    def record(self, judge: Judge, results: Results, *, bias: bool = False) -> None:
+    def record(self, judge: Judge, results: Results, *, bias: bool = False, run: Pass | None = None) -> None:
         set_phase(IN_REFERENCE)
         self.oracles[judge.oracle.name] = None
-        self.margin = max(judge.margin(results, bias=bias), self.margin or 0.0)
+        self.margin = max(judge.margin(results, bias=bias, run=run), self.margin or 0.0)
+        self.left_out |= judge.left_out
 
     def in_place(self, oracle: Oracle) -> list[str]:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))

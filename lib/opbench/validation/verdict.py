@@ -153,9 +153,8 @@ class Verdict:
     ) -> Fault:
         if excess is not None and excess.dtype == torch.bool:
             excess = excess.to(torch.float16) * 10
-        return Fault(
-            kind, f"{self.name} {reason}", margin, excess, {"actual": actual, "expected": self.exact}
-        )
+        tensors = {"actual": actual, "expected": self.exact}
+        return Fault(kind, f"{self.name} {reason}", margin, excess, tensors, subject=self.name)
 
 
 def _as_pairs(tensor: Tensor) -> Tensor:
