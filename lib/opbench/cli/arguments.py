@@ -32,6 +32,10 @@ def add_shared(parser: ArgumentParser) -> None:
     add("--csv", metavar="FILE", help="also write every row to this file")
 
 
+def add_strict(parser: ArgumentParser) -> None:
+    parser.add_argument("--strict", action="store_true", help="warnings and refusals fail too")
+
+
 def grid(text: str) -> dict[str, list[int]]:
     """{"rows": [1, 4096], "cols": [64]}, from "rows=1,4k,cols=64"."""
     axes: dict[str, list[int]] = {}

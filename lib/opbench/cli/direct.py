@@ -56,6 +56,14 @@ def check_options(parser: ArgumentParser) -> None:
     add("--probe", action="append", help="only this probe, family or glob; repeatable")
     add("--no-backward", dest="backward", action="store_false", help="leave out the gradient probes")
     add("--huge", action="store_true", help="add GPU tensors above 2^31 elements")
+    arguments.add_strict(parser)
+    add(
+        "--require",
+        action="append",
+        default=[],
+        metavar="PROPERTY",
+        help="deterministic or batch_invariant: a backend that lacks it fails; repeatable",
+    )
     add("--artifacts", metavar="DIR", help="for failing tensors; default: a new temporary folder")
 
 
@@ -66,7 +74,8 @@ def check(given: Namespace) -> int:
     """
     from opbench.validation import CHECK_COLUMNS, CheckOptions, CheckReport, plan_checks, run_checks
 
-    own = {name: getattr(given, name) for name in ("probes", "backward", "huge", "artifacts")}
+    own = {name: getattr(given, name) for name in ("probes", "backward", "huge", "artifacts", "strict")}
+    own["require"] = parsers.names(given.require)
     own["only"] = parsers.names(given.probe or []) or None
     work = [(target, CheckOptions(**shared, **own)) for target, shared in arguments.selections(given)]
     plans = [plan_checks(target, options) for target, options in work]
