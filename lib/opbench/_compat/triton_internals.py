@@ -34,6 +34,8 @@ BAD_CONFIG = (
     _need("compiler.errors.CompileTimeAssertionFailure"),
 )
 WHY_UNAVAILABLE = why_missing(*_needed)
+# Without it, the probe of masked loads finds none, and does not apply.
+Semantic = private("triton.language.semantic.TritonSemantic", "")
 
 ACTIVE_DRIVER = "_active"  # the attribute of `triton.runtime.driver`
 CONFIG_TRIAL = "_bench"  # the method with which the autotuner times one configuration

@@ -34,6 +34,7 @@ class Backend:
     devices: tuple[str, ...] | None = None  # None: any
     automatic: bool = True  # False: it serves calls only when pinned or tuned
     backward: bool = True  # False: for inference only
+    reuses_buffers: bool = False  # in training, it may overwrite its inputs, outputs and upstream gradients
     compiles_per_shape: bool = False  # every new shape costs seconds, so sweeps give it a budget
     deviations: Mapping[str, str] = field(default_factory=dict)  # probe pattern -> reason
     static_checker: bool = False  # its answers may be cached

@@ -178,6 +178,7 @@ class OpsProxy(Transforms):
             training_kernel: `training_kernel(ctx, *args)` runs in place of the kernel when a gradient is
                 needed. It returns the result, and the arguments to save for `gradient`.
             backward: False for an inference-only kernel; it then declines inputs that need a gradient.
+            reuses_buffers: in training, it may overwrite its inputs, outputs and upstream gradients.
             devices: device types served. Default: cuda for `triton` and `cuda_inline`, cpu for `cpp`,
                 else any.
             automatic: False keeps it from serving calls unless pinned or tuned.

@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     gradient: Callable[..., Any] | None
     training_kernel: Kernel | None
     backward: bool
+    reuses_buffers: bool
     devices: str | Sequence[str] | None
     automatic: bool | None
     deviations: Mapping[str, str] | None
@@ -70,6 +71,7 @@ def make_backends(
         devices=_DEVICES_BY_NAME.get(name) if devices is None else as_tuple(devices),
         automatic=name not in _ON_REQUEST_ONLY if automatic is None else automatic,
         backward=options.get("backward", True),
+        reuses_buffers=options.get("reuses_buffers", False),
         compiles_per_shape=options.get("compiles_per_shape", False),
         deviations=dict(options.get("deviations") or {}),
         static_checker=options.get("static_checker", False),

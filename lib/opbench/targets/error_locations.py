@@ -41,6 +41,14 @@ def describe_located(error: BaseException) -> str:
     return f"{describe_error(error)}\n{_quote(frames[-1].filename, frames[-1].lineno)}".rstrip()
 
 
+def line_of(error: BaseException) -> str:
+    """ "file.py:12" for the place that `describe_located` names, or "" if it names none."""
+    text = describe_located(error)
+    places = re.findall(r"([\w.+-]+\.(?:py|cuh?|cpp|cc|h|hpp))(?::|, line |\()(\d+)", text)
+    is_own_message = isinstance(error, (BuildError, KernelFault))  # whose first line is the place at fault
+    return ":".join(places[0 if is_own_message else -1]) if places else ""
+
+
 def _quote(file: str, number: int, message: str = "") -> str:
     code = linecache.getline(file, number).strip()
     return f"{Path(file).name}, line {number}:{message and ' '}{message}\n    {code}"

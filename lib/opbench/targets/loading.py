@@ -21,7 +21,7 @@ from opbench.targets.scripts import module_for
 from opbench.targets.sources import Source, is_file
 
 CANDIDATE = "candidate"
-_CANDIDATE_OPTIONS = ("checker", "backward", "deviations")
+_CANDIDATE_OPTIONS = ("checker", "backward", "reuses_buffers", "deviations")
 _OP_OPTIONS = ("variants", "dtypes", "pinned", "constants", "mutates", "rule", "flops", "bytes_moved")
 
 

@@ -55,7 +55,7 @@ class Budget:
             return None
         if footprint.operations(case.shape) > MAX_OPERATIONS:
             return _over("budget", f"the reference would loop over more than {MAX_OPERATIONS:,} operations")
-        if self.estimator.exceeds(case, seconds := self._seconds):
+        if self.estimator.exceeds(case, seconds := self._seconds * planned.budgets):
             return _over(
                 "time budget", f"it would take more than {seconds:.3g} s; a longer timeout raises that"
             )
@@ -63,7 +63,7 @@ class Budget:
 
     @property
     def _seconds(self) -> float:
-        """The time budget. Estimates overstate fixed costs, so a short timeout gets a larger share."""
+        """The time budget. Estimates are rough, so a short timeout gets a larger share."""
         timeout = self.options.timeout
         return max(timeout * TIME_SHARE, min(timeout / 2, 2))
 

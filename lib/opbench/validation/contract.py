@@ -12,6 +12,8 @@ from opbench.targets.cases import value_label
 from opbench.validation.passes import Pass, Results
 from opbench.validation.rule import Fault
 
+KINDS = ("mutation", "aliasing", "global state", "metadata")  # of faults that say nothing of the values
+
 
 def require_same_structure(actual: Results, usual: Results) -> None:
     if actual.keys() != usual.keys():
@@ -29,7 +31,15 @@ def require_same_kind(name: str, actual: Any, usual: Any) -> None:
         for attribute in ("shape", "dtype", "device", "layout"):
             got, wanted = (_show(getattr(tensor, attribute)) for tensor in (actual, usual))
             if got != wanted:
-                raise Fault("metadata", f"{name} has {attribute} {got}, where the reference has {wanted}")
+                reason = f"{name} has {attribute} {got}, where the reference has {wanted}"
+                raise Fault("metadata", reason, subject=f"{attribute} of {name}")
+
+
+def is_only_wider(actual: Any, usual: Any) -> bool:
+    """Whether `actual` has another dtype, and casting it to that of `usual` would show its values fairly."""
+    if not (isinstance(actual, Tensor) and isinstance(usual, Tensor)) or actual.dtype == usual.dtype:
+        return False
+    return not actual.is_floating_point() or actual.itemsize > usual.itemsize
 
 
 def _show(value: Any) -> str:
@@ -48,12 +58,11 @@ def require_untouched(
             original.shape,
             original.stride(),
         ):
-            raise Fault("mutation", f"{by} changes the shape or strides of {name}")
+            raise Fault("mutation", f"{by} changes the shape or strides of {name}", subject=name)
         if not same_bits(tensor, original):
             changed = (tensor.detach().float() != original.float()) * 10.0
-            raise Fault(
-                "mutation", f"{by} overwrites {name}, which the reference leaves alone", excess=changed
-            )
+            reason = f"{by} overwrites {name}, which the reference leaves alone"
+            raise Fault("mutation", reason, excess=changed, subject=name)
     _require_surroundings_untouched(given, originals, by, exempt)
 
 
@@ -71,14 +80,16 @@ def _require_surroundings_untouched(
             if address(given[other]) == address(tensor):
                 _bytes_of(given[other], changed).fill_(False)
         if changed.any():
-            raise Fault("mutation", f"{by} writes outside {name}, into the tensor that it is a view of")
+            reason = f"{by} writes outside {name}, into the tensor that it is a view of"
+            raise Fault("mutation", reason, subject=f"around {name}")
 
 
 def require_no_new_aliases(run: Pass, reference: Pass, *, exempt: Collection[str]) -> None:
     allowed = _aliases(reference)
     for first, second in _aliases(run):
         if (first, second) not in allowed and second not in exempt:
-            raise Fault("aliasing", f"{first} shares memory with {second}, and the reference's does not")
+            reason = f"{first} shares memory with {second}, and the reference's does not"
+            raise Fault("aliasing", reason, subject=first)
 
 
 def _aliases(run: Pass) -> list[tuple[str, str]]:

@@ -14,19 +14,21 @@ from opbench.validation.trial import Trial
 
 
 def repeat(trial: Trial) -> None:
+    """Make the same call many times. Every result must be right; whether all are equal is reported."""
     trial.poison = False  # deterministic mode would hide a race in a library kernel
     judge = trial.expect()
-    calls = 16 if trial.full else 3
-    for call in range(calls):
-        try:
-            trial.run(judge)
-        except Fault as fault:
-            if call:
-                fault.kind, fault.reason = (
-                    "flaky",
-                    f"right at first, but on repeat {call} of the same call: {fault.reason}",
-                )
-            raise
+    results = detached(trial.run(judge))
+    first = copy_tensors({name: value for name, value in results.items() if isinstance(value, Tensor)})
+    known = len(trial.faults)
+    for call in range(1, 16 if trial.full else 3):
+        with trial.attempt(f"right at first, but on repeat {call} of the same call", go_on=True):
+            again = trial.run(judge)
+            differ = [name for name in first if name in again and not same_bits(first[name], again[name])]
+            trial.observe(differ and f"{differ[0]} differs in its last bits from call to call")
+        for fault in trial.faults[known:]:
+            fault.kind = "flaky"
+        if trial.faults[known:]:
+            return
 
 
 def stale(trial: Trial) -> None:

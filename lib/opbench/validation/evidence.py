@@ -91,7 +91,9 @@ def _only_here(target: Target, backend: str) -> bool:
 
 
 def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], options: CheckOptions) -> str:
-    case = planned.case
+    """The command, or else the call, that runs this check alone, at `shape`."""
+    case, required = planned.case, options.required.get(planned.probe)
+    timeout = options.timeout if options.timeout != CheckOptions.timeout else None
     if isinstance(case, CallCase) and case.changes and shape == case.shape:
         return f"# no option gives these arguments ({case.changes}): run the params file again"
     if target.source is None or options.rule is not None or _only_here(target, planned.backend):
@@ -104,6 +106,8 @@ def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], o
             "seed": options.seed,
         }
         keywords |= {} if options.backward else {"backward": False}
+        further = {"strict": options.strict, "require": required, "timeout": timeout}
+        keywords |= {name: value for name, value in further.items() if value}
         return f"opbench.check(..., {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
     words = ["opbench", "check", target.source, "--backend", planned.backend, "--dtype", case.dtype]
     words += ["--device", case.place, "--probes", options.level, "--probe", planned.probe]
@@ -111,6 +115,8 @@ def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], o
         words += ["--variant", f"{name}={value}"]
     words += ["--shape", label(shape).replace(" ", ",")] if shape else []
     words += ["--seed", str(options.seed)] + ([] if options.backward else ["--no-backward"])
+    words += ["--strict"] * options.strict + (["--require", required] if required else [])
+    words += ["--timeout", f"{timeout:g}"] if timeout else []
     command = shlex.join(words)
     if case.device == "cpu" or case.virtual:
         return command

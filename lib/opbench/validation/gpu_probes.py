@@ -8,11 +8,14 @@ from torch import Tensor
 
 from opbench._compat.trees import pytree
 from opbench._compat.validation import delay_stream
+from opbench.dispatch import Declined
+from opbench.jit.emulator import session
+from opbench.jit.errors import KernelFault
 from opbench.targets.arguments import Arguments, is_real, same_bits, storage_bytes
 from opbench.targets.cases import label
 from opbench.validation import scale_probes
 from opbench.validation.footprint import Footprint
-from opbench.validation.rule import OutsideDomain
+from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial
 
 HUGE_ELEMENTS = 2**31
@@ -92,12 +95,39 @@ def _unexpanded(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
+def masked_loads(trial: Trial) -> None:
+    """Give NaN to the lanes that a Triton load masks off without `other=`, which NVIDIA's builds set to 0."""
+    case = trial.case
+    for step in (1, 8, 0):  # sizes that no block divides, as far as the factory and the backend take them
+        trial.resize(replace(case, shape={name: size + step for name, size in case.shape.items()}))
+        with session.budget(None) as emulation:
+            try:
+                judge = trial.expect()
+                trial.run(judge)
+            except (OutsideDomain, Declined, Fault):  # the shape probes report it
+                continue
+            finally:
+                trial.faults, trial.margin = [], None
+            if not emulation.undefined_loads:
+                return
+            emulation.poisons_masked_lanes = True
+            try:
+                trial.run(judge)
+            except Fault as fault:
+                lines = ", ".join(sorted(emulation.undefined_loads))
+                cause = KernelFault(f"lanes that a masked load leaves undefined reach a result ({lines})")
+                reason = f"{cause}. With NaN in them, at {label(trial.case.shape)}, {fault.reason}"
+                raise Fault("undefined lanes", reason, remedy="other=0.0 in that load") from cause
+            return
+
+
 def huge(trial: Trial) -> None:
     """Grows the first dimension until an offset overflows 32 bits. No float64 copy of that would fit."""
     if trial.case.virtual:
         return scale_probes.huge_tensors(trial)
     shape = Footprint(trial.proxy, trial.case).shape_above(HUGE_ELEMENTS)
-    trial.case, trial.remark = replace(trial.case, shape=shape), f"at {label(shape)}"
+    trial.resize(replace(trial.case, shape=shape))
+    trial.remark = f"at {label(shape)}"
     with trial.attempt(trial.remark):
         judge = trial.expect(wanted=[], precise=False)
         tensors = (*judge.oracle.arguments.tensors.values(), *judge.oracle.usual.values())

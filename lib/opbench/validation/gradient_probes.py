@@ -9,13 +9,14 @@ from opbench.dispatch import Declined
 from opbench.validation.expected import Judge
 from opbench.validation.layouts import LAYOUTS, Layout, laid_out, scalar_expanded
 from opbench.validation.rule import Fault, NoBackward, OutsideDomain
-from opbench.validation.trial import Trial, each_then_all
+from opbench.validation.trial import REUSES_BUFFERS, Trial, each_then_all
 
 # What code raises on purpose. A TypeError or a KeyError is state that the first backward used up.
 _REFUSALS = (RuntimeError, AssertionError, ValueError)
 
 
-def _with_gradients(trial: Trial, judge: Judge) -> Judge:
+def with_gradients(trial: Trial, judge: Judge) -> Judge:
+    """`judge`, if there are gradients to check. Otherwise it raises, which skips the probe."""
     if not trial.has_backward:
         raise NoBackward("it is declared forward-only, or gradients were left out")
     if judge.oracle.no_gradients:
@@ -26,7 +27,7 @@ def _with_gradients(trial: Trial, judge: Judge) -> Judge:
 def _differentiate(trial: Trial, judge: Judge) -> None:
     margin = trial.margin
     try:
-        run = trial.forward(_with_gradients(trial, judge), judge.oracle.arguments.copy(), gradients=True)
+        run = trial.forward(with_gradients(trial, judge), judge.oracle.arguments.copy(), gradients=True)
         trial.backward(judge, run)
     except Declined:
         trial.margin = margin  # a forward alone is no pass for a gradient probe
@@ -39,7 +40,7 @@ def all_gradients(trial: Trial) -> None:
 
 def partial_gradients(trial: Trial) -> None:
     names = trial.differentiable()
-    outputs = list(_with_gradients(trial, trial.expect()).oracle.upstream)
+    outputs = list(with_gradients(trial, trial.expect()).oracle.upstream)
     subsets = [[name] for name in names] if len(names) > 1 else []
     subsets += [[other for other in names if other != name] for name in names] if len(names) > 2 else []
     for wanted in subsets:
@@ -55,7 +56,7 @@ def _only(name: str, upstream: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def two_forwards(trial: Trial) -> None:
-    judges = [_with_gradients(trial, trial.expect(draw=number)) for number in range(2)]
+    judges = [with_gradients(trial, trial.expect(draw=number)) for number in range(2)]
     runs = [trial.forward(judge, judge.oracle.arguments.copy(), gradients=True) for judge in judges]
     try:
         for judge, run in zip(judges, runs, strict=True):
@@ -66,7 +67,9 @@ def two_forwards(trial: Trial) -> None:
 
 
 def backward_twice(trial: Trial) -> None:
-    judge = _with_gradients(trial, trial.expect())
+    if trial.reuses_buffers:
+        raise Declined("it declares that it reuses its buffers, so a second backward is not checked")
+    judge = with_gradients(trial, trial.expect())
     run = trial.forward(judge, judge.oracle.arguments.copy(), gradients=True)
     for which in ("first", "second"):
         try:
@@ -76,11 +79,12 @@ def backward_twice(trial: Trial) -> None:
             if isinstance(fault.__cause__, _REFUSALS):
                 raise Declined(f"it refuses to keep its graph: {fault.reason}") from fault
             fault.reason = f"the {which} backward with retain_graph: {fault.reason}"
+            fault.remedy = REUSES_BUFFERS if which == "second" else fault.remedy
             raise
 
 
 def upstream_probe(kind: str, trial: Trial) -> None:
-    usual = _with_gradients(trial, trial.expect()).oracle.upstream
+    usual = with_gradients(trial, trial.expect()).oracle.upstream
     layouts = LAYOUTS[kind] | ({"expanded from one number": scalar_expanded} if kind == "expanded" else {})
     for description, layout in layouts.items():
         changed = [name for name, gradient in usual.items() if layout(gradient) is not None]

@@ -57,6 +57,14 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
 }
 # What a user can require, and the probe whose column `holds` reports it.
 PROPERTIES = {"deterministic": "contract.repeat", "batch_invariant": "contract.batch"}
+# What these find is a warning: they leave the kind of input that the factory gives, or look at a habit.
+BEYOND_THE_FACTORY = (
+    "argument",
+    "gradient.second",
+    "contract.autocast",
+    "contract.memory",
+    "gpu.masked_load",
+)
 
 # The reference is the specification: elsewhere it would only be compared with itself.
 _FOR_REFERENCE = ("base", "gradient.all", "contract.repeat", "contract.stale", "vmap")
@@ -70,7 +78,9 @@ _NO_NEW_GRAPH = (
     "contract.stale",
 )
 # These are for backends that may launch kernels, and run on the virtual GPU, also beside a card.
-_IN_THE_EMULATOR = ("gpu.emulated", "gpu.stride", "gpu.grid", "gpu.overflow")
+_IN_THE_EMULATOR = ("gpu.emulated", "gpu.stride", "gpu.grid", "gpu.overflow", "gpu.masked_load")
+# What these find does not depend on the dtype, so they take only the first.
+_ONE_DTYPE = ("gradient.second", "contract.memory")
 _ALSO_ON_WIDE_ROWS = ("values.ties", "values.masked", "values.nan")
 
 
@@ -100,6 +110,15 @@ class CheckOptions:
     def level(self) -> str:
         return find_name("probe level", self.probes, ("quick", "full"))
 
+    @property
+    def required(self) -> dict[str, str]:
+        """The required properties, by their probes."""
+        names = (
+            find_name("property", str(name).replace("-", "_"), PROPERTIES)
+            for name in as_list(self.require or ())
+        )
+        return {PROPERTIES[name]: name for name in names}
+
 
 class Skip(NamedTuple):
     """Why a check is not run."""
@@ -119,6 +138,7 @@ class PlannedCheck:
     left_out: Skip | None = None
     note: str = ""
     beside_card: bool = False  # the card judges the backend, so only what the emulator finds counts here
+    budgets: int = 1  # how many times the usual budgets of time and of emulated programs it may take
 
     def key(self) -> dict[str, str]:
         return self.case.key(self.backend) | {"probe": self.probe}
@@ -151,14 +171,16 @@ def _plan_backend(target: Target, options: CheckOptions, backend: str, device: s
     variants = expand_variants(target.variants, options.variants)
     budgeted = info.compiles_per_shape and options.only is None
     absent = _NOT_LOADED if info.needs_gpu_to_load and device == "cpu" else None
-    for dtype, variant, (probe, shape) in itertools.product(
-        target.select_dtypes(options.dtypes), variants, probes
-    ):
+    dtypes = target.select_dtypes(options.dtypes)
+    for dtype, variant, (probe, shape) in itertools.product(dtypes, variants, probes):
+        if probe in _ONE_DTYPE and dtype != dtypes[0]:
+            continue
         if backend == REFERENCE and options.only is None and not matches(probe, _FOR_REFERENCE):
             continue
         if probe == "contract.fake" and not (info.gpu_code or options.only):
             continue
-        over = budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
+        is_budgeted = budgeted and probe not in options.required
+        over = is_budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
         case = Case.on(device, target.name, dtype, shape, variant)
         yield PlannedCheck(case, backend, probe, Skip(Cause.OVER_BUDGET, over) if over else absent)
     if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend
@@ -203,6 +225,7 @@ def _validate(target: Target, options: CheckOptions) -> None:
         raise UsageError(f"seed must be a whole number of at most 63 bits, not {options.seed!r}")
     if options.rule is not None and not isinstance(options.rule, Rule):
         raise UsageError(f"rule must be an opbench.Rule, not {options.rule!r}")
+    options.required  # noqa: B018 - it raises for a name that is unknown
     declared = [pattern for backend in target.backends.values() for pattern in backend.deviations]
     for pattern in [*as_list(options.only or ()), *declared]:
         if not any(matches(probe, pattern) for probe in PROBES):

@@ -1,12 +1,13 @@
 """The worker's side of a check: run one backend's probes, and turn each outcome into a row."""
 
 import contextlib
+import json
 import math
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,24 +19,26 @@ from opbench._compat import MissingFeature
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.devices import has_card, virtual_device, virtual_operations
+from opbench.dispatch.spec import argument_names
 from opbench.errors import UsageError, describe_error, shorten
 from opbench.jit.emulator import session
 from opbench.machine.allocator import steady_allocator
 from opbench.process.workers import set_phase
-from opbench.statuses import Cause
+from opbench.statuses import Cause, Level
 from opbench.targets.arguments import Arguments
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import is_compile_error
 from opbench.targets.gpu_code import Sign
 from opbench.targets.missing_dtypes import why_not_built_for
 from opbench.targets.target import Target
-from opbench.validation import autotuning, evidence, memory, state
+from opbench.validation import autotuning, contract, evidence, memory, state
 from opbench.validation.budget import Budget
-from opbench.validation.plan import CheckOptions, PlannedCheck, Skip, matches
+from opbench.validation.levels import Finding, findings_of, symptom_of
+from opbench.validation.plan import BEYOND_THE_FACTORY, CheckOptions, PlannedCheck, Skip, matches
 from opbench.validation.probes import PROBES, plain
 from opbench.validation.rule import Fault, OutsideDomain, Rule
-from opbench.validation.shrinking import shrink
-from opbench.validation.trial import IN_BACKEND, Trial
+from opbench.validation.shrinking import Shrinker
+from opbench.validation.trial import IN_BACKEND, Trial, device_is_usable
 from opbench.virtual.card import unsupported_in
 
 Row = dict[str, Any]
@@ -43,13 +46,14 @@ Row = dict[str, Any]
 EMULATED_PROGRAMS = {"quick": 200, "full": 2000}
 CONFIGS_SHARE = 1 / 4  # of the timeout, for a backend's autotune configurations on all derived shapes
 _UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge", "gpu.overflow")  # they run few blocks, whatever the grid
-_CAUSES_OF_KINDS = {"mutation": Cause.MUTATES_INPUT, "global state": Cause.CHANGES_STATE}
+_LACKS = {"deterministic": "not deterministic", "batch_invariant": "not batch-invariant"}
+_ATOMICS = "it adds floats atomically, in an order that a GPU does not fix"
 
 
 @dataclass
 class ProbeResult:
     trial: Trial
-    fault: Fault | None
+    faults: list[Fault]
     emulated: bool
     launches: int  # of emulated kernels
     config: int | None  # the index of the autotune configuration that has the fault
@@ -70,29 +74,42 @@ def run_probes(
 
 def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
     unbuilt: dict[tuple[str, str], Skip] = {}  # each further try would fail alike, some after a compile
+    on_base: dict[tuple[str, str], list[Finding]] = {}
     for planned in checks:
         group = planned.case.dtype, label(planned.case.variant)
-        if skip := runner.unavailable or unbuilt.get(group) or runner.budget.skip(planned, planned.case):
+        known = on_base.get(group, [])
+        skip = runner.unavailable or unbuilt.get(group) or _after_wrong_base(planned, known)
+        if skip := skip or runner.budget.skip(planned, planned.case):
             yield skip.row() | {"kind": "unavailable" if runner.unavailable else ""}, True
             continue
-        outcome = runner.run(planned.probe, planned.case, each_config=True)
+        outcome = runner.run(planned.probe, planned.case, each_config=True, budgets=planned.budgets)
         if planned.probe == "base" and (skip := runner.missing_dtype(outcome)):
             unbuilt[group] = skip
             yield skip.row(), True
             continue
-        row = runner.row(planned, outcome)
+        found = findings_of(outcome.faults, planned, runner.target, [each.symptom for each in known])
+        row = runner.row(planned, outcome, found)
+        if planned.probe == "base" and row.get("level"):
+            on_base[group] = [finding for finding, _ in found]
         if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
             runner.budget.estimator.record(planned.case, outcome.trial.backend_seconds)
-        if outcome.fault and is_compile_error(outcome.fault.__cause__):
+        if found and is_compile_error(found[0][1].__cause__):
             if planned.probe == "base" and row["status"] == "error":
                 unbuilt[group] = Skip(Cause.AFTER_FAILURE, "not run: it does not compile")
-        elif row["status"] in ("wrong", "error"):
+        elif row["status"] in ("wrong", "error") and row["level"] != Level.REFUSAL:
             yield row, False
-            if runner.device_is_usable():
-                row |= runner.investigate(planned, outcome)
+            if device_is_usable(runner.device):
+                row |= runner.investigate(planned, found[0][1], outcome.config)
         yield row, True
-        if row["status"] != "ok" and not runner.device_is_usable():
+        if row["status"] != "ok" and not device_is_usable(runner.device):
             return  # the caller starts a fresh process for the rest
+
+
+def _after_wrong_base(planned: PlannedCheck, on_base: Sequence[Finding]) -> Skip | None:
+    """Where the factory's own arguments go wrong, other arguments would only repeat that as warnings."""
+    if matches(planned.probe, BEYOND_THE_FACTORY) and any(f.kind not in contract.KINDS for f in on_base):
+        return Skip(Cause.AFTER_FAILURE, "not run: it fails on the factory's own arguments")
+    return None
 
 
 def run_saving_inputs(
@@ -126,9 +143,9 @@ class ProbeRunner:
             options,
             lambda case: self.run("base", case).trial.backend_seconds,
         )
-        self._shrunk: dict[tuple[Any, ...], dict[str, int]] = {}
+        self._shrink = Shrinker(target.fixed, options.timeout)
         self._config_seconds = options.timeout * CONFIGS_SHARE
-        self._reruns: dict[tuple[Any, ...], Fault | None] = {}
+        self._reruns: dict[tuple[Any, ...], list[Fault]] = {}
 
     def _load(self) -> tuple[Kernel | None, Skip | None]:
         """The kernel, or why there is none."""
@@ -160,6 +177,7 @@ class ProbeRunner:
         *,
         each_config: bool = False,
         config: int | None = None,
+        budgets: int = 1,
     ) -> ProbeResult:
         """With `each_config`, a shape's probe goes on to each autotune configuration. `config` forces one."""
         options = self.options
@@ -172,12 +190,14 @@ class ProbeRunner:
             full=options.level == "full",
             backward=options.backward and self.backend.backward,
             poison=not self.backend.compiles_per_shape,  # the mode that poisons would change what is compiled
+            reuses_buffers=self.backend.reuses_buffers,
+            parameters=argument_names(self._kernel) if self._kernel and probe.startswith("argument.") else (),
             before_call=before_call,
         )
         is_chosen = options.only is not None and (options.shapes or not case.shape)
         level = "full" if case.shape == self.target.probed_shape else options.level
-        programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[level]
-        fault, operations = None, virtual_operations()
+        programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[level] * budgets
+        operations = virtual_operations()
         with contextlib.ExitStack() as stack:
             tuners = stack.enter_context(autotuning.watched())
             tuners.index = config
@@ -194,21 +214,27 @@ class ProbeRunner:
                 if each_config and PROBES[probe] is plain:
                     self._check_configs(trial, tuners, needs_all_configs)
             except Fault as error:
-                fault = error.with_traceback(None)
+                trial.faults.append(error.with_traceback(None))
             except (OutsideDomain, MemoryError, RuntimeError) as error:
                 is_skip = isinstance(error, (OutsideDomain, Declined, MissingFeature))
                 if not (is_skip or memory.is_out_of_memory(error)):
                     raise
                 trial.margin, trial.left_out = None, {}
                 trial.leave_out(error if is_skip else memory.too_large(error, "the comparison"))
-        if fault and virtual_device() and (limit := unsupported_in(fault.__cause__)):
-            trial.margin, trial.left_out, fault = None, {limit: Cause.UNSUPPORTED}, None
+        for fault in list(trial.faults) if virtual_device() else ():
+            if limit := unsupported_in(fault.__cause__):
+                trial.margin, trial.left_out = None, {limit: Cause.UNSUPPORTED}
+                trial.faults.remove(fault)
+        if trial.holds and emulation and emulation.adds_floats_atomically:
+            trial.observe(_ATOMICS)  # the emulator always takes the same order
+        if trial.holds is False and (name := options.required.get(probe)):
+            trial.faults.append(Fault(_LACKS[name], f"{name} is required, but {trial.remark}"))
         interpreting = (
             case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
         )
         launches = emulation.launches if emulation else 0
         emulated = bool(launches) or interpreting or virtual_operations() > operations
-        return ProbeResult(trial, fault, emulated, launches, tuners.index)
+        return ProbeResult(trial, trial.faults, emulated, launches, tuners.index)
 
     def _check_configs(self, trial: Trial, tuners: autotuning.Tuners, needs_all: bool) -> None:
         """Each costs a compile, so the derived shapes of the full level share a time budget for them."""
@@ -220,14 +246,16 @@ class ProbeRunner:
 
     def missing_dtype(self, outcome: ProbeResult) -> Skip | None:
         """The skip for a dtype that nobody named, if the first call found no kernel for it."""
-        trial, fault = outcome.trial, outcome.fault
-        if fault is None or trial.margin is not None:
+        trial = outcome.trial
+        if not outcome.faults or trial.margin is not None:
             return None
-        why = why_not_built_for(trial.case.dtype, fault.__cause__, self.proxy, self.options.dtypes)
+        error = outcome.faults[-1].__cause__
+        why = why_not_built_for(trial.case.dtype, error, self.proxy, self.options.dtypes)
         return Skip(Cause.DECLINED, why) if why else None
 
-    def row(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
-        trial, fault = outcome.trial, outcome.fault
+    def row(self, planned: PlannedCheck, outcome: ProbeResult, found: Sequence[tuple[Finding, Fault]]) -> Row:
+        """The gravest of the findings fills the columns, and the others go into `also`."""
+        trial = outcome.trial
         deviation = "; ".join(
             why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
         )
@@ -240,40 +268,39 @@ class ProbeRunner:
         if self.target.backends[self.backend.name].gpu_code == Sign.KERNEL and not planned.beside_card:
             row["launches"] = outcome.launches
         row["oracle"] = "; ".join(trial.oracles)
-        if fault is None:
-            left_out = "; ".join(trial.left_out)
-            if trial.margin is None:
-                cause = next(iter(trial.left_out.values()), Cause.NOT_APPLICABLE)
-                return row | Skip(cause, left_out or "does not apply to this op").row()
+        row["holds"] = {True: "yes", False: "no", None: ""}[trial.holds]
+        left_out = "; ".join(trial.left_out)
+        if not found and trial.margin is None:
+            cause = next(iter(trial.left_out.values()), Cause.NOT_APPLICABLE)
+            return row | Skip(cause, left_out or "does not apply to this op").row()
+        row["left_out"] = _as_json({"cause": c, "reason": shorten(why)} for why, c in trial.left_out.items())
+        if not found:
             note = trial.remark or (left_out and f"in part: {left_out}")
             return row | {"status": "ok", "margin": trial.margin, "reason": shorten(note)}
+        (finding, fault), *others = found
         row |= {"kind": fault.kind, "margin": fault.margin, "where": evidence.describe_location(fault)}
-        cause = _cause_of_fault(fault)
-        if deviation and cause != Cause.DISK_FULL:
+        if deviation and finding.cause != Cause.DISK_FULL:
             return row | Skip(Cause.KNOWN_DEVIATION, f"known deviation ({deviation}): {fault.reason}").row()
+        row |= finding._asdict() | {"also": _as_json(other._asdict() for other, _ in others)}
         row["reproduce"] = evidence.reproduce(self.target, planned, planned.case.shape, self.options)
-        status = "error" if fault.kind == "error" else "wrong"
-        return row | {"status": status, "cause": cause.value, "reason": shorten(fault.reason)}
+        if finding.level != Level.FAILURE and not self.options.strict:
+            return row | {"status": "skipped"}
+        return row | {"status": "error" if fault.kind == "error" else "wrong"}
 
-    def investigate(self, planned: PlannedCheck, outcome: ProbeResult) -> Row:
+    def investigate(self, planned: PlannedCheck, fault: Fault, config: int | None) -> Row:
         """Shrink the failure and save its tensors."""
-        assert outcome.fault is not None
-        case, fault = planned.case, outcome.fault
+        case, symptom = planned.case, symptom_of(fault)
         smallest, shape = fault, dict(case.shape)
 
         def fails(candidate: Mapping[str, int]) -> bool:
             nonlocal smallest
-            again = self._rerun(planned, replace(case, shape=candidate), outcome.config)
-            if again is None or _signature(again) != _signature(fault):
-                return False
-            smallest = again
-            return True
+            again = self._rerun(planned, replace(case, shape=candidate), config)
+            alike = [each for each in again if symptom_of(each) == symptom]
+            smallest = alike[0] if alike else smallest
+            return bool(alike)
 
         if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
-            group = (PROBES[planned.probe], label(case.variant), *_signature(fault))
-            shape = self._shrunk[group] = shrink(
-                case.shape, fails, self._shrunk.get(group), self.target.fixed
-            )
+            shape = self._shrink(case.shape, fails, (PROBES[planned.probe], label(case.variant), symptom))
         assert self.options.artifacts is not None
         path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)
         return {
@@ -284,24 +311,15 @@ class ProbeRunner:
             ),
         }
 
-    def _rerun(self, planned: PlannedCheck, case: Case, config: int | None) -> Fault | None:
+    def _rerun(self, planned: PlannedCheck, case: Case, config: int | None) -> list[Fault]:
         # All shape probes do the same, so they share their way down.
         key = (PROBES[planned.probe], case.dtype, label(case.shape), label(case.variant), config)
         if key not in self._reruns:
             if len(self._reruns) > 256:
                 self._reruns.clear()
-            usable = self.device_is_usable() and not self.budget.skip(planned, case)
-            self._reruns[key] = self.run(planned.probe, case, config=config).fault if usable else None
+            usable = device_is_usable(self.device) and not self.budget.skip(planned, case)
+            self._reruns[key] = self.run(planned.probe, case, config=config).faults if usable else []
         return self._reruns[key]
-
-    def device_is_usable(self) -> bool:
-        """Whether the CUDA context still works. After an illegal access, every call fails."""
-        try:
-            if self.device != "cpu":
-                torch.cuda.synchronize(self.device)
-        except RuntimeError:
-            return False
-        return True
 
 
 def _emulation(case: Case, programs: int | None) -> contextlib.AbstractContextManager[Any]:
@@ -310,14 +328,5 @@ def _emulation(case: Case, programs: int | None) -> contextlib.AbstractContextMa
     return session.budget(programs) if case.virtual else contextlib.nullcontext()
 
 
-def _cause_of_fault(fault: Fault) -> Cause:
-    if fault.__cause__ is None:
-        return _CAUSES_OF_KINDS.get(fault.kind, Cause.WRONG_RESULT)
-    cause = memory.cause_of(fault.__cause__)
-    is_rejected = cause == Cause.EXCEPTION and is_compile_error(fault.__cause__)
-    return Cause.BROKEN_SOURCE if is_rejected else cause
-
-
-def _signature(fault: Fault) -> tuple[str, ...]:
-    """What must stay the same while a failure shrinks."""
-    return fault.kind, type(fault.__cause__).__name__
+def _as_json(items: Iterable[Mapping[str, str]]) -> str:
+    return json.dumps(listed) if (listed := list(items)) else ""

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from opbench.targets.arguments import Arguments, is_real
 from opbench.validation import (
+    argument_probes,
+    batch_probe,
     contract_probes,
     fake_probe,
     gpu_probes,
     gradient_probes,
     scale_probes,
+    training_probes,
     vmap_probes,
 )
 from opbench.validation.expected import Judge
@@ -84,15 +87,23 @@ PROBES: dict[str, Probe] = {
     **{f"shape.{kind}": plain for kind in SHAPE_KINDS},
     **{f"layout.{kind}": partial(layout_probe, kind) for kind in LAYOUTS},
     **{f"values.{kind}": partial(value_probe, kind) for kind in VALUES},
+    **{
+        f"argument.{kind}": partial(argument_probes.argument_probe, kind)
+        for kind in argument_probes.ARGUMENTS
+    },
     "gradient.all": gradient_probes.all_gradients,
     "gradient.partial": gradient_probes.partial_gradients,
     "gradient.two_forwards": gradient_probes.two_forwards,
     "gradient.twice": gradient_probes.backward_twice,
+    "gradient.second": training_probes.second_derivatives,
     **{f"upstream.{kind}": partial(gradient_probes.upstream_probe, kind) for kind in LAYOUTS},
     "contract.repeat": contract_probes.repeat,
     "contract.stale": contract_probes.stale,
     "contract.state": contract_probes.other_settings,
     "contract.fake": fake_probe.fakes,
+    "contract.autocast": training_probes.under_autocast,
+    "contract.memory": training_probes.kept_memory,
+    "contract.batch": batch_probe.batch_invariance,
     "vmap.in_dims": vmap_probes.each_in_dims,
     "vmap.nested": vmap_probes.nested,
     "gpu.stream": gpu_probes.side_stream,
@@ -100,5 +111,6 @@ PROBES: dict[str, Probe] = {
     "gpu.stride": scale_probes.far_rows,
     "gpu.grid": scale_probes.long_grid,
     "gpu.overflow": scale_probes.huge_tensors,
+    "gpu.masked_load": gpu_probes.masked_loads,
     "gpu.emulated": plain,
 }

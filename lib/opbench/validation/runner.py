@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import tempfile
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,20 +15,20 @@ import torch.fx.experimental.symbolic_shapes  # noqa: F401
 from opbench.dispatch import REFERENCE
 from opbench.errors import UsageError
 from opbench.process.workers import WorkerDied, run_in_worker
-from opbench.statuses import FAILURES, Cause
+from opbench.statuses import Cause, Level
 from opbench.targets.cases import label, name_of_device
 from opbench.targets.error_locations import with_cell_names
 from opbench.targets.target import Target
 from opbench.validation import evidence
+from opbench.validation.levels import level_of_probe
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
 from opbench.validation.probe_runner import Row, is_always_emulated, run_probes, run_saving_inputs
-from opbench.validation.shrinking import shrink
+from opbench.validation.shrinking import Shrinker
 from opbench.validation.trial import IN_REFERENCE
 
 # Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
 MOST_DEATHS = {"timeout": 2, "crashed": 8}
-# The cause of a skip when the reference dies, where it is not that of the death.
-_WHEN_THE_REFERENCE_DIES = {Cause.CRASH: Cause.OUTSIDE_DOMAIN, Cause.TIMEOUT: Cause.OVER_BUDGET}
+LARGER_BUDGETS = 10  # times the usual ones, for a probe that they would drop altogether
 
 
 def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOptions) -> Iterator[Row]:
@@ -57,18 +57,36 @@ class _BackendRun:
         self.left_out = [(check, check.left_out.row()) for check in checks if check.left_out]
         self.queue = deque(check for check in checks if not check.left_out)
         self.deaths_in_a_row = 0
-        self.shrunk: dict[tuple[str, str], dict[str, int]] = {}
+        self.shrink = Shrinker(target.fixed, options.timeout)
 
     def rows(self) -> Generator[tuple[PlannedCheck, Row], None, None]:
-        while self.queue:
-            yield from self._beside_card() if self.queue[0].beside_card else self._one_worker()
+        """If the budgets drop every case of a probe, the smallest gets another try, with larger ones."""
+        dropped: dict[str, list[tuple[PlannedCheck, Row]]] = defaultdict(list)
+        ran = set()
+        for check, row in self._run_queue():
+            if row.get("cause") == Cause.OVER_BUDGET and check.probe not in ran:
+                dropped[check.probe].append((check, row))
+                continue
+            if row["status"] != "skipped" or row.get("level"):
+                ran.add(check.probe)
+                yield from dropped.pop(check.probe, ())
+            yield check, row
+        for rows in dropped.values():
+            smallest, _ = min(rows, key=lambda pair: _largest_size(pair[0]))
+            self.queue.append(replace(smallest, budgets=LARGER_BUDGETS))
+            yield from (pair for pair in rows if pair[0] is not smallest)
+        yield from self._run_queue()
         yield from self.left_out
 
+    def _run_queue(self) -> Iterator[tuple[PlannedCheck, Row]]:
+        while self.queue:
+            yield from self._beside_card() if self.queue[0].beside_card else self._one_worker()
+
     def _beside_card(self) -> Iterator[tuple[PlannedCheck, Row]]:
-        """Code for a card need not run on the virtual GPU, so any failure but a kernel's fault is a skip."""
+        """Code for a card need not run on the virtual GPU, so any finding but a kernel's fault is a skip."""
         try:
             for check, row in self._one_worker():
-                if row["status"] in FAILURES and row["cause"] != Cause.KERNEL_FAULT:
+                if row.get("level") and row["cause"] != Cause.KERNEL_FAULT:
                     row = Skip(Cause.UNSUPPORTED, f"on the virtual GPU, {row['reason']}").row()
                 yield check, row
         except UsageError as error:
@@ -99,34 +117,46 @@ class _BackendRun:
             check = self.queue.popleft()
             row = unshrunk or self._row_for_death(check, death)
             yield check, row
-            if row["status"] in MOST_DEATHS:
+            if row.get("kind") in MOST_DEATHS:
                 yield from self._skip_after(check, death)
 
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
-        if death.phase == IN_REFERENCE:
-            # A backend can corrupt memory for the reference to trip over, so try the reference alone.
-            alone = replace(check, backend=REFERENCE)
-            if death.status == "timeout" or self._dies(alone):
-                cause = _WHEN_THE_REFERENCE_DIES.get(death.cause, death.cause)
-                return Skip(cause, f"outside the domain: the reference failed: {death.reason}").row()
-        shape = dict(check.case.shape)
-        row: Row = {"status": death.status.value, "cause": death.cause.value, "kind": death.status.value}
-        row["reason"] = death.reason
+        # A backend can corrupt memory for the reference to trip over, so try the reference alone.
+        if death.phase == IN_REFERENCE and (
+            death.status == "timeout" or self._dies(replace(check, backend=REFERENCE))
+        ):
+            if death.cause != Cause.CRASH:
+                cause = Cause.OVER_BUDGET if death.cause == Cause.TIMEOUT else death.cause
+                return Skip(cause, f"the reference failed: {death.reason}").row()
+            reason = f"the reference or the input factory crashes, so nothing was checked: {death.reason}"
+            row = {"cause": Cause.REFERENCE_CRASH.value, "reason": reason, "symptom": "the reference crashes"}
+        else:
+            row = {"cause": death.cause.value, "reason": death.reason, "symptom": death.summary}
+            row |= self._investigate_death(check, death)
+        level = level_of_probe(check.probe)
+        fails = level == Level.FAILURE or self.options.strict
+        row |= {"status": death.status.value if fails else "skipped", "level": level.value}
+        command = evidence.reproduce(self.target, check, check.case.shape, self.options)
+        return {"kind": death.status.value, "reproduce": command} | row
+
+    def _investigate_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
+        """Shrink a crash, and save its arguments."""
         # Each try at a hang would cost a timeout, and each at a lack of memory would fill the machine.
-        if death.cause not in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
-            group = (check.probe.partition(".")[0], death.summary)
-            if not self.target.backends[check.backend].compiles_per_shape:
-                shape = self.shrunk[group] = shrink(
-                    shape, lambda s: self._dies(check, s), self.shrunk.get(group), self.target.fixed
-                )
-            path = evidence.artifact_path(Path(self.options.artifacts or ""), check, self.options.seed)
-            if self._dies(check, shape, path):
-                row |= {"shrunk_shape": label(shape), "artifact": str(path) if path.exists() else ""}
-            else:
-                row["reason"] += (
-                    "\nIt does not die on this probe alone: an earlier call may have set this up."
-                )
-        return row | {"reproduce": evidence.reproduce(self.target, check, shape, self.options)}
+        if death.cause in (Cause.TIMEOUT, Cause.OUT_OF_MEMORY):
+            return {}
+        shape = dict(check.case.shape)
+        if not self.target.backends[check.backend].compiles_per_shape:
+            group = check.probe.partition(".")[0], death.summary
+            shape = self.shrink(shape, lambda smaller: self._dies(check, smaller), group)
+        path = evidence.artifact_path(Path(self.options.artifacts or ""), check, self.options.seed)
+        if not self._dies(check, shape, path):
+            hint = "It does not die on this probe alone: an earlier call may have set this up."
+            return {"reason": f"{death.reason}\n{hint}"}
+        return {
+            "shrunk_shape": label(shape),
+            "artifact": str(path) if path.exists() else "",
+            "reproduce": evidence.reproduce(self.target, check, shape, self.options),
+        }
 
     def _dies(
         self, check: PlannedCheck, shape: Mapping[str, int] | None = None, path: Path | None = None
@@ -166,3 +196,9 @@ class _BackendRun:
         skip = Skip(cause, f"not run, after {check.probe} ended with: {death.summary}")
         while self.queue and group(self.queue[0]) == group(check):
             yield self.queue.popleft(), skip.row()
+
+
+def _largest_size(check: PlannedCheck) -> tuple[int, int]:
+    """The largest size in its shape. Of equal ones, that of a later dimension, a width, counts as less."""
+    sizes = list(check.case.shape.values()) or [0]
+    return max(sizes), -sizes.index(max(sizes))

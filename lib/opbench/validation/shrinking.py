@@ -1,11 +1,29 @@
 """Find a small shape on which a failure persists."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
+import math
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping
 
 from opbench.validation.shapes import Shape, volume
 
 MAX_TRIES = 50
+_SHARE_OF_ONE, _SHARE_OF_ALL = 1 / 12, 1 / 4  # of the timeout
+
+
+class Shrinker:
+    """Shrinks one backend's failures, within a time limit for each and one for all."""
+
+    def __init__(self, fixed: Collection[str], timeout: float) -> None:
+        self._fixed, self._each, self._left = fixed, timeout * _SHARE_OF_ONE, timeout * _SHARE_OF_ALL
+        self._known: dict[Hashable, Shape] = {}
+
+    def __call__(self, shape: Mapping[str, int], fails: Callable[[Shape], bool], group: Hashable) -> Shape:
+        """Failures of one `group` are expected to shrink to the same shape."""
+        start = time.monotonic()
+        found = shrink(shape, fails, self._known.get(group), self._fixed, min(self._each, self._left))
+        self._known[group], self._left = found, self._left - (time.monotonic() - start)
+        return found
 
 
 def shrink(
@@ -13,16 +31,22 @@ def shrink(
     fails: Callable[[Shape], bool],
     known: Mapping[str, int] | None = None,
     fixed: Collection[str] = (),
+    seconds: float = math.inf,
 ) -> Shape:
-    """A small shape that `fails`, found greedily. `known`, where a like failure ended up, is tried first."""
-    best = dict(shape)
+    """A small shape that `fails`, found greedily. `known`, where a like failure ended up, is tried first.
+
+    No try starts after `seconds`.
+    """
+    best, deadline = dict(shape), time.monotonic() + seconds
+    if seconds <= 0:
+        return best
     if known is not None and volume(known) <= volume(best) and (known == best or fails(dict(known))):
         return dict(known)
     tries = itertools.count()
     passes = dict.fromkeys(best, 0)  # for each dimension, the largest smaller size that did not fail
 
     def shrinks(name: str, size: int) -> bool:
-        failed = next(tries) < MAX_TRIES and fails(best | {name: size})
+        failed = next(tries) < MAX_TRIES and time.monotonic() < deadline and fails(best | {name: size})
         (best if failed else passes)[name] = size
         return failed
 

@@ -25,14 +25,20 @@ class TimeEstimator:
         self._samples.append(_Sample(case, seconds))
 
     def exceeds(self, case: Case, budget: float) -> bool:
-        """Whether `case` would take over `budget` seconds, scaling the nearest shape's time linearly."""
-        alike = [s for s in self._samples if (s.case.dtype, s.case.variant) == (case.dtype, case.variant)]
+        """Whether `case` would add over `budget` seconds to the fixed cost of a call.
+
+        The fixed cost is the least time so far. What the nearest shape took beyond that is scaled linearly.
+        """
+        kind = case.dtype, case.variant
+        alike = [
+            s for s in self._samples if (s.case.dtype, s.case.variant) == kind and all(s.case.shape.values())
+        ]
         if not alike:
             return False
         nearest = min(
             alike, key=lambda s: _growth(s.case.shape, case.shape) * _growth(case.shape, s.case.shape)
         )
-        allowed = budget / _growth(nearest.case.shape, case.shape)
+        allowed = min(s.seconds for s in alike) + budget / _growth(nearest.case.shape, case.shape)
         if nearest.seconds > allowed and not nearest.warm:  # the first time may have included compiling
             nearest.seconds, nearest.warm = min(nearest.seconds, self._measure(nearest.case)), True
         return nearest.seconds > allowed

@@ -19,6 +19,7 @@ from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import describe_located
 from opbench.validation import contract, memory, state
 from opbench.validation.expected import Judge, own_nan
+from opbench.validation.guards import is_guard
 from opbench.validation.measures import all_finite
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Pass, Results, detached
@@ -30,6 +31,7 @@ UpstreamTransform = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 IN_REFERENCE, IN_BACKEND = "reference", "backend"
 _IN_BACKWARD = "in backward"
+REUSES_BUFFERS = "reuses_buffers=True, if that is meant to save memory"
 FORWARD_ONLY = "If it is meant for inference only, register or check it with backward=False"
 
 
@@ -46,8 +48,21 @@ def each_then_all(
         yield names
 
 
+def device_is_usable(device: str) -> bool:
+    """Whether the CUDA context still works. After an illegal access, every call fails."""
+    try:
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
 class Trial:
-    """Draws inputs, calls the backend and judges it. Keeps the worst `margin`, and what was left out."""
+    """Draws inputs, calls the backend and judges it. Keeps the worst `margin`, and what was left out.
+
+    A Fault ends the probe. One that need not, such as a broken contract or a refusal, is kept in `faults`.
+    """
 
     def __init__(
         self,
@@ -60,10 +75,15 @@ class Trial:
         full: bool,
         backward: bool,
         poison: bool,
+        reuses_buffers: bool = False,
+        parameters: Sequence[str] = (),
         before_call: Callable[[Arguments], None] | None = None,
     ) -> None:
         self.proxy, self.kernel, self.case, self.rule, self.full = proxy, kernel, case, rule, full
         self.has_backward, self.poison, self._before_call = backward, poison, before_call
+        self.reuses_buffers, self.parameters = reuses_buffers, list(parameters)  # the backend's
+        self.faults: list[Fault] = []
+        self.holds: bool | None = None  # the property that the probe reports, if it does
         self.seed = zlib.crc32(f"{seed} {label(case.shape)}".encode())
         self.margin: float | None = None  # None until something has been judged
         self.oracles: dict[str, None] = {}
@@ -84,6 +104,15 @@ class Trial:
                 raise OutsideDomain(f"the input factory raises {describe_error(error)}") from error
             self._drawn[number] = Arguments.of(self.proxy, args).map(Tensor.detach)
         return self._drawn[number]
+
+    def resize(self, case: Case) -> None:
+        """Draw from now on at another shape."""
+        self.case, self._drawn = case, {}
+
+    def observe(self, violation: Any) -> None:
+        """Record whether the probe's property holds. `violation` is empty, or says how it does not."""
+        if self.holds is not False:
+            self.holds, self.remark = not violation, violation or ""
 
     def differentiable(self) -> list[str]:
         return self.draw().reals(self.proxy.spec.constants) if self.has_backward else []
@@ -133,40 +162,50 @@ class Trial:
         return Judge(expected, self.rule, redraws)
 
     @contextlib.contextmanager
-    def attempt(self, description: str = "") -> Iterator[None]:
-        """A block for one part of a probe. If that part cannot run, it is left out and the probe goes on."""
+    def attempt(self, description: str = "", *, go_on: bool = False) -> Iterator[None]:
+        """A block for one part of a probe. The probe goes on if the part cannot run, or a guard rejects it.
+
+        With `go_on`, it does so after any fault.
+        """
+        known, ending = len(self.faults), None
         try:
             yield
         except (OutsideDomain, Declined) as error:
             self.leave_out(error)
         except Fault as fault:
-            if description:
-                fault.reason = f"{description}: {fault.reason}"
-            raise
+            self.faults.append(fault)
+            ending = None if go_on or is_guard(fault.__cause__) else fault
+        for each in self.faults[known:] if description else ():
+            each.reason = f"{description}: {each.reason}"
+        if ending:
+            raise self.faults.pop()
 
     def leave_out(self, error: BaseException) -> None:
         """Note that `error` kept a part of the probe from running."""
         prefix = "outside the domain: " if isinstance(error, OutsideDomain) else ""
         self.left_out[f"{prefix}{error}"] = memory.cause_of(error)
 
-    def run(self, judge: Judge, *, bias: bool = False) -> None:
+    def run(self, judge: Judge, *, bias: bool = False) -> Results:
         """Judge a call without gradients, then a forward and backward: kernels keep a path for each."""
         oracle = judge.oracle
         # On a GPU, the mode that poisons memory also picks other library algorithms, so both ways run.
         for poison in [False, True] if self.poison and self.case.place.startswith("cuda") else [self.poison]:
             self.poison = poison
-            self.forward(judge, oracle.arguments.copy(), bias=bias)
-            self.train(judge, oracle.arguments.copy(), bias=bias)
+            outputs = self.forward(judge, oracle.arguments.copy(), bias=bias).outputs
+            gradients = self.train(judge, oracle.arguments.copy(), bias=bias)
+        return outputs | gradients
 
-    def train(self, judge: Judge, given: Arguments, *, bias: bool = False) -> None:
-        """Forward and backward, where the reference has a gradient."""
-        if judge.oracle.no_gradients:
-            return
-        with self.attempt():
-            run = self.forward(judge, given, gradients=True, bias=bias)
-            # A missing gradient is left to the gradient probes, so that it is not reported on every row.
-            if judge.oracle.upstream.keys() <= run.differentiable().keys():
-                self.backward(judge, run, bias=bias)
+    def train(self, judge: Judge, given: Arguments, *, bias: bool = False) -> Results:
+        """Forward and backward, where the reference has a gradient. Gives the gradients."""
+        if not judge.oracle.no_gradients:
+            try:
+                run = self.forward(judge, given, gradients=True, bias=bias)
+                # A missing gradient is left to the gradient probes, so that it is not reported on every row.
+                if judge.oracle.upstream.keys() <= run.differentiable().keys():
+                    return self.backward(judge, run, bias=bias)
+            except (OutsideDomain, Declined) as error:
+                self.leave_out(error)
+        return {}
 
     def forward(self, judge: Judge, given: Arguments, *, gradients: bool = False, bias: bool = False) -> Pass:
         """Call the backend on `given`, a copy of the judge's arguments, and judge all that it did."""
@@ -182,20 +221,22 @@ class Trial:
                     self.in_place(oracle),
                 )
             contract.require_same_structure(run.returned, oracle.first.returned)
-            for name, value in run.returned.items():
-                contract.require_same_kind(name, value, oracle.usual[name])
-            self._require_inputs_untouched(oracle, run, "it")
-            contract.require_no_new_aliases(run, oracle.first, exempt=self.in_place(oracle))
-            self.record(judge, {name: run.outputs[name] for name in oracle.outputs}, bias=bias, run=run)
+            results = self._comparable({name: run.outputs[name] for name in oracle.outputs}, oracle)
+            with self._noting(REUSES_BUFFERS if gradients else "mutates=[...], if the op is in place"):
+                self._require_inputs_untouched(oracle, run, "it", reusable=gradients)
+            with self._noting():
+                contract.require_no_new_aliases(run, oracle.first, exempt=self.in_place(oracle))
+            self.record(judge, results, bias=bias, run=run)
         return run
 
-    def backward(self, judge: Judge, run: Pass, *, retain: bool = False, bias: bool = False) -> None:
+    def backward(self, judge: Judge, run: Pass, *, retain: bool = False, bias: bool = False) -> Results:
         oracle = judge.oracle
         with self._evidence(oracle):
             if lost := [name for name in oracle.upstream if name not in run.differentiable()]:
                 raise Fault(
                     "no gradient",
                     f"{lost[0]} has no gradient, so training would silently stop there. {FORWARD_ONLY}",
+                    remedy="backward=False",
                 )
             outputs = {
                 name: value for name, value in detached(run.outputs).items() if isinstance(value, Tensor)
@@ -204,14 +245,35 @@ class Trial:
             with self._calling(oracle, _IN_BACKWARD):
                 gradients = run.backward(upstream, retain=retain)
             named = "the upstream gradient of {}".format
-            contract.require_untouched(
-                {named(name): value for name, value in upstream.items()},
-                {named(name): value for name, value in oracle.upstream.items()},
-                "its backward",
-            )
-            contract.require_untouched(outputs, outputs_before, "its backward")
-            self._require_inputs_untouched(oracle, run, "its backward")
+            written = {named(name): value for name, value in upstream.items()} | outputs
+            before = {named(name): value for name, value in oracle.upstream.items()} | outputs_before
+            with self._noting(REUSES_BUFFERS):
+                exempt = written if self.reuses_buffers else ()
+                contract.require_untouched(written, before, "its backward", exempt=exempt)
+            with self._noting(REUSES_BUFFERS):
+                self._require_inputs_untouched(oracle, run, "its backward", reusable=True)
             self.record(judge, gradients, bias=bias, run=run)
+        return gradients
+
+    def _comparable(self, results: Results, oracle: Oracle) -> Results:
+        """`results`, with any in a wider dtype than the reference's noted and cast, so that it is judged."""
+        for name, value in results.items():
+            usual = oracle.usual[name]
+            if contract.is_only_wider(value, usual):
+                with self._noting():
+                    contract.require_same_kind(name, value, usual)
+                results[name] = value.to(usual.dtype)
+        return results
+
+    @contextlib.contextmanager
+    def _noting(self, remedy: str = "") -> Iterator[None]:
+        """A block for a check of the contract, whose fault does not keep the values from being judged."""
+        try:
+            yield
+        except Fault as fault:
+            fault.remedy = fault.remedy or remedy
+            if not any((each.kind, each.subject) == (fault.kind, fault.subject) for each in self.faults):
+                self.faults.append(fault.with_traceback(None))
 
     def record(self, judge: Judge, results: Results, *, bias: bool = False, run: Pass | None = None) -> None:
         set_phase(IN_REFERENCE)
@@ -222,10 +284,10 @@ class Trial:
     def in_place(self, oracle: Oracle) -> list[str]:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
 
-    def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str) -> None:
-        contract.require_untouched(
-            run.arguments.tensors, oracle.arguments.tensors, by, exempt=self.in_place(oracle)
-        )
+    def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str, *, reusable: bool) -> None:
+        """A backend that `reuses_buffers` may write to the inputs that it differentiates."""
+        exempt = [*self.in_place(oracle), *(oracle.wanted if reusable and self.reuses_buffers else ())]
+        contract.require_untouched(run.arguments.tensors, oracle.arguments.tensors, by, exempt=exempt)
 
     @contextlib.contextmanager
     def _calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:
@@ -249,15 +311,22 @@ class Trial:
         # A busy machine inflates the first, and many threads the second.
         self.backend_seconds += min(time.perf_counter() - wall, time.process_time() - cpu)
         if changed := [name for name in guard.changed if name not in oracle.changes_state]:
-            raise Fault("global state", f"it changes {' and '.join(changed)}, and does not put it back")
+            with self._noting():
+                what = " and ".join(changed)
+                raise Fault("global state", f"it changes {what}, and does not put it back", subject=what)
 
     @contextlib.contextmanager
     def _evidence(self, oracle: Oracle) -> Iterator[None]:
+        """A block whose faults carry the arguments."""
+        known, evidence = len(self.faults), {"args": oracle.arguments.args, "upstream": dict(oracle.upstream)}
         try:
             yield
         except Fault as fault:
-            fault.tensors |= {"args": oracle.arguments.args, "upstream": dict(oracle.upstream)}
+            fault.tensors |= evidence
             raise
+        finally:
+            for noted in self.faults[known:]:
+                noted.tensors |= evidence
 
 
 def _real(value: Any) -> bool:

@@ -26,7 +26,11 @@ def scaled(wide: float, float16: float | None = None) -> Transform:
 def shifted(sign: int) -> Transform:
     """A mean as large as the dtype can hold beside a spread of 1. Below -104, `exp` underflows."""
     means = {torch.bfloat16: 120.0, torch.float16: 250.0}
-    return lambda t: _in_range(t.double() + sign * means.get(t.dtype, 1000.0), t)
+    return lambda t: moved(sign * means.get(t.dtype, 1000.0), t)
+
+
+def moved(by: float, tensor: Tensor) -> Tensor:
+    return _in_range(tensor.double() + by, tensor)
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import re
 import sys
 import weakref
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ class MalformedPtx(BuildError):
         return f"malformed PTX: {super().__str__()}"
 
 
+_FLOAT_ATOMIC = re.compile(r"\b(atom|red)\.(?=[\w.:]*\badd\b)[\w.:]*\.b?f(16|32|64)")
 _ERRORS = {1: MalformedPtx, 2: Unsupported, 3: KernelFault, 4: OffsetOverflow}  # Error::Kind of core/base.h
 
 
@@ -76,6 +78,8 @@ class Module:
         self.target = target or architectures.emulated()
         self.handle = c_void_p()
         self._kernels: dict[str, Kernel] = {}
+        entries = text.split(".entry ")[1:]
+        self._with_float_atomics = {e.partition("(")[0].strip() for e in entries if _FLOAT_ATOMIC.search(e)}
         folders = [str(folder).encode() for folder in (*libraries, *_header_folders())]
         data, names = text.encode(), (c_char_p * len(folders))(*folders)
         _check(library().ptx_load(data, len(data), names, len(names), byref(self.handle)))
@@ -89,7 +93,7 @@ class Module:
                 _check(library().ptx_kernel(self.handle, symbol.encode(), byref(handle)))
                 if not handle:
                     raise KeyError(symbol)
-                self._kernels[symbol] = Kernel(self, handle)
+                self._kernels[symbol] = Kernel(self, handle, symbol in self._with_float_atomics)
         return self._kernels[symbol]
 
     def variable(self, symbol: str) -> Span | None:
@@ -100,9 +104,9 @@ class Module:
 
 
 class Kernel:
-    def __init__(self, module: Module, handle: c_void_p) -> None:
+    def __init__(self, module: Module, handle: c_void_p, adds_floats_atomically: bool) -> None:
         core = library()
-        self._module, self._handle = module, handle
+        self._module, self._handle, self._adds_floats_atomically = module, handle, adds_floats_atomically
         self.shared_bytes, self.max_threads = core.ptx_shared_bytes(handle), core.ptx_max_threads(handle)
         self.parameter_sizes = [
             core.ptx_parameter_bytes(handle, i) for i in range(core.ptx_parameters(handle))
@@ -124,6 +128,7 @@ class Kernel:
         self._require_valid(name, geometry, arguments)
         if not (blocks := session.blocks()):
             return
+        session.note_launch(adds_floats_atomically=self._adds_floats_atomically)
         core, workspace = library(), (c_uint32 * 2)()  # of cooperative groups: a size, and the grid's barrier
         address = ctypes.addressof(workspace) if cooperative else 0
         options = _Options(

@@ -2,9 +2,9 @@
 
 import enum
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opbench import architectures
 from opbench.dispatch import Declined
@@ -32,6 +32,9 @@ class Emulation:
     architecture: architectures.Architecture | None = None
     blocks: Blocks = Blocks.ALL
     tries_one_config: bool = False  # of an autotuned kernel
+    undefined_loads: set[str] = field(default_factory=set)  # lines of Triton's masked loads without `other=`
+    poisons_masked_lanes: bool = False  # of those loads, with NaN
+    adds_floats_atomically: bool = False  # a launch did, so a GPU would round in another order each time
 
 
 _budgets: list[Emulation] = []
@@ -57,6 +60,17 @@ def blocks() -> Blocks:
 
 def tries_one_config() -> bool:
     return any(each.tries_one_config for each in _budgets)
+
+
+def poisons_masked_lanes() -> bool:
+    return any(each.poisons_masked_lanes for each in _budgets)
+
+
+def note_launch(undefined_loads: Iterable[str] = (), adds_floats_atomically: bool = False) -> None:
+    """Tell every open budget what the code of a launched kernel holds."""
+    for emulation in list(_budgets):
+        emulation.undefined_loads.update(undefined_loads)
+        emulation.adds_floats_atomically |= adds_floats_atomically
 
 
 @contextmanager

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import gc
 import json
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,16 +29,19 @@ class Compiled(NamedTuple):
     threads: int
     shared_bytes: int
     is_cooperative: bool
+    undefined_loads: list[str]  # the lines of masked loads of floats that have no `other=`
 
 
-def compile_kernel(source: Any, target: Any, options: dict[str, Any]) -> Compiled:
-    """Raises what Triton raises on a card, or Unsupported."""
+def compile_kernel(source: Any, target: Any, options: dict[str, Any], poisoned: bool = False) -> Compiled:
+    """Raises what Triton raises on a card, or Unsupported. If `poisoned`, `other=` defaults to NaN."""
     with interpreted_functions_compiled(source.fn):
         backend = internals.compiler.make_backend(target)
         parsed = backend.parse_options(dict(options))
         key = [source.hash(), source.fn.fn.__code__.co_filename, repr(parsed), _compiler_version()]
         key.append(repr(sorted(internals.library.get_cache_invalidating_env_vars().items())))
-        path = cached(source.name, key, ".json", functools.partial(_build, source, backend, parsed))
+        key.append(f"poisoned={poisoned}")
+        build = functools.partial(_build, source, backend, parsed, poisoned)
+        path = cached(source.name, key, ".json", build)
     facts, architecture = json.loads(path.read_text()), architectures.emulated(f"sm_{target.arch}")
     if facts["shared"] > architecture.shared_bytes:
         raise triton.OutOfResources(facts["shared"], architecture.shared_bytes, "shared memory")
@@ -53,23 +58,41 @@ def compile_kernel(source: Any, target: Any, options: dict[str, Any]) -> Compile
         with interpreted_functions_compiled(source.fn):
             triton.compile(source, target=target, options=options)  # raises if ptxas finds it wrong too
         raise Unsupported(f"PTX that it cannot read: {error.args[0]}") from None
-    return Compiled(kernel, threads, facts["shared"], facts["launch_cooperative_grid"])
+    return Compiled(kernel, threads, facts["shared"], facts["launch_cooperative_grid"], facts["undefined"])
 
 
-def _build(source: Any, backend: Any, options: Any, output: Path) -> None:
+def _build(source: Any, backend: Any, options: Any, poisoned: bool, output: Path) -> None:
     heartbeat()
     context, stages = internals.ir.context(), dict[str, Any]()
     internals.ir.load_dialects(context)
     backend.load_dialects(context)
     backend.add_stages(stages, options, source.language)
     generator = backend.get_codegen_implementation(options)
-    code = source.make_ir(backend.target, options, generator, backend.get_module_map(), context)
+    with _watching_masked_loads(poisoned) as undefined:
+        code = source.make_ir(backend.target, options, generator, backend.get_module_map(), context)
     metadata = {"target": backend.target, **vars(options)}
     for name in list(stages)[: list(stages).index("ptx") + 1]:
         code = stages[name](code, metadata)
-    facts = {name: metadata.get(name) for name in _FACTS}
+    facts = {name: metadata.get(name) for name in _FACTS} | {"undefined": sorted(undefined)}
     output.write_text(json.dumps(facts | {"ptx": code, "uses_tma": bool(metadata.get("tensordesc_meta"))}))
     heartbeat()
+
+
+@contextlib.contextmanager
+def _watching_masked_loads(poisoned: bool) -> Iterator[set[str]]:
+    """Collects the lines at which the block compiles a masked load of floats that has no `other=`."""
+    lines, load = set[str](), internals.Semantic and internals.Semantic.load
+
+    def watched(semantic: Any, pointer: Any, mask: Any, other: Any, *rest: Any, **more: Any) -> Any:
+        loaded = getattr(pointer.type.scalar, "element_ty", None)
+        if mask is not None and other is None and loaded is not None and loaded.is_floating():
+            place = re.search(r'([^"/]+)":(\d+)', str(semantic.builder.get_loc()))
+            lines.add(":".join(place.groups()) if place else "an unknown line")
+            other = semantic.to_tensor(math.nan) if poisoned else None
+        return load(semantic, pointer, mask, other, *rest, **more)
+
+    with patched([(internals.Semantic, "load", watched)] if load else []):
+        yield lines
 
 
 @functools.cache

@@ -45,6 +45,10 @@ class Launcher:
     def compiled(self) -> Compiled:
         return compile_kernel(self.source, self.options["target"], self.options)
 
+    @functools.cached_property
+    def poisoned(self) -> Compiled:
+        return compile_kernel(self.source, self.options["target"], self.options, poisoned=True)
+
     def __call__(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
         if not hasattr(self.source, "fn"):
             raise Unsupported("a Triton kernel that was compiled from its IR")
@@ -53,7 +57,11 @@ class Launcher:
         session.admit_triton(name, math.prod(grid))
         if not session.blocks():
             return
-        kernel, threads, shared_bytes, is_cooperative = self.compiled
+        is_poisoned = self.compiled.undefined_loads and session.poisons_masked_lanes()
+        kernel, threads, shared_bytes, is_cooperative, undefined = (
+            self.poisoned if is_poisoned else self.compiled
+        )
+        session.note_launch(undefined_loads=undefined)
         sizes = kernel.parameter_sizes
         arguments = [
             _packed(kind, value, size) for (_, kind, value), size in zip(values, sizes, strict=False)

@@ -1,0 +1,95 @@
+"""How grave a fault is, what tells it from other faults, and the declaration that would settle it."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from opbench.errors import shorten
+from opbench.statuses import Cause, Level
+from opbench.targets.error_locations import is_compile_error, line_of
+from opbench.targets.target import Target
+from opbench.validation import contract, memory
+from opbench.validation.guards import is_guard
+from opbench.validation.plan import BEYOND_THE_FACTORY, PlannedCheck, matches
+from opbench.validation.rule import Fault
+
+# The factory's own input, the user's shapes, and whatever autograd itself sends to a backward.
+_NEVER_REFUSED = ("base", "shape.given", "gradient", "upstream", "contract", "vmap")
+_CAUSES_OF_KINDS = {
+    "mutation": Cause.MUTATES_INPUT,
+    "global state": Cause.CHANGES_STATE,
+    "kept memory": Cause.KEEPS_MEMORY,
+}
+
+
+class Finding(NamedTuple):
+    """A fault as a row shows it. The fields are columns."""
+
+    level: str
+    kind: str
+    cause: str
+    symptom: str
+    line: str
+    reason: str
+    remedy: str
+
+
+def level_of_probe(probe: str) -> Level:
+    return Level.WARNING if matches(probe, BEYOND_THE_FACTORY) else Level.FAILURE
+
+
+def findings_of(
+    faults: Iterable[Fault], planned: PlannedCheck, target: Target, on_base: Collection[str] = ()
+) -> list[tuple[Finding, Fault]]:
+    """One for each symptom, the gravest first. A symptom that is `on_base` too is a failure anywhere."""
+    found: dict[str, tuple[Finding, Fault]] = {}
+    for fault in faults:
+        symptom, cause, level = symptom_of(fault), _cause(fault), level_of_probe(planned.probe)
+        if symptom in on_base:
+            level = Level.FAILURE
+        elif cause in (Cause.EXCEPTION, Cause.BROKEN_SOURCE) and _is_refusal(fault, planned, target):
+            level, cause = Level.REFUSAL, Cause.REFUSED
+        line = line_of(fault.__cause__) if fault.__cause__ else ""
+        remedy = fault.remedy or _remedy(level, planned.probe)
+        finding = Finding(level.value, fault.kind, cause.value, symptom, line, shorten(fault.reason), remedy)
+        found.setdefault(symptom, (finding, fault))
+    return sorted(found.values(), key=lambda pair: _gravity(pair[0]))
+
+
+def _gravity(finding: Finding) -> tuple[int, bool]:
+    return list(Level).index(Level(finding.level)), finding.kind in contract.KINDS
+
+
+def symptom_of(fault: Fault) -> str:
+    """What stays the same wherever one cause shows, and while its shape shrinks."""
+    if (error := fault.__cause__) is None:
+        return f"{fault.kind}: {fault.subject}" if fault.subject else fault.kind
+    line = line_of(error)
+    return f"{type(error).__name__} at {line}" if line else type(error).__name__
+
+
+def _cause(fault: Fault) -> Cause:
+    if fault.__cause__ is None:
+        return _CAUSES_OF_KINDS.get(fault.kind, Cause.WRONG_RESULT)
+    cause = memory.cause_of(fault.__cause__)
+    is_rejected = cause == Cause.EXCEPTION and is_compile_error(fault.__cause__)
+    return Cause.BROKEN_SOURCE if is_rejected else cause
+
+
+def _is_refusal(fault: Fault, planned: PlannedCheck, target: Target) -> bool:
+    """Whether the backend may raise this exception on this input."""
+    probe, shape = planned.probe, dict(planned.case.shape)
+    if matches(probe, BEYOND_THE_FACTORY):
+        return is_guard(fault.__cause__)
+    if matches(probe, _NEVER_REFUSED):
+        return False
+    is_kernelbench = target.small_shape is not None
+    if is_kernelbench and shape not in (target.probed_shape, target.dimensions):
+        return True
+    first, *others = shape.values() or [1]
+    return first != 0 and (0 in others or is_guard(fault.__cause__))
+
+
+def _remedy(level: Level, probe: str) -> str:
+    if level == Level.REFUSAL:
+        return "a checker that declines these inputs"
+    return f'deviations={{"{probe}": "why"}}' if level == Level.WARNING else ""

@@ -1,0 +1,188 @@
+"""Probes of what training code does to an op: second derivatives, autocast, and dropping its results."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbench._compat.dispatcher import DispatchMode
+from opbench.dispatch import Declined
+from opbench.errors import describe_error
+from opbench.targets.arguments import Arguments
+from opbench.tensors import tensors_in
+from opbench.validation import state
+from opbench.validation.gradient_probes import with_gradients
+from opbench.validation.memory import raise_if_out_of_memory
+from opbench.validation.passes import GRADIENT, Pass, named_leaves
+from opbench.validation.rule import Fault, OutsideDomain
+from opbench.validation.trial import Trial
+
+Function = Callable[..., Any]
+
+_UPSTREAM = "upstream"
+_LOOSER = 10  # the floors do not model the rounding in a first backward, and a missing term is gross
+
+
+def second_derivatives(trial: Trial) -> None:
+    """Differentiate the gradients. A backend may refuse, by raising or by giving them no graph."""
+    first = with_gradients(trial, trial.expect()).oracle
+    if any("random state" in name for name in first.changes_state) or first.mutated:
+        raise OutsideDomain("second derivatives of a random or in-place op are not checked")
+    wanted, plain = first.wanted, first.arguments
+    reference, kernel = (
+        _gradients_of(function, plain, wanted) for function in (trial.proxy._pytorch_fallback, trial.kernel)
+    )
+    trial.rule = replace(trial.rule, limit=trial.rule.limit * _LOOSER)
+    judge = trial.expect(
+        lambda arguments: arguments.appended(_UPSTREAM, dict(first.upstream)),
+        wanted=wanted,
+        reference=reference,
+    )
+    if judge.oracle.no_gradients:
+        raise OutsideDomain(f"second derivatives: {judge.oracle.no_gradients}")
+    _require_twice_differentiable(kernel, judge.oracle.arguments, wanted, list(judge.oracle.upstream))
+    trial.kernel, trial.reuses_buffers = kernel, False
+    try:
+        with trial.attempt("with create_graph, differentiating the gradients"):
+            trial.train(judge, judge.oracle.arguments.copy())
+    except Fault as fault:
+        fault.reason = fault.reason.replace(f": {GRADIENT}", ": the second derivative by ", 1)
+        fault.remedy = "@torch.autograd.function.once_differentiable on its backward"
+        raise
+
+
+def _gradients_of(function: Function, plain: Arguments, wanted: Sequence[str]) -> Function:
+    """The function from the arguments and the upstream gradients to the gradients, with their graph."""
+
+    def gradients(*args: Any) -> dict[str, Tensor]:
+        *args_given, upstream = args
+        given = Arguments(args_given, plain.parameters)
+        given = given.map(lambda t: t if t.requires_grad else t.detach().requires_grad_(), wanted)
+        with torch.enable_grad():
+            outputs = named_leaves(function(*given.args))
+            found = torch.autograd.grad(
+                [outputs[name] for name in upstream],
+                [given.tensors[name] for name in wanted],
+                [gradient.clone() for gradient in upstream.values()],
+                create_graph=True,
+                allow_unused=True,
+            )
+        pairs = zip(wanted, found, strict=True)
+        return {name: torch.zeros_like(given.tensors[name]) if g is None else g.clone() for name, g in pairs}
+
+    return gradients
+
+
+def _require_twice_differentiable(
+    gradients: Function, arguments: Arguments, wanted: Sequence[str], needed: Sequence[str]
+) -> None:
+    try:
+        with state.Guard():
+            run = Pass(gradients, arguments.copy(), wanted)
+            # `torch.autograd.grad` would pass over the node with which `once_differentiable` objects.
+            torch.autograd.backward([run.outputs[name].sum() for name in needed])
+    except Declined:
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error, "a second backward")
+        raise Declined(f"it refuses second derivatives: {describe_error(error)}") from None
+
+
+def under_autocast(trial: Trial) -> None:
+    """The forward runs under autocast and the backward outside it, as in mixed-precision training."""
+    device = torch.device(trial.case.device).type
+    has_bfloat16 = device == "cpu" or torch.cuda.is_bf16_supported()
+
+    def autocast(function: Function) -> Function:
+        def call(*args: Any) -> Any:
+            with torch.autocast(device, torch.bfloat16 if has_bfloat16 else torch.float16):
+                return function(*args)
+
+        return call
+
+    judge = trial.expect(reference=autocast(trial.proxy._pytorch_fallback))
+    trial.kernel = autocast(trial.kernel)
+    with trial.attempt("under autocast"):
+        trial.run(judge)
+
+
+def kept_memory(trial: Trial) -> None:
+    """Drop all that a call took and gave, and see what is still allocated. A first call may fill caches."""
+    oracle = trial.expect().oracle
+    steps: dict[str, Sequence[str]] = {"without gradients": ()}
+    steps |= (
+        {} if oracle.no_gradients else dict.fromkeys(("with gradients", "and its backward"), oracle.wanted)
+    )
+    for step, wanted in steps.items():
+
+        def call(function: Function, step: str = step, wanted: Sequence[str] = wanted) -> None:
+            run = Pass(function, oracle.arguments.copy(), wanted, trial.in_place(oracle))
+            if step == "and its backward" and (outputs := run.differentiable()):
+                run.backward({name: torch.ones_like(output) for name, output in outputs.items()})
+
+        try:
+            kept, uncollected = _bytes_kept(lambda call=call: call(trial.kernel))  # type: ignore[misc]
+        except Exception as error:  # other probes report it
+            raise_if_out_of_memory(error, "the backend")
+            continue
+        if kept and not _bytes_kept(lambda call=call: call(oracle.reference))[0]:  # type: ignore[misc]
+            how = (
+                "something still refers to them"
+                if uncollected
+                else "a reference cycle, such as an output stored on ctx, holds them until gc runs"
+            )
+            raise Fault("kept memory", f"after a call {step}, {kept:,} bytes stay allocated: {how}")
+        trial.margin = 0.0
+
+
+def _bytes_kept(call: Callable[[], None]) -> tuple[int, int]:
+    """The bytes that a second call leaves allocated, before and after a garbage collection."""
+    with state.Guard():
+        call()
+        with _without_gc():
+            with _Allocations() as made:
+                call()
+            if not (kept := made.bytes_alive()):
+                return 0, 0
+            gc.collect()
+            return kept, made.bytes_alive()
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Allocations(DispatchMode):
+    """Keeps a weak reference to the memory of each result that is not a view of an operand."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages: list[weakref.ref[torch.UntypedStorage]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operands = _storages_in((args, kwargs))
+        self._storages += [
+            weakref.ref(made) for made in _storages_in(result) if not any(made is old for old in operands)
+        ]
+        return result
+
+    def bytes_alive(self) -> int:
+        alive = {id(storage): storage for ref in self._storages if (storage := ref()) is not None}
+        return sum(storage.nbytes() for storage in alive.values())
+
+
+def _storages_in(tree: Any) -> list[torch.UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in tensors_in(tree) if tensor.layout == torch.strided]
