@@ -67,6 +67,10 @@ class Cause(StrEnum):
     NOT_APPLICABLE = auto()  # the probe finds nothing to vary in this op
     UNSUPPORTED = auto()  # by the virtual GPU or the emulator
 
+    # Only in a report's `unchecked`.
+    AGAINST_ITSELF = auto()  # nothing but the reference ran
+    NO_LAUNCH = auto()  # the backend holds a GPU kernel, and launched none
+
     UNKNOWN = auto()  # only in a stored run that has no `cause` column
 
 

@@ -40,6 +40,7 @@ class Target:
     small_shape: Mapping[str, int] | None = None  # for probes, where `dimensions` are too large for them
     fixed: tuple[str, ...] = ()  # dimensions that no probe changes
     home: str | None = None  # the device that `auto` means, where example arguments have one
+    own_reference: str = ""  # the candidate's name, if it is the reference function itself
     placements: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a cache
 
     @property
@@ -96,6 +97,9 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
     }
     dtypes, has_batch_rule = tuple(map(dtype_name, spec.dtypes)), spec.batch_rule is not None
     target = Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
+    candidate = proxy.backends.get(loading.CANDIDATE)
+    if candidate and any(origin is proxy._pytorch_fallback for origin in candidate.origins[:1]):
+        target = replace(target, own_reference=candidate.name)
     if isinstance(spec.inputs, kernelbench.Problem):
         fixed = tuple(name for name in spec.dimensions if name not in spec.inputs.input_sizes)
         return replace(target, small_shape=spec.inputs.small_sizes(), fixed=fixed)

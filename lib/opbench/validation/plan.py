@@ -54,6 +54,7 @@ CHECK_COLUMNS: dict[str, type] = dict.fromkeys(CHECK_KEY, str) | {
     "also": str,
     "left_out": str,
     "holds": str,
+    "against_itself": bool,  # the row runs the reference, and the user did not ask for that alone
 }
 # What a user can require, and the probe whose column `holds` reports it.
 PROPERTIES = {"deterministic": "contract.repeat", "batch_invariant": "contract.batch"}

@@ -38,11 +38,14 @@ def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOp
             options, artifacts=Path(tempfile.gettempdir(), f"opbench-failures-{uuid.uuid4().hex[:8]}")
         )
     blank = {column: "" if kind is str else None for column, kind in CHECK_COLUMNS.items()}
+    is_asked = options.backends is not None and target.select_backends(options.backends) == [REFERENCE]
+    unasked = None if is_asked else REFERENCE
     for (_, device), group in itertools.groupby(planned, lambda check: (check.backend, check.case.place)):
         checks = list(group)
         emulated = is_always_emulated(target.backends[checks[0].backend].devices, checks[0].case)
         common = {"mode": "emulated" if emulated else "native", "seed": options.seed}
         common["device_name"] = name_of_device(device)
+        common["against_itself"] = checks[0].backend in (target.own_reference, unasked)
         with contextlib.closing(_BackendRun(target, checks, options).rows()) as rows:
             for check, row in rows:
                 yield with_cell_names(blank | check.key() | common | {"note": check.note} | row)
