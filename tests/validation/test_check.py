@@ -106,9 +106,13 @@ def test_a_backend_that_always_dies_is_not_tried_on_every_probe(check):
     assert "exited with code 0" in rows.reason.iloc[-1]
 
 
-def test_a_reference_that_dies_accuses_no_backend(check):
+def test_a_reference_that_dies_fails_the_check(check):
     report = check(lambda x: x * x if len(x) else ctypes.string_at(0), square, only="shape.empty")
-    assert rows_of(report).status.tolist() == ["skipped", "ok"]
+    assert rows_of(report)[["status", "cause"]].to_numpy().tolist() == [
+        ["crashed", "reference_crash"],
+        ["ok", ""],
+    ]
+    assert not report.ok
 
 
 def test_rejected_inputs_are_outside_the_domain(check):
@@ -385,7 +389,7 @@ def test_the_huge_probe_grows_past_its_threshold(monkeypatch):
         outcome = ProbeRunner(target, "candidate", "cpu", options).run(
             "gpu.huge", plan_checks(target, options)[0].case
         )
-        assert (outcome.fault is not None, outcome.trial.margin is None) == (faulty, faulty)
+        assert (bool(outcome.faults), outcome.trial.margin is None) == (faulty, faulty)
 
 
 @pytest.mark.gpu

@@ -5,48 +5,56 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from opbench.dispatch import Declined
 from opbench.targets.arguments import Arguments, same_bits
+from opbench.validation.expected import Judge
 from opbench.validation.passes import Results, detached
-from opbench.validation.rule import OutsideDomain
-from opbench.validation.shapes import multiple_above
+from opbench.validation.rule import Fault
 from opbench.validation.trial import Trial
-
-_LARGE_BATCH = {True: 256, False: 32}  # by whether the level is full
 
 
 def batch_invariance(trial: Trial) -> None:
-    """Call on a large batch, then on parts of it. The batch is the factory's first dimension."""
-    if not trial.case.shape:
+    """Call on the whole batch, then on parts of it. The batch is the factory's first dimension."""
+    case = trial.case
+    dimension, size = next(iter(case.shape.items()), ("", 0))
+    if size < 2:
         return
-    dimension, default = next(iter(trial.case.shape.items()))
-    size, usual = multiple_above(default, _LARGE_BATCH[trial.full]), trial.draw().tensors
-    trial.resize(replace(trial.case, shape={**trial.case.shape, dimension: size}))
+    trial.resize(replace(case, shape={**case.shape, dimension: 2 * size}))
+    doubled = trial.draw().tensors
+    trial.resize(case)
     judge = trial.expect(wanted=[])
-    batched = _grown(judge.oracle.arguments.tensors, usual, size, default)
+    batched = _grown(doubled, judge.oracle.arguments.tensors, 2 * size, size)
     if not batched or any("random state" in name for name in judge.oracle.changes_state):
         return
-    whole = detached(trial.forward(judge, judge.oracle.arguments.copy()).outputs)
-    for start, count in dict.fromkeys([(0, 1), (size - 1, 1), (1, default), (size // 2, size // 4)]):
+    whole = _outputs(trial, judge)
+    for start, count in dict.fromkeys([(0, 1), (size - 1, 1), (1, min(8, size - 1)), (0, size // 2)]):
 
         def part(arguments: Arguments, start: int = start, count: int = count) -> Arguments:
             rows = {n: arguments.tensors[n].narrow(axis, start, count).clone() for n, axis in batched.items()}
             return arguments.replace(rows)
 
-        with trial.attempt(f"on {count} of {size} {dimension}"):
+        with trial.attempt():
             smaller = trial.expect(part, wanted=[])
-            axes = _grown(judge.oracle.exact, smaller.oracle.exact, size, count)
+            exact, axes = judge.oracle.exact, _grown(judge.oracle.exact, smaller.oracle.exact, size, count)
             shared = [
-                name
-                for name, axis in axes.items()
-                if _close(judge.oracle.exact[name].narrow(axis, start, count), smaller.oracle.exact[name])
+                n for n in axes if _close(exact[n].narrow(axes[n], start, count), smaller.oracle.exact[n])
             ]
-            if not shared:
-                raise OutsideDomain(f"the reference's results depend on the other {dimension}")
-            alone = detached(trial.forward(smaller, smaller.oracle.arguments.copy()).outputs)
-            differ = [n for n in shared if not same_bits(whole[n].narrow(axes[n], start, count), alone[n])]
-            trial.observe(
-                differ and f"{differ[0]} differs in its last bits between batches of {count} and of {size}"
-            )
+            if shared:  # otherwise the reference itself mixes the rows
+                alone = _outputs(trial, smaller)
+                differ = [
+                    n for n in shared if not same_bits(whole[n].narrow(axes[n], start, count), alone[n])
+                ]
+                trial.observe(
+                    differ and f"{differ[0]} differs in its last bits between {dimension}={count} and {size}"
+                )
+    trial.margin = None if trial.holds is None else trial.margin
+
+
+def _outputs(trial: Trial, judge: Judge) -> Results:
+    try:
+        return detached(trial.forward(judge, judge.oracle.arguments.copy()).outputs)
+    except Fault as fault:  # whether that is a failure is for the shape probes to say
+        raise Declined(f"it does not take this batch size: {fault.reason}") from None
 
 
 def _grown(large: Results, small: Results, size: int, smaller: int) -> dict[str, int]:

@@ -17,6 +17,7 @@ from opbench.validation.trial import IN_REFERENCE
 
 MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
 TIME_SHARE = 1 / 30  # of the timeout, for a backend's calls on one derived shape
+RETRY_FACTOR = 10  # on the budgets of time and emulation, for a probe that they would drop altogether
 _BYTES_PER_ELEMENT = 128  # at the peak of a float64 forward and backward
 
 
@@ -55,10 +56,11 @@ class Budget:
             return None
         if footprint.operations(case.shape) > MAX_OPERATIONS:
             return _over("budget", f"the reference would loop over more than {MAX_OPERATIONS:,} operations")
-        if self.estimator.exceeds(case, seconds := self._seconds * planned.budgets):
-            return _over(
+        if not planned.is_retry and self.estimator.exceeds(case, seconds := self._seconds):
+            skip = _over(
                 "time budget", f"it would take more than {seconds:.3g} s; a longer timeout raises that"
             )
+            return skip._replace(may_retry=not self.estimator.exceeds(case, seconds * RETRY_FACTOR))
         return None
 
     @property

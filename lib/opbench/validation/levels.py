@@ -7,10 +7,11 @@ from opbench.errors import shorten
 from opbench.statuses import Cause, Level
 from opbench.targets.error_locations import is_compile_error, line_of
 from opbench.targets.target import Target
-from opbench.validation import contract, memory
+from opbench.validation import memory
 from opbench.validation.guards import is_guard
 from opbench.validation.plan import BEYOND_THE_FACTORY, PlannedCheck, matches
 from opbench.validation.rule import Fault
+from opbench.validation.trial import REUSES_BUFFERS
 
 # The factory's own input, the user's shapes, and whatever autograd itself sends to a backward.
 _NEVER_REFUSED = ("base", "shape.given", "gradient", "upstream", "contract", "vmap")
@@ -56,7 +57,8 @@ def findings_of(
 
 
 def _gravity(finding: Finding) -> tuple[int, bool]:
-    return list(Level).index(Level(finding.level)), finding.kind in contract.KINDS
+    """Within a level, what was found first may explain the rest, unless it is only a reused buffer."""
+    return list(Level).index(Level(finding.level)), finding.remedy == REUSES_BUFFERS
 
 
 def symptom_of(fault: Fault) -> str:

@@ -126,6 +126,7 @@ class Skip(NamedTuple):
 
     cause: Cause
     reason: str
+    may_retry: bool = False  # it would fit the larger budgets of a retry
 
     def row(self) -> dict[str, Any]:
         return {"status": "skipped", "cause": self.cause.value, "reason": shorten(self.reason)}
@@ -139,7 +140,7 @@ class PlannedCheck:
     left_out: Skip | None = None
     note: str = ""
     beside_card: bool = False  # the card judges the backend, so only what the emulator finds counts here
-    budgets: int = 1  # how many times the usual budgets of time and of emulated programs it may take
+    is_retry: bool = False  # the budgets dropped every case of its probe, so it gets larger ones
 
     def key(self) -> dict[str, str]:
         return self.case.key(self.backend) | {"probe": self.probe}
@@ -250,6 +251,9 @@ def _probes(target: Target, options: CheckOptions, device: str) -> Iterator[tupl
     for name in names:
         if name.startswith("shape."):
             yield from ((name, shape) for kind, shape in derived if name == f"shape.{kind}")
+            continue
+        if name == "contract.batch":
+            yield name, {**target.probed_shape, **shapes.large_batch(_free(target), options.level)}
             continue
         yield name, target.probed_shape
         if name in _ALSO_ON_WIDE_ROWS and options.level == "full":

@@ -32,7 +32,7 @@ from opbench.targets.gpu_code import Sign
 from opbench.targets.missing_dtypes import why_not_built_for
 from opbench.targets.target import Target
 from opbench.validation import autotuning, contract, evidence, memory, state
-from opbench.validation.budget import Budget
+from opbench.validation.budget import RETRY_FACTOR, Budget
 from opbench.validation.levels import Finding, findings_of, symptom_of
 from opbench.validation.plan import BEYOND_THE_FACTORY, CheckOptions, PlannedCheck, Skip, matches
 from opbench.validation.probes import PROBES, plain
@@ -43,6 +43,7 @@ from opbench.virtual.card import unsupported_in
 
 Row = dict[str, Any]
 
+MAY_RETRY = "may_retry"  # no column: it tells the caller that larger budgets may let this check run
 EMULATED_PROGRAMS = {"quick": 200, "full": 2000}
 CONFIGS_SHARE = 1 / 4  # of the timeout, for a backend's autotune configurations on all derived shapes
 _UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge", "gpu.overflow")  # they run few blocks, whatever the grid
@@ -75,19 +76,25 @@ def run_probes(
 def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
     unbuilt: dict[tuple[str, str], Skip] = {}  # each further try would fail alike, some after a compile
     on_base: dict[tuple[str, str], list[Finding]] = {}
+    leading: set[str] = set()
     for planned in checks:
         group = planned.case.dtype, label(planned.case.variant)
         known = on_base.get(group, [])
         skip = runner.unavailable or unbuilt.get(group) or _after_wrong_base(planned, known)
         if skip := skip or runner.budget.skip(planned, planned.case):
-            yield skip.row() | {"kind": "unavailable" if runner.unavailable else ""}, True
+            kind = "unavailable" if runner.unavailable else ""
+            yield skip.row() | {"kind": kind, MAY_RETRY: skip.may_retry}, True
             continue
-        outcome = runner.run(planned.probe, planned.case, each_config=True, budgets=planned.budgets)
+        outcome = runner.run(planned.probe, planned.case, each_config=True, is_retry=planned.is_retry)
         if planned.probe == "base" and (skip := runner.missing_dtype(outcome)):
             unbuilt[group] = skip
             yield skip.row(), True
             continue
         found = findings_of(outcome.faults, planned, runner.target, [each.symptom for each in known])
+        # So that each cause leads a row, and is shrunk, one that has not yet done so goes first.
+        gravest = found[0][0].level if found else None
+        found.sort(key=lambda pair: (pair[0].level != gravest, pair[0].symptom in leading))
+        leading.update(finding.symptom for finding, _ in found[:1])
         row = runner.row(planned, outcome, found)
         if planned.probe == "base" and row.get("level"):
             on_base[group] = [finding for finding, _ in found]
@@ -177,7 +184,7 @@ class ProbeRunner:
         *,
         each_config: bool = False,
         config: int | None = None,
-        budgets: int = 1,
+        is_retry: bool = False,
     ) -> ProbeResult:
         """With `each_config`, a shape's probe goes on to each autotune configuration. `config` forces one."""
         options = self.options
@@ -196,7 +203,11 @@ class ProbeRunner:
         )
         is_chosen = options.only is not None and (options.shapes or not case.shape)
         level = "full" if case.shape == self.target.probed_shape else options.level
-        programs = None if is_chosen or probe in _UNLIMITED else EMULATED_PROGRAMS[level] * budgets
+        programs = (
+            None
+            if is_chosen or probe in _UNLIMITED
+            else EMULATED_PROGRAMS[level] * (RETRY_FACTOR if is_retry else 1)
+        )
         operations = virtual_operations()
         with contextlib.ExitStack() as stack:
             tuners = stack.enter_context(autotuning.watched())
@@ -254,7 +265,7 @@ class ProbeRunner:
         return Skip(Cause.DECLINED, why) if why else None
 
     def row(self, planned: PlannedCheck, outcome: ProbeResult, found: Sequence[tuple[Finding, Fault]]) -> Row:
-        """The gravest of the findings fills the columns, and the others go into `also`."""
+        """The first of the findings fills the columns, and the others go into `also`."""
         trial = outcome.trial
         deviation = "; ".join(
             why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
@@ -272,6 +283,7 @@ class ProbeRunner:
         left_out = "; ".join(trial.left_out)
         if not found and trial.margin is None:
             cause = next(iter(trial.left_out.values()), Cause.NOT_APPLICABLE)
+            row[MAY_RETRY] = cause == Cause.OVER_BUDGET
             return row | Skip(cause, left_out or "does not apply to this op").row()
         row["left_out"] = _as_json({"cause": c, "reason": shorten(why)} for why, c in trial.left_out.items())
         if not found:

@@ -22,13 +22,12 @@ from opbench.targets.target import Target
 from opbench.validation import evidence
 from opbench.validation.levels import level_of_probe
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
-from opbench.validation.probe_runner import Row, is_always_emulated, run_probes, run_saving_inputs
+from opbench.validation.probe_runner import MAY_RETRY, Row, is_always_emulated, run_probes, run_saving_inputs
 from opbench.validation.shrinking import Shrinker
 from opbench.validation.trial import IN_REFERENCE
 
 # Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
 MOST_DEATHS = {"timeout": 2, "crashed": 8}
-LARGER_BUDGETS = 10  # times the usual ones, for a probe that they would drop altogether
 
 
 def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOptions) -> Iterator[Row]:
@@ -67,7 +66,7 @@ class _BackendRun:
         dropped: dict[str, list[tuple[PlannedCheck, Row]]] = defaultdict(list)
         ran = set()
         for check, row in self._run_queue():
-            if row.get("cause") == Cause.OVER_BUDGET and check.probe not in ran:
+            if row.pop(MAY_RETRY, False) and check.probe not in ran:
                 dropped[check.probe].append((check, row))
                 continue
             if row["status"] != "skipped" or row.get("level"):
@@ -76,9 +75,11 @@ class _BackendRun:
             yield check, row
         for rows in dropped.values():
             smallest, _ = min(rows, key=lambda pair: _largest_size(pair[0]))
-            self.queue.append(replace(smallest, budgets=LARGER_BUDGETS))
+            self.queue.append(replace(smallest, is_retry=True))
             yield from (pair for pair in rows if pair[0] is not smallest)
-        yield from self._run_queue()
+        for check, row in self._run_queue():
+            row.pop(MAY_RETRY, None)
+            yield check, row
         yield from self.left_out
 
     def _run_queue(self) -> Iterator[tuple[PlannedCheck, Row]]:

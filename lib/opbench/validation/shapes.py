@@ -35,6 +35,12 @@ def probe_shapes(defaults: Mapping[str, int], level: str, seed: int) -> Iterator
         yield from (("mixed", shape) for shape in _mixed(defaults, level, seed))
 
 
+def large_batch(defaults: Mapping[str, int], level: str) -> Shape:
+    """The first dimension at a size for which kernels often change their algorithm."""
+    size = 256 if level == "full" else 32
+    return {name: multiple_above(default, size) for name, default in list(defaults.items())[:1]}
+
+
 def multiple_above(default: int, size: int) -> int:
     """A multiple of the default, which keeps whatever divisibility the factory asks for."""
     return (size // max(default, 1) + 1) * max(default, 1)

@@ -27,7 +27,7 @@ class TimeEstimator:
     def exceeds(self, case: Case, budget: float) -> bool:
         """Whether `case` would add over `budget` seconds to the fixed cost of a call.
 
-        The fixed cost is the least time so far. What the nearest shape took beyond that is scaled linearly.
+        The fixed cost is the least of several times. The rest of the nearest shape's time is scaled linearly.
         """
         kind = case.dtype, case.variant
         alike = [
@@ -38,7 +38,8 @@ class TimeEstimator:
         nearest = min(
             alike, key=lambda s: _growth(s.case.shape, case.shape) * _growth(case.shape, s.case.shape)
         )
-        allowed = min(s.seconds for s in alike) + budget / _growth(nearest.case.shape, case.shape)
+        fixed = min(s.seconds for s in alike) if len(alike) > 1 else 0.0
+        allowed = fixed + budget / _growth(nearest.case.shape, case.shape)
         if nearest.seconds > allowed and not nearest.warm:  # the first time may have included compiling
             nearest.seconds, nearest.warm = min(nearest.seconds, self._measure(nearest.case)), True
         return nearest.seconds > allowed

@@ -218,7 +218,7 @@ class Trial:
                     guard.watching(self.kernel),
                     given,
                     oracle.wanted if gradients else (),
-                    self.in_place(oracle),
+                    [*self.in_place(oracle), *self._overwritten(oracle)],
                 )
             contract.require_same_structure(run.returned, oracle.first.returned)
             results = self._comparable({name: run.outputs[name] for name in oracle.outputs}, oracle)
@@ -283,6 +283,11 @@ class Trial:
 
     def in_place(self, oracle: Oracle) -> list[str]:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
+
+    def _overwritten(self, oracle: Oracle) -> list[str]:
+        """Inputs that the backend may write to, although it should not. Autograd forbids that on a leaf."""
+        noted = [fault.subject for fault in self.faults if fault.kind == "mutation"]
+        return [name for name in oracle.wanted if name in noted or self.reuses_buffers]
 
     def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str, *, reusable: bool) -> None:
         """A backend that `reuses_buffers` may write to the inputs that it differentiates."""
