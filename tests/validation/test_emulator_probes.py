@@ -193,3 +193,45 @@ def test_a_wrong_fake_is_reported(write):
     assert (
         "probed::transposed gives float32[8, 64] with strides (1, 8)" in found["transposed", "contract.fake"]
     )
+
+
+LANES = """
+@triton.jit
+def row_sum(x, out, cols, OTHER: tl.constexpr, ATOMIC: tl.constexpr):
+    row, col = tl.program_id(0), tl.arange(0, 128)
+    total = tl.sum(tl.load(x + row * cols + col, mask=col < cols, other=OTHER))
+    if ATOMIC:
+        tl.atomic_add(out + row, total)
+    else:
+        tl.store(out + row, total)
+
+@opbench.op(inputs=inputs, dtypes=[torch.float32])
+def total(x):
+    return x.sum(1)
+
+def summing(other, atomic):
+    def backend(x):
+        out = x.new_zeros(len(x))
+        row_sum[(len(x),)](x, out, x.shape[1], other, atomic)
+        return out
+    return backend
+
+total.register("undefined", devices="cuda", backward=False)(summing(None, False))
+total.register("atomic", devices="cuda", backward=False)(summing(0.0, True))
+"""
+
+
+def test_undefined_lanes_are_a_warning_and_float_atomics_do_not_repeat(tmp_path):
+    (tmp_path / "lanes.py").write_text(HEAD + LANES)
+    report = opbench.check(
+        f"{tmp_path / 'lanes.py'}:total",
+        backends=["undefined", "atomic"],
+        only=["gpu.masked_load", "contract.repeat"],
+        probes="quick",
+    )
+    rows = report.frame.set_index(["backend", "probe"])
+    warning = rows.loc["undefined", "gpu.masked_load"]
+    line = (HEAD + LANES).splitlines().index(next(x for x in LANES.splitlines() if "tl.load" in x)) + 1
+    assert (warning.level, warning.line) == ("warning", f"lanes.py:{line}")
+    assert rows.cause["atomic", "gpu.masked_load"] == "not_applicable"
+    assert rows.holds[:, "contract.repeat"].to_dict() == {"undefined": "yes", "atomic": "no"}

@@ -22,7 +22,7 @@ from opbench.timing.devices import CpuDevice
 from opbench.timing.new_values import NewValues
 from opbench.timing.noise_control import BUSY_NOTE, OtherLoad, Retaking
 from opbench.timing.options import WITH_BACKWARD
-from opbench.timing.reference import NotTimed, ReferenceRun, Traffic, require_room_for_inputs
+from opbench.timing.reference import UPSTREAM, NotTimed, ReferenceRun, Traffic, require_room_for_inputs
 from opbench.timing.rows import Row
 from opbench.timing.work import Inputs
 
@@ -106,8 +106,14 @@ class TimedCase:
         finally:
             if changed := inputs.changed():
                 inputs.renew()
-        if changed and "*" not in self.proxy.backends[name].deviations:  # it would fail every probe
-            raise _mutation(changed, "which the op does not declare")
+        declared, given = self.proxy.backends[name], self.first.arguments
+        if declared.reuses_buffers:
+            trained = [each for each, tensor in given.tensors.items() if tensor.requires_grad]
+            undeclared = changed.difference(trained, given.within([UPSTREAM]))
+        else:
+            undeclared = changed
+        if undeclared and "*" not in declared.deviations:  # it would fail every probe
+            raise _mutation(undeclared, "which the op does not declare")
         if changed:
             backend.work.inputs = self._new_inputs(changed)
             note = f"it changes {' and '.join(sorted(changed))}, which was put back before each call"

@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from opbench.validation.trial import Trial
 Function = Callable[..., Any]
 
 _UPSTREAM = "upstream"
+_STEPS = ("without gradients", "with gradients", "and its backward")
 _LOOSER = 10  # the floors do not model the rounding in a first backward, and a missing term is gross
 
 
@@ -113,24 +115,25 @@ def under_autocast(trial: Trial) -> None:
 
 def kept_memory(trial: Trial) -> None:
     """Drop all that a call took and gave, and see what is still allocated. A first call may fill caches."""
-    oracle = trial.expect().oracle
-    steps: dict[str, Sequence[str]] = {"without gradients": ()}
-    steps |= (
-        {} if oracle.no_gradients else dict.fromkeys(("with gradients", "and its backward"), oracle.wanted)
-    )
-    for step, wanted in steps.items():
+    oracle, device = trial.expect().oracle, trial.case.device
 
-        def call(function: Function, step: str = step, wanted: Sequence[str] = wanted) -> None:
-            run = Pass(function, oracle.arguments.copy(), wanted, trial.in_place(oracle))
-            if step == "and its backward" and (outputs := run.differentiable()):
-                run.backward({name: torch.ones_like(output) for name, output in outputs.items()})
+    def call(function: Function, step: str) -> None:
+        run = Pass(
+            function,
+            oracle.arguments.copy(),
+            () if step == _STEPS[0] else oracle.wanted,
+            trial.in_place(oracle),
+        )
+        if step == _STEPS[2] and (outputs := run.differentiable()):
+            run.backward({name: torch.ones_like(output) for name, output in outputs.items()})
 
+    for step in _STEPS[: 1 if oracle.no_gradients else None]:
         try:
-            kept, uncollected = _bytes_kept(lambda call=call: call(trial.kernel))  # type: ignore[misc]
+            kept, uncollected = _bytes_kept(partial(call, trial.kernel, step), device)
         except Exception as error:  # other probes report it
             raise_if_out_of_memory(error, "the backend")
             continue
-        if kept and not _bytes_kept(lambda call=call: call(oracle.reference))[0]:  # type: ignore[misc]
+        if kept and not _bytes_kept(partial(call, oracle.reference, step), device)[0]:
             how = (
                 "something still refers to them"
                 if uncollected
@@ -140,17 +143,26 @@ def kept_memory(trial: Trial) -> None:
         trial.margin = 0.0
 
 
-def _bytes_kept(call: Callable[[], None]) -> tuple[int, int]:
+def _bytes_kept(call: Callable[[], None], device: str) -> tuple[int, int]:
     """The bytes that a second call leaves allocated, before and after a garbage collection."""
     with state.Guard():
         call()
         with _without_gc():
             with _Allocations() as made:
                 call()
+            _wait_until_idle(device)
             if not (kept := made.bytes_alive()):
                 return 0, 0
             gc.collect()
             return kept, made.bytes_alive()
+
+
+def _wait_until_idle(device: str) -> None:
+    """Autograd's thread for a GPU lets go of a graph only after its caller has returned. Give it another."""
+    if device != "cpu":
+        with torch.enable_grad():
+            torch.ones((), device=device, requires_grad=True).neg().backward()
+        torch.cuda.synchronize(device)
 
 
 @contextlib.contextmanager

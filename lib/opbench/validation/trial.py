@@ -287,7 +287,7 @@ class Trial:
     def _overwritten(self, oracle: Oracle) -> list[str]:
         """Inputs that the backend may write to, although it should not. Autograd forbids that on a leaf."""
         noted = [fault.subject for fault in self.faults if fault.kind == "mutation"]
-        return [name for name in oracle.wanted if name in noted or self.reuses_buffers]
+        return [name for name in oracle.wanted if name in noted]
 
     def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str, *, reusable: bool) -> None:
         """A backend that `reuses_buffers` may write to the inputs that it differentiates."""
