@@ -74,6 +74,16 @@ class Cause(StrEnum):
     UNKNOWN = auto()  # only in a stored run that has no `cause` column
 
 
+WARNED, REFUSED, REFERENCE_CRASHED = "warned", "refused", "reference crashed"
+
+
+def outcome(status: str, level: object, cause: str) -> str:
+    """The word for a row in tallies and figures. It is the status, unless the level or cause says more."""
+    if cause == Cause.REFERENCE_CRASH:
+        return REFERENCE_CRASHED
+    return WARNED if level == Level.WARNING else REFUSED if level == Level.REFUSAL else status
+
+
 def disk_full_or(cause: Cause, output: str) -> Cause:
     """DISK_FULL if `output` has the system's message for it, else `cause`. Compilers give no error number."""
     is_full = any(os.strerror(code) in output for code in (errno.ENOSPC, errno.EDQUOT))

@@ -3,14 +3,17 @@
 test_relu2 = opbench.testing.backend_tests(relu2)
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import pytest
 
+from opbench.dispatch import REFERENCE
 from opbench.targets.resolving import resolve_targets
 from opbench.targets.target import Target
-from opbench.validation import check
+from opbench.validation import check, wording
+from opbench.validation.grouping import by_cause
 
 __all__ = ["backend_tests"]
 
@@ -26,7 +29,7 @@ def backend_tests(
     """A test function with a case for each op and backend. Takes what `opbench.check` takes.
 
     A backend that is unavailable here is skipped with its reason. One that is available but ran
-    on nothing fails.
+    on nothing fails. Warnings and refusals go to pytest's summary of warnings, and fail with `strict=True`.
     """
     cases = [
         pytest.param(each, backend, id=f"{each.name}-{backend}")
@@ -41,5 +44,9 @@ def backend_tests(
             pytest.skip(report.frame.reason.iloc[0])
         if not report.ok:
             pytest.fail(report.summary(), pytrace=False)
+        if list(op.backends) == [REFERENCE] and backends is None:
+            pytest.skip(f"{op.name} has no backend but its reference, so no kernel was checked")
+        for text in wording.texts(by_cause(report.frame.to_dict("records"))):
+            warnings.warn(text, stacklevel=1)
 
     return test

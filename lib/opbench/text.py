@@ -19,8 +19,20 @@ def first_few(lines: list[str], most: int = 10, where: str = "") -> list[str]:
     return lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more{where}"]
 
 
+def listed(words: list[str], most: int) -> str:
+    """At most `most` words, and a count of the rest: "a, b and 3 more"."""
+    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
 def markdown(value: object) -> str:
     """One line that Markdown shows as it is: no markup, HTML, mathematics or mention."""
     line = printable(str(value))
     escaped = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("@", "@&#8203;")
+
+
+def fenced(command: str, indent: str = "") -> str:
+    """A shell command as a block of Markdown, which no text in it can close."""
+    line = printable(command, 1000)
+    fence = "`" * max([2, *map(len, re.findall("`+", line))]) + "`"
+    return "\n".join(indent + part for part in (f"{fence}sh", line, fence))

@@ -120,7 +120,7 @@ def test_the_report_is_self_contained_failures_first_and_keeps_text_as_text(make
     assert re.findall(r"<h2>(\w+)", html)[4:6] == ["Failures", "Backends"]
 
     summary = from_markdown((run.path / "summary.md").read_text())
-    assert not {"script", "a", "em", "pre"} & set(summary.tags)
+    assert not {"script", "a", "em"} & set(summary.tags)
     assert summary.text.replace("\u200b", "").startswith(f"Failed: quick of {HOSTILE}.")
     assert all((run.path / source).exists() for source in summary.sources)
     assert markdown("rms_norm _x_") == r"rms_norm \_x\_"

@@ -1,4 +1,4 @@
-"""Runs that were stored before `cause` and `disturbed` get them when they are read."""
+"""Runs that were stored before a column was added get it when they are read."""
 
 import shutil
 from pathlib import Path
@@ -9,6 +9,7 @@ import pytest
 import opbench
 from opbench.store.history import load_history
 from opbench.store.upgrade import with_new_columns
+from opbench.validation import CHECK_COLUMNS, CheckReport
 
 KILLED = "killed by SIGKILL (out of memory?)"
 SEGFAULT = "killed by SIGSEGV (Segmentation fault)"
@@ -72,7 +73,7 @@ WORDINGS = [
 
 def test_each_old_wording_gives_its_cause():
     rows = pd.DataFrame(WORDINGS, columns=["status", "reason", "cause"])
-    pd.testing.assert_frame_equal(with_new_columns("checks", rows.drop(columns="cause")), rows)
+    pd.testing.assert_frame_equal(with_new_columns("checks", rows.drop(columns="cause"))[list(rows)], rows)
 
 
 def test_what_was_recorded_stands():
@@ -98,6 +99,9 @@ def test_an_old_run_has_the_columns(old_run, from_journals):
         assert "unknown" not in set(rows["cause"])
     assert list(run.availability["cause"] == "") == list(run.availability["available"])
     assert run.timings["disturbed"].dtype == bool
+    assert set(CHECK_COLUMNS) <= set(run.checks)
+    assert list(run.checks["level"] == "failure") == list(run.checks["status"] == "wrong")
+    assert CheckReport(run.checks).summary().count("reproduce: ") == 1
 
 
 @pytest.mark.parametrize(("threads", "disturbed"), [(1, False), (2, True)])

@@ -121,7 +121,7 @@ def test_rejected_inputs_are_outside_the_domain(check):
             raise ValueError("n must be even")
         return (torch.rand(n, dtype=dtype) + 1,)
 
-    report = check(torch.log, torch.log, inputs=even_inputs)
+    report = check(torch.log, torch.Tensor.log, inputs=even_inputs)
     reasons = rows_of(report).set_index("probe").reason
     assert report.ok
     assert reasons["shape.one"] == "outside the domain: the input factory raises ValueError: n must be even"
@@ -398,7 +398,7 @@ def test_a_launch_on_the_default_stream_is_caught(check):
         with torch.cuda.stream(torch.cuda.default_stream()):
             return x * x
 
-    assert check(square, square, device="cuda", only="gpu.stream").ok
+    assert check(square, torch.square, device="cuda", only="gpu.stream").ok
     assert not check(square, on_default_stream, device="cuda", only="gpu.stream").ok
 
 

@@ -61,7 +61,7 @@ def test_truncation_to_a_given_dtype_is_caught_as_bias(dtype, tmp_path):
         return (x.float().exp().view(torch.int32) & -65536).view(torch.float32).to(out_dtype)
 
     options = {"inputs": inputs, "dtypes": dtype, "only": "base", "device": "cpu", "isolate": False}
-    assert opbench.check(reference, reference, **options).ok
+    assert opbench.check(reference, lambda *args: reference(*args), **options).ok
     report = opbench.check(reference, truncating, backward=False, artifacts=tmp_path, **options)
     assert report.failures.kind.tolist() == ["bias"]
 

@@ -43,16 +43,20 @@ class Ending:
     signal: int = 0  # the one that stopped it
 
 
-def start(given: str | Path, results: Path, engine_name: str = "local") -> Ending:
+def start(given: str | Path, results: Path, engine_name: str = "local", strict: bool = False) -> Ending:
     """Run the params file `given`, into a new folder in `results`."""
     file = resolving.locate(given).resolve()
-    config = resolving.load(given)
+    config = resolving.load(given, strict)
     with signals_raise(), contextlib.closing(_engine(engine_name, config, results)) as engine:
         plan = engine.plan(config)
         is_bundled = file.parent == bundled.folder("params")
-        meta = {"params_file": file.stem if is_bundled else str(file), "params": config.params}
+        meta: dict[str, Any] = {
+            "params_file": file.stem if is_bundled else str(file),
+            "params": config.params,
+        }
         meta |= provenance.commit(Path.cwd() if is_bundled else file.parent)
         meta |= {"engine": engine_name, "cwd": str(Path.cwd()), "code": provenance.digests(config.params)}
+        meta |= {"strict_flag": True} if strict else {}
         folder = writing.new_folder(results)
         with _locked(folder):
             with os_error_means(f"cannot write in {folder}"):
@@ -61,14 +65,16 @@ def start(given: str | Path, results: Path, engine_name: str = "local") -> Endin
             return _run_jobs(load_run(folder), engine)
 
 
-def resume(path: Path, given: str | None = None, engine_name: str | None = None) -> Ending:
+def resume(
+    path: Path, given: str | None = None, engine_name: str | None = None, strict: bool = False
+) -> Ending:
     """Make the rows that the run at `path` lacks."""
     run = load_run(resuming.find_run(path))
     if run.meta.get("kind") == "pr":
         raise UsageError(f"{run.path} was made by `opbench pr`, which cannot be resumed; run it again")
     with signals_raise(), _locked(run.path):
         run = load_run(run.path)
-        config = resuming.unchanged_config(run, given)
+        config = resuming.unchanged_config(run, given, strict)
         if run.complete:
             print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
             newest = resuming.find_run(run.path.parent)
@@ -82,9 +88,9 @@ def resume(path: Path, given: str | None = None, engine_name: str | None = None)
             return _run_jobs(run, engine)
 
 
-def describe(given: str | Path, engine_name: str = "local") -> str:
+def describe(given: str | Path, engine_name: str = "local", strict: bool = False) -> str:
     """The resolved params and the jobs, as YAML."""
-    config = resolving.load(given)
+    config = resolving.load(given, strict)
     shown: dict[str, Any] = {"params": config.params}
     if engine_name == "local":  # under Slurm the rows depend on a node's device
         meta = make_plan(config).meta

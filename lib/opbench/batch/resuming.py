@@ -23,7 +23,7 @@ def find_run(path: Path) -> Path:
     return next((run for run in reversed(runs) if not (run / "comparison.json").exists()), path)
 
 
-def unchanged_config(run: Run, given: str | None) -> RunConfig:
+def unchanged_config(run: Run, given: str | None, strict: bool = False) -> RunConfig:
     """Load the params from `given`, else the run's params file, else run.json. Refuses if they changed."""
     meta = run.meta
     if "code" not in meta:
@@ -36,6 +36,8 @@ def unchanged_config(run: Run, given: str | None) -> RunConfig:
         with contextlib.suppress(UsageError):
             file = file or resolving.locate(meta["params_file"])
         config = resolving.load(file) if file else _stored(run)
+    if strict or meta.get("strict_flag"):  # a resume need not repeat the flag
+        config = config.strictly()
     before, now = (
         {key: value for key, value in values.items() if key not in _SCHEDULING_KEYS}
         for values in (meta["params"], config.params)

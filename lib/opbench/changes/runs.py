@@ -43,7 +43,7 @@ class Diff:
 
     @property
     def ok(self) -> bool:
-        found = any(change.kind in statuses.FINDINGS for change in self.changes) or len(self.regressions)
+        found = any(change.fails for change in self.changes) or len(self.regressions)
         return self.head.complete and not found and not self.nothing_compared
 
 

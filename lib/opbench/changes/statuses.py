@@ -1,15 +1,17 @@
-"""What happened to each row between a base and a head: it broke, vanished, still fails or was mended."""
+"""What happened to each row between a base and a head: it broke, vanished, has a new warning, and so on."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from opbench.statuses import FAILURES, Cause
+from opbench.statuses import FAILURES, Cause, Level
 from opbench.store import environment
 from opbench.store.journal import Row
 from opbench.store.runs import Run
 from opbench.store.series import KEYS, tuples
+from opbench.validation.grouping import by_cause, findings_in, level_of
 
 Pair = tuple[Row, Row | None]  # a row of the head, and the base's row of the same key if it has one
 
@@ -31,18 +33,23 @@ class Kind(StrEnum):
 
     BROKE = "broke"
     VANISHED = "vanished"  # it ran at the base, and is now skipped because of its code
+    WARNED = "warned"  # a new warning
+    REFUSED = "refused"  # a new refusal
     STILL_FAILING = "still failing"
+    KNOWN = "known"  # a warning or refusal that does not fail, and that the base has too
     FIXED = "fixed"
     UNMEASURED = "unmeasured"  # any other skip
     PASSED = "passed"
 
 
-FINDINGS = (Kind.BROKE, Kind.VANISHED)
+_NEW = {Level.FAILURE: Kind.BROKE, Level.WARNING: Kind.WARNED, Level.REFUSAL: Kind.REFUSED}
+_SOUND: Row = {"status": "ok", "cause": "", "reason": ""}  # stands for a base row that lacks a finding
+_FINDING_COLUMNS = ("kind", "level", "symptom", "also")
 
 
 @dataclass(frozen=True)
 class StatusChange:
-    """The rows of one backend that changed in one way."""
+    """The rows of one backend that changed in one way, and for one cause."""
 
     kind: Kind
     op: str
@@ -52,26 +59,64 @@ class StatusChange:
     reason: str = ""
     case: tuple[str, ...] = ()  # the key of the row that `status` and `reason` are from, after op and backend
 
+    @property
+    def fails(self) -> bool:
+        """Whether it fails a comparison. A new warning or refusal does only in a strict run."""
+        return self.kind == Kind.VANISHED or (self.kind in _NEW.values() and self.status in FAILURES)
+
+
+def by_finding(pairs: Sequence[Pair]) -> list[Pair]:
+    """A pair for each finding of a head's row, with the base's like finding. Other pairs stay as they are.
+
+    Findings are matched by symptom, and the rest in order. One that is then left over is new.
+    """
+    split: list[Pair] = []
+    for head, base in pairs:
+        now, before = findings_in(head), findings_in(base) if base else []
+        if not (now and before and before[0].get("symptom")):
+            split += [(finding, base) for finding in now or [head]]
+            continue
+        known, current = {_symptom(each): each for each in before}, set(map(_symptom, now))
+        spare = (each for each in before if _symptom(each) not in current)
+        split += [(each, known.get(_symptom(each)) or next(spare, _SOUND)) for each in now]
+    return split
+
+
+def _symptom(finding: Row) -> str:
+    """The symptom without its line number, which any edit above it moves."""
+    return re.sub(r":\d+", "", finding["symptom"])
+
 
 def classify(pairs: Sequence[Pair]) -> list[Kind]:
     """The kind of each pair of rows of one table.
 
-    A failure is an old one if the base's row has the same status. Where an incidental skip left that row
-    unjudged, any row of the same backend, dtype and variant stands in for it.
+    A finding is an old one if the base's row has the same level and, for a failure, the same status. If an
+    incidental skip left that row unjudged, any row of the same backend, dtype and variant stands in for it.
     """
-    at_base = {(*_group(head), base["status"]) for head, base in pairs if base}
+    at_base = {(*_group(head), *_state(base)) for head, base in pairs if base}
 
     def kind(head: Row, base: Row) -> Kind:
-        if head["status"] in FAILURES:
+        if level := level_of(head):
             is_unjudged = base["status"] == "skipped" and base.get("cause") in _INCIDENTAL
-            is_old = (*_group(head), head["status"]) in at_base and is_unjudged
-            return Kind.STILL_FAILING if is_old or base["status"] == head["status"] else Kind.BROKE
+            is_old = _state(base) == _state(head) or (
+                is_unjudged and (*_group(head), *_state(head)) in at_base
+            )
+            if head["status"] not in FAILURES:
+                return Kind.KNOWN if is_old else _NEW[Level(level)]
+            is_milder = level != Level.FAILURE and level_of(base) == Level.FAILURE
+            return Kind.STILL_FAILING if is_old or is_milder else _NEW[Level(level)]
         if head["status"] == "ok":
-            return Kind.FIXED if base["status"] in FAILURES else Kind.PASSED
-        is_lost = base["status"] != "skipped" and head["cause"] not in _INCIDENTAL
-        return Kind.VANISHED if is_lost else Kind.UNMEASURED
+            return Kind.FIXED if level_of(base) else Kind.PASSED
+        had_run = base["status"] != "skipped" and level_of(base) in ("", Level.FAILURE)
+        return Kind.VANISHED if had_run and head["cause"] not in _INCIDENTAL else Kind.UNMEASURED
 
     return [kind(head, base or {"status": "skipped"}) for head, base in pairs]
+
+
+def _state(row: Row) -> tuple[str, str]:
+    """What must be equal for a finding to be the same one. A warning's status depends on `strict`."""
+    level = level_of(row)
+    return level, row["status"] if level in ("", Level.FAILURE) else ""
 
 
 def _group(row: Row) -> tuple[str, ...]:
@@ -90,7 +135,7 @@ def _rows(run: Run) -> dict[tuple[str, ...], Row]:
     """The run's rows, by their table's name and their key."""
     rows = {}
     for table, key in KEYS.items():
-        names = [*key, "status", "cause", "reason"]
+        names = [*key, "status", "cause", "reason", *(_FINDING_COLUMNS if table == "checks" else ())]
         for values in tuples(getattr(run, table)[names]):
             rows[table, *values[: len(key)]] = dict(zip(names, values, strict=True))
     return rows
@@ -98,22 +143,39 @@ def _rows(run: Run) -> dict[tuple[str, ...], Row]:
 
 def _of_rows(before: dict[tuple[str, ...], Row], ran: set, head: Run, base: Run) -> Iterator[StatusChange]:
     rows = _rows(head)
-    running = {key[1:3] for key, row in rows.items() if row["status"] != "skipped"}
+    running = {key[1:3] for key, row in rows.items() if row["status"] != "skipped" or level_of(row)}
     stopped = ran - running - set(tuples(head.missing[["op", "backend"]]))
     # Other params skip other rows, so there only a whole backend can be said to vanish.
     same_params = not any(each.kind == "params" for each in environment.differences(base.meta, head.meta))
-    groups: dict[tuple[Kind, str, str], list] = defaultdict(list)
+    groups: dict[tuple[Kind, str, str], list[Row]] = defaultdict(list)
     for table in KEYS:
-        keys = [key for key in rows if key[0] == table]
-        for key, kind in zip(keys, classify([(rows[key], before.get(key)) for key in keys]), strict=True):
-            if key[1:3] in stopped:
+        pairs = by_finding([(row, before.get(key)) for key, row in rows.items() if key[0] == table])
+        for (row, _), kind in zip(pairs, classify(pairs), strict=True):
+            if (row["op"], row["backend"]) in stopped:
                 kind = Kind.VANISHED
-            elif kind in (Kind.PASSED, Kind.UNMEASURED) or (kind == Kind.VANISHED and not same_params):
+            elif kind in (Kind.PASSED, Kind.UNMEASURED, Kind.KNOWN) or (
+                kind == Kind.VANISHED and not same_params
+            ):
                 continue
-            groups[kind, key[1], key[2]].append((rows[key]["status"], rows[key]["reason"], key[3:]))
+            groups[kind, row["op"], row["backend"]].append(row)
     for subject, own in groups.items():
-        worst = min(own, key=lambda row: FAILURES.index(row[0]) if row[0] in FAILURES else 0)
-        yield StatusChange(*subject, len(own), *worst)
+        for cause in _causes(own):
+            first = cause[0]
+            case = tuple(first[name] for name in KEYS["checks" if "probe" in first else "timings"][2:])
+            yield StatusChange(*subject, len(cause), first["status"], first["reason"], case)
+
+
+def _causes(rows: list[Row]) -> list[list[Row]]:
+    """The rows by cause. A failed timing goes with the gravest failed check that has its status."""
+    checks = [group.findings for group in by_cause(row for row in rows if "probe" in row)]
+    timings = []
+    for group in by_cause(row for row in rows if "probe" not in row):
+        alike = next((own for own in checks if own[0]["status"] == group.first["status"]), None)
+        if alike is None:
+            timings.append(group.findings)
+        else:
+            alike += group.findings
+    return [*checks, *timings] or [rows]
 
 
 def _of_absent_backends(ran: list[tuple[str, ...]], head: Run, base: Run) -> Iterator[StatusChange]:

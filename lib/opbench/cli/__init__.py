@@ -7,18 +7,19 @@ It is argparse because Typer needs pydantic, which `check` and `bench` must do w
 import inspect
 import signal
 import sys
-from argparse import ArgumentParser
-from typing import NoReturn
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from opbench import __version__
-from opbench.cli import batch, direct, init, model, pull_request, virtual
+from opbench.cli import batch, direct, documents, init, model, pull_request, virtual
 from opbench.errors import UsageError, find_name
 
 EXIT_USAGE = 2
 
-# A command takes the parsed options and returns its exit code. Its docstring is its help.
-# Beside it stands the function that declares those options.
-COMMANDS = {
+# A command takes the parsed options and returns its exit code, or under --json its document.
+# Its docstring is its help. Beside it stands the function that declares those options.
+COMMANDS: dict[str, tuple[Callable[[Namespace], Any], Callable[[ArgumentParser], None]]] = {
     "status": (direct.status, direct.status_options),
     "check": (direct.check, direct.check_options),
     "bench": (direct.bench, direct.bench_options),
@@ -58,6 +59,8 @@ def _call(words: list[str]) -> int:
     parser = ArgumentParser(f"opbench {name}", description=inspect.getdoc(command), allow_abbrev=False)
     add_options(parser)
     parse = parser.parse_args if name == "virtual" else parser.parse_intermixed_args
+    if documents.is_asked_for(parser, words[1:]):
+        return documents.write(name, parser, lambda: command(parse(words[1:])))
     return command(parse(words[1:]))
 
 

@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
+from opbench.cli import documents
 from opbench.errors import UsageError, find_name
 from opbench.params import parsers
 
@@ -29,6 +30,7 @@ def add_shared(parser: ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="of every input; default: 0")
     add("--timeout", default="120", metavar="SECONDS", help="for one backend on one case; default: 120")
     add("--no-isolate", dest="isolate", action="store_false", help="run in this process, for a debugger")
+    documents.add_option(parser)
     add("--csv", metavar="FILE", help="also write every row to this file")
 
 

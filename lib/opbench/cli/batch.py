@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from opbench.cli import arguments
 from opbench.cli.terminal import print_table
 from opbench.errors import UsageError, find_name, os_error_means
 from opbench.store import Run, load_run
@@ -16,6 +17,7 @@ def run_options(parser: ArgumentParser) -> None:
     add("--results", type=Path, metavar="DIR", help="where the run's folder is made; default: results")
     add("--engine", help="local (the default) or slurm")
     add("--resume", type=Path, metavar="RUN", help="do what this run lacks; of a results folder, the newest")
+    arguments.add_strict(parser)
     add("--dry-run", action="store_true", help="print the resolved plan and stop")
 
 
@@ -27,15 +29,14 @@ def run(given: Namespace) -> int:
     if given.resume and (given.results or given.dry_run):
         raise UsageError("--resume continues a run in its own folder; it takes no --results or --dry-run")
     if given.dry_run:
-        print(driver.describe(given.params or "quick", engine or "local"))
+        print(driver.describe(given.params or "quick", engine or "local", given.strict))
         return 0
     try:
         if given.resume:
-            ending = driver.resume(given.resume, given.params, engine)
+            ending = driver.resume(given.resume, given.params, engine, given.strict)
         else:
-            ending = driver.start(
-                given.params or "quick", given.results or Path("results"), engine or "local"
-            )
+            results = given.results or Path("results")
+            ending = driver.start(given.params or "quick", results, engine or "local", given.strict)
     except driver.UnfinishedFolder as error:
         print(error, file=sys.stderr)
         return 1

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opbench.cli import arguments
+from opbench.cli import arguments, documents
+from opbench.cli.documents import Document
 from opbench.cli.terminal import print_table
 from opbench.errors import os_error_means
 from opbench.params import parsers
@@ -26,19 +27,30 @@ def status_options(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="a .py file that adds vendor kernels to the table; repeatable",
     )
+    documents.add_option(parser)
 
 
-def status(given: Namespace) -> int:
+def status(given: Namespace) -> int | Document:
     """The torch build, the driver and the card; then ops by backends: available, or why not."""
     from opbench.machine import cards
     from opbench.targets import availability
     from opbench.targets.vendor_kernels import vendor_status
 
-    frame = availability.status(*given.targets).drop(columns="cause")
+    frame = availability.status(*given.targets)
+    lists_kernels = given.kernels or not given.targets or "vllm" in set(frame["backend"])
+    if given.json:
+        vendors = vendor_status(*given.kernels).to_dict("records") if lists_kernels else []
+        machine = cards.describe() | {"unusable_gpu": cards.unusable_gpu()}
+        return {
+            "ok": True,
+            "machine": machine,
+            "backends": frame.to_dict("records"),
+            "vendor_kernels": vendors,
+        }
     lines = [f"{name:<6}  {value}" for name, value in cards.describe().items()]
     print(*filter(None, [*lines, cards.unusable_gpu()]), sep="\n", end="\n\n")
-    _print_availability(frame)
-    if given.kernels or not given.targets or "vllm" in set(frame["backend"]):
+    _print_availability(frame.drop(columns="cause"))
+    if lists_kernels:
         kernels = vendor_status(*given.kernels)
         print()
         _print_availability(kernels if kernels["found"].any() else kernels.drop(columns="found"))
@@ -67,7 +79,7 @@ def check_options(parser: ArgumentParser) -> None:
     add("--artifacts", metavar="DIR", help="for failing tensors; default: a new temporary folder")
 
 
-def check(given: Namespace) -> int:
+def check(given: Namespace) -> int | Document:
     """Validate each backend against the reference in float64.
 
     Shapes are checked beside the probes' own; with --probe, they are the shapes at which it runs.
@@ -84,8 +96,15 @@ def check(given: Namespace) -> int:
     for (target, options), planned in zip(work, plans, strict=True):
         rows = run_checks(target, planned, options)
         reports.append(CheckReport(_collect(rows, len(planned), target.name, CHECK_COLUMNS)))
-        print(reports[-1].summary(), end="\n\n" if len(work) > 1 else "\n")
+        if not given.json:
+            print(reports[-1].summary(), end="\n\n" if len(work) > 1 else "\n")
     _save(given.csv, [report.frame for report in reports])
+    if given.json:
+        from opbench.validation.document import document_of
+
+        return document_of(CheckReport(_joined([report.frame for report in reports]))) | {
+            "strict": given.strict
+        }
     return 0 if all(report.ok for report in reports) else 1
 
 
@@ -105,7 +124,7 @@ def bench_options(parser: ArgumentParser) -> None:
     add("--cache", help="on the CPU: warm (the default) or cold")
 
 
-def bench(given: Namespace) -> int:
+def bench(given: Namespace) -> int | Document:
     """Time the backends side by side."""
     from opbench.timing import TIMING_COLUMNS, TimingOptions, Timings, plan_timings, run_timings
 
@@ -121,10 +140,17 @@ def bench(given: Namespace) -> int:
     for (target, options), planned in zip(work, plans, strict=True):
         rows = run_timings(target, planned, options)
         frames.append(_collect(rows, len(planned), target.name, TIMING_COLUMNS))
-        print(Timings(frames[-1]), end="\n\n" if len(work) > 1 else "\n")
+        if not given.json:
+            print(Timings(frames[-1]), end="\n\n" if len(work) > 1 else "\n")
     _save(given.csv, frames)
     statuses = [set(frame["status"]) for frame in frames]
-    return 0 if all("ok" in found and found.isdisjoint(FAILURES) for found in statuses) else 1
+    ok = all("ok" in found and found.isdisjoint(FAILURES) for found in statuses)
+    if given.json:
+        from opbench.targets.cases import parse_shape
+
+        timings = [row | {"shape": parse_shape(row["shape"])} for row in _joined(frames).to_dict("records")]
+        return {"ok": ok, "timings": timings}
+    return 0 if ok else 1
 
 
 def _collect(rows: Iterable[dict], total: int, op: str, columns: Mapping[str, Any]) -> "pd.DataFrame":
@@ -138,9 +164,13 @@ def _require_writable(path: str | None) -> None:
             Path(path).open("a").close()
 
 
+def _joined(frames: list["pd.DataFrame"]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.concat(frames, ignore_index=True)
+
+
 def _save(path: str | None, frames: list["pd.DataFrame"]) -> None:
     if path is not None:
-        import pandas as pd
-
-        frame = pd.concat(frames)
+        frame = _joined(frames)
         Path(path).write_text(as_csv(frame.to_dict("records"), list(frame.columns)), encoding="utf-8")

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opbench.cli import arguments
 from opbench.cli.batch import report_options
 from opbench.errors import UsageError
 from opbench.store import Run, load_run
@@ -32,6 +33,7 @@ def pr_options(parser: ArgumentParser) -> None:
     )
     add("--results", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     add("--build", metavar="COMMAND", help="run in the base's files first, to build its extensions")
+    arguments.add_strict(parser)
     add("--post", action="store_true", help="create or update the pull request's comment")
     _add_where(parser)
 
@@ -58,7 +60,8 @@ def pr(given: Namespace) -> int:
     where = _destination(given, repository) if given.post else None  # found out now, not after the work
     places = str(file), str(repository), str(given.results.expanduser().resolve())
     notes = [base.note] if base.note else []
-    ending = launch.measure(launch.Request(*places, base.name, base.commit, threshold, given.build, notes))
+    request = launch.Request(*places, base.name, base.commit, threshold, given.build, notes, given.strict)
+    ending = launch.measure(request)
     if ending.code > 128 and ending.folder is None:
         print(f"Stopped by signal {ending.code - 128} before anything was measured.", file=sys.stderr)
     if ending.folder is None:

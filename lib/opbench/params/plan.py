@@ -19,7 +19,8 @@ from opbench.targets.target import Target
 MAX_ROWS = 200_000
 
 SHARED_KEYS = ("dtypes", "backends", "device", "shapes", "variants", "calls", "timeout", "seed")
-CHECK_KEYS = ("probes", "check_shapes", "backward", "huge")
+_CHECK_OPTIONS = ("probes", "backward", "huge", "strict", "require")
+CHECK_KEYS = (*_CHECK_OPTIONS, "check_shapes")
 _TIMING_OPTIONS = ("directions", "clocks", "budget", "compile_shapes", "threads", "cache")
 TIMING_KEYS = (*_TIMING_OPTIONS, "gpu_shapes")
 BY_OP_KEYS = ("shapes", "check_shapes", "gpu_shapes", "variants", "calls")
@@ -56,6 +57,10 @@ class RunConfig:
     def has_card(self) -> bool:
         return resolve_device(self.params["device"]).startswith("cuda")
 
+    def strictly(self) -> "RunConfig":
+        """The same with `strict: true`, which is what --strict asks for."""
+        return RunConfig(self.params | {"strict": True}, self.targets, self.at)
+
     def params_here(self, target: Target | None = None) -> dict[str, Any]:
         """The params with `on_cpu` applied if this machine has no GPU. Call it where the work is done."""
         lighter = self.params.get("on_cpu")
@@ -76,7 +81,7 @@ class RunConfig:
 
     def check_options(self, target: Target, **more: Any) -> validation.CheckOptions:
         shapes = self.params.get("check_shapes", {}).get(target.name)
-        chosen = self._options(target, ("probes", "backward", "huge"))
+        chosen = self._options(target, _CHECK_OPTIONS)
         if shapes is not None:
             chosen |= {"shapes": shapes or None, "calls": ()}
         return validation.CheckOptions(**chosen | more)

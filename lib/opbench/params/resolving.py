@@ -31,9 +31,10 @@ def locate(given: str | Path) -> Path:
     return path
 
 
-def load(given: str | Path) -> RunConfig:
+def load(given: str | Path, strict: bool = False) -> RunConfig:
     path = locate(given)
-    return resolve(read(path), path.resolve().parent)
+    config = resolve(read(path), path.resolve().parent)
+    return config.strictly() if strict else config
 
 
 def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> RunConfig:
@@ -45,7 +46,7 @@ def resolve(raw: RawParams, base: Path, spare_ops: Collection[str] = ()) -> RunC
     resolved["backends"] = _backends(raw, params.backends, targets)
     if params.on_cpu and params.on_cpu.leave_out:
         resolved["on_cpu"]["leave_out"] = _left_out(raw, params.on_cpu.leave_out, targets)
-    for key in ("dtypes", "directions", "clocks"):
+    for key in ("dtypes", "directions", "clocks", "require"):
         resolved[key] = resolved[key] and list(dict.fromkeys(resolved[key]))
     spare = [*spare_ops, *builtin_ops()]  # a built-in op may be commented out of `ops` alone
     for key in BY_OP_KEYS:

@@ -11,6 +11,7 @@ from opbench.params import parsers
 from opbench.params.loader import RawParams, Unquoted
 from opbench.targets.cases import DEVICES, as_list, dtype_name
 from opbench.timing.options import DIRECTIONS, GPU_CLOCKS
+from opbench.validation.plan import PROPERTIES
 
 
 class _BadKey(UsageError):
@@ -44,6 +45,10 @@ def _device(value: Any) -> str:
     if colon and not (kind == "cuda" and index.isdecimal()):
         raise UsageError(f"expected auto, cpu, cuda, cuda:N or virtual, not {value!r}")
     return f"cuda:{int(index)}" if colon else kind
+
+
+def _property(value: Any) -> str:
+    return find_name("property", _text(value).replace("-", "_"), PROPERTIES)
 
 
 def convert(value: Any) -> Any:
@@ -155,6 +160,9 @@ class Params(_Section):
     check_shapes: dict[str, Any] = Field(default_factory=dict)
     backward: Flag = True
     huge: Flag = False
+    # None, not false: a run that was stored before these keys must have the same params as one without them.
+    strict: Annotated[bool | None, BeforeValidator(lambda value: parsers.flag(value) or None)] = None
+    require: Annotated[list[Annotated[str, BeforeValidator(_property)]], Names] | None = None
 
     gpu_shapes: dict[str, Any] = Field(default_factory=dict)
     directions: Directions | None = None

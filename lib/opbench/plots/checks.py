@@ -1,5 +1,8 @@
 """Figures of check rows: the backend-by-probe matrix, the margins, and where one failure's errors lie."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LogNorm
@@ -7,7 +10,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from opbench.plots import style
-from opbench.statuses import Cause
+from opbench.statuses import REFERENCE_CRASHED, REFUSED, WARNED, Cause, outcome
 
 # Worst first. The symbol repeats what the colour says.
 _LOOKS = {
@@ -15,6 +18,9 @@ _LOOKS = {
     "timeout": ("#CC79A7", "T", "white"),
     "error": ("#E69F00", "E", style.INK),
     "wrong": ("#D55E00", "X", "white"),
+    REFERENCE_CRASHED: ("#555555", "?", "white"),
+    WARNED: ("#fbe3a1", "w", style.INK),
+    REFUSED: ("#cfc8e8", "r", style.INK),
     "known deviation": ("#F0E442", "d", style.INK),
     "ok": ("#a8d8ea", "✓", style.INK),
     "skipped": ("#eeeeee", "-", style.MUTED),
@@ -39,10 +45,12 @@ def matrix(frame: pd.DataFrame) -> style.NotebookFigure:
     """Each cell shows the worst status of a backend on a probe, over dtypes, shapes and variants."""
     if frame.empty:
         return style.message_figure("Checks", "Nothing was checked.")
-    rank = frame.status.mask(frame.cause == Cause.KNOWN_DEVIATION, "known deviation").map(list(_LOOKS).index)
+    levels = frame.get("level", [""] * len(frame))
+    words = pd.Series(map(outcome, frame.status, levels, frame.cause), frame.index)
+    rank = words.mask(frame.cause == Cause.KNOWN_DEVIATION, "known deviation").map(list(_LOOKS).index)
     labels = _backend_labels(frame)
     worst = rank.groupby([labels, frame.probe], sort=False).min()
-    families = ["base", "shape", "layout", "values", "gradient", "upstream", "contract", "vmap"]
+    families = ["base", "shape", "layout", "values", "argument", "gradient", "upstream", "contract", "vmap"]
     probes = sorted(frame.probe.unique(), key=lambda p: [*families, p.split(".")[0]].index(p.split(".")[0]))
     backends = list(labels.unique())
 
@@ -100,7 +108,7 @@ def margins(frame: pd.DataFrame) -> style.NotebookFigure:
     return figure
 
 
-def heat_map(errors: np.ndarray, shape: list[int], row: pd.Series) -> style.NotebookFigure:
+def heat_map(errors: np.ndarray, shape: list[int], row: Mapping[str, Any]) -> style.NotebookFigure:
     """Where a result is wrong. `errors` are over their allowance, pooled from a matrix of this shape."""
     case = f"{row['probe']}, {row['dtype']}, {row['shape']}, on {row['device_name']}"
     figure = style.new_figure(f"{row['op']} / {row['backend']}: where it is wrong", case, size=(7.0, 3.2))

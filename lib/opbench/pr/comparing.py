@@ -32,8 +32,10 @@ from opbench.targets import loading
 from opbench.targets.cases import name_of_device, resolve_device
 from opbench.targets.checkout import Checkout
 from opbench.targets.target import Target
+from opbench.text import listed
 from opbench.timing import TIMING_KEY, rows
 from opbench.timing.sides import BASE, HEAD
+from opbench.validation import coverage
 
 
 def compare(request: Request, scratch: Path) -> int:
@@ -46,6 +48,8 @@ def compare(request: Request, scratch: Path) -> int:
     if not base.holds_opbench:
         loading.builtin_ops()  # every worker needs them, and a forked one then has them already
     sides = load_sides(Path(request.params), base, Checkout(repository, repository))
+    if request.strict:
+        sides.config = sides.config.strictly()
     notes += preparing.shared_code(sides.config.targets, base)
     notes += [f"At the base: {problem}" for problem in sides.base_problems]
     comparison = _Comparison(request, sides, base, state, notes)
@@ -123,7 +127,14 @@ class _Comparison:
         outcome = self._outcome(stopped)
         if not stopped:
             checks = load_run(self.folder).checks
-            outcome = replace(outcome, unchecked=len(ranking.unchecked_ops(checks)) == checks["op"].nunique())
+            unchecked = ranking.unchecked_ops(checks)
+            nothing = [f"Nothing could be checked of {listed(unchecked, 4)}."] if unchecked else []
+            outcome = replace(
+                outcome,
+                unchecked=len(unchecked) == checks["op"].nunique(),
+                gaps=" ".join([*nothing, coverage.gaps(checks)]).strip(),
+                properties=list(findings.of_properties(checks)),
+            )
         outcome.save(self.folder)
         write_json(self.folder / "run.json", load_run(self.folder).meta | {"passed": outcome.passed})
         report.write(writing.seal(self.folder, outcome.notes))
@@ -183,6 +194,7 @@ def _command(request: Request) -> str:
         ["--threshold", f"{100 * request.threshold:g}%"] if request.threshold != DEFAULT_THRESHOLD else []
     )
     words += ["--build", request.build] if request.build else []
+    words += ["--strict"] if request.strict else []
     move = f"cd {shlex.quote(str(here.relative_to(repository)))} && " if repository in here.parents else ""
     return move + shlex.join(words)
 

@@ -3,15 +3,30 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opbench.changes.statuses import Kind, Pair, classify
+import pandas as pd
+
+from opbench.changes.statuses import Kind, Pair, by_finding, classify
 from opbench.dispatch import REFERENCE
 from opbench.pr.sides import Sides
 from opbench.report.findings import case_in_words
-from opbench.report.pr.outcome import ADDED, NEW_FAILURE, OLD_FAILURE, PASSED, UNMEASURED, VANISHED, Finding
-from opbench.statuses import Cause
+from opbench.report.pr.outcome import (
+    ADDED,
+    NEW_CAVEAT,
+    NEW_FAILURE,
+    OLD_CAVEAT,
+    OLD_FAILURE,
+    PASSED,
+    UNMEASURED,
+    VANISHED,
+    Finding,
+)
+from opbench.statuses import Cause, Level
 from opbench.store.journal import Row
+from opbench.validation import wording
+from opbench.validation.grouping import CauseGroup, by_cause, level_of
+from opbench.validation.results import properties
 
-_FAILING = {Kind.BROKE: NEW_FAILURE, Kind.STILL_FAILING: OLD_FAILURE}
+_OLD = (Kind.STILL_FAILING, Kind.KNOWN)
 
 
 def of_sides(sides: Sides) -> Iterator[Finding]:
@@ -39,17 +54,48 @@ def of_sides(sides: Sides) -> Iterator[Finding]:
 
 
 def of_rows(checks: list[Pair], timings: list[Pair], sides: Sides) -> list[Finding]:
-    """One finding for each backend and kind, and for each cause of rows that were not measured."""
+    """One finding for each cause, new or old. Other rows get one for each backend, kind and cause of skip."""
+    causes: list[Finding] = []
     groups: dict[tuple[object, ...], list[Finding]] = {}
-    for verb, pairs in (("checked", checks), ("timed", timings)):
-        for (head, base), kind in zip(pairs, classify(pairs), strict=True):
-            if finding := _of_pair(kind, head, base, sides, verb):
+    for verb, whole in (("checked", checks), ("timed", timings)):
+        pairs = by_finding(whole)
+        kinds = classify(pairs)
+        causes += _of_causes([head for head, _ in pairs], kinds)
+        for (head, base), kind in zip(pairs, kinds, strict=True):
+            if not level_of(head) and (finding := _of_pair(kind, head, base, sides, verb)):
                 cause = (verb, head["cause"], head["status"] == "ok" and base and base.get("cause"))
                 group = (finding.op, finding.backend, finding.kind, finding.kind == UNMEASURED and cause)
                 groups.setdefault(group, []).append(finding)
-    found = [replace(group[0], rows=len(group)) for group in groups.values()]
-    failing = {f.subject for f in found if f.kind == NEW_FAILURE}
-    return [f for f in found if f.kind == NEW_FAILURE or f.subject not in failing]
+    others = [replace(group[0], rows=len(group)) for group in groups.values()]
+    failing = {f.subject for f in (*causes, *others) if f.kind == NEW_FAILURE}
+    return [*causes, *(f for f in others if f.kind == NEW_FAILURE or f.subject not in failing)]
+
+
+def _of_causes(rows: list[Row], kinds: list[Kind]) -> Iterator[Finding]:
+    """The new causes and then the old ones. A cause that has spread to more rows is among both."""
+    for is_old, failure, caveat in ((False, NEW_FAILURE, NEW_CAVEAT), (True, OLD_FAILURE, OLD_CAVEAT)):
+        own = [
+            row
+            for row, kind in zip(rows, kinds, strict=True)
+            if not level_of(row) or (kind in _OLD) == is_old
+        ]
+        for group in by_cause(own):
+            found = _finding(failure if group.fails else caveat, group.first, _reason(group))
+            remedy = group.first.get("remedy") or ""
+            yield replace(found, rows=len(group.findings), level=group.level.value, remedy=remedy)
+
+
+def _reason(group: CauseGroup) -> str:
+    return wording.refusal(group) if group.level == Level.REFUSAL else group.first["reason"]
+
+
+def of_properties(checks: pd.DataFrame) -> Iterator[str]:
+    """A line for each backend of which it is known whether it is deterministic or batch-invariant."""
+    for (op, backend), rows in checks.groupby(["op", "backend"], sort=False):
+        known = {name.replace("_", "-"): holds for name, holds in properties(rows).items() if holds}
+        if known:
+            words = (name if holds == "yes" else f"not {name}" for name, holds in known.items())
+            yield f"{op} / {backend}: {', '.join(words)}"
 
 
 def newly_failing(checks: list[Pair], sides: Sides) -> set[str]:
@@ -58,8 +104,6 @@ def newly_failing(checks: list[Pair], sides: Sides) -> set[str]:
 
 def _of_pair(kind: Kind, head: Row, base: Row | None, sides: Sides, verb: str) -> Finding | None:
     is_new = not (head["op"] in sides.base and head["backend"] in sides.base[head["op"]].backends)
-    if kind in _FAILING:
-        return _finding(_FAILING[kind], head, head["reason"])
     if head["status"] == "ok":
         if verb == "checked":
             return _finding(PASSED, head, head["reason"])

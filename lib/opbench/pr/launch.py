@@ -42,6 +42,7 @@ class Request:
     threshold: float
     build: str | None
     notes: list[str]
+    strict: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,30 +12,39 @@ from opbench.report.history import change
 from opbench.report.recent_changes import change_in_words
 from opbench.store import Run
 from opbench.store.series import tuples
-from opbench.text import first_few, plural, printable
+from opbench.text import plural, printable
 
 MOST_TIMINGS = 30  # of the slower, and of the faster
 
-_HEADINGS = {"broke": "Newly failing", "vanished": "Vanished"}
+_HEADINGS = {
+    "broke": "Newly failing",
+    "vanished": "Vanished",
+    "warned": "New warning",
+    "refused": "New refusal",
+}
 
 
 def verdict(diff: Diff) -> str:
-    parts = [
-        f"{_HEADINGS[kind]}: {findings.first_of(pairs)}."
-        for kind in statuses.FINDINGS
-        if (pairs := [(each.op, each.backend) for each in diff.changes if each.kind == kind])
-    ]
+    parts = _named([each for each in diff.changes if each.fails])
     if len(diff.regressions):
         parts.append(f"Slower: {findings.first_of(tuples(diff.regressions[['op', 'backend']]))}.")
     if diff.nothing_compared:
         parts.append("Nothing could be compared: no row ran in both.")
     if not diff.head.complete:
         parts.append("HEAD is incomplete.")
-    if parts:
-        return " ".join(parts)
-    if diff.timings.rows.empty or not diff.same_hardware:
-        return "No new failure. Speed was not judged."
-    return "No new failure, and nothing is slower beyond the noise."
+    if not parts and (diff.timings.rows.empty or not diff.same_hardware):
+        parts.append("No new failure. Speed was not judged.")
+    elif not parts:
+        parts.append("No new failure, and nothing is slower beyond the noise.")
+    return " ".join([*parts, *_named([each for each in diff.changes if not each.fails])])
+
+
+def _named(changes: list[statuses.StatusChange]) -> list[str]:
+    return [
+        f"{heading}: {findings.first_of(pairs)}."
+        for kind, heading in _HEADINGS.items()
+        if (pairs := [(each.op, each.backend) for each in changes if each.kind == kind])
+    ]
 
 
 def opening(diff: Diff) -> list[str]:
@@ -53,7 +62,7 @@ def opening(diff: Diff) -> list[str]:
     elif old and new and old != new:
         lines.append("The runs were measured on different devices of the same model.")
     if diff.changes:
-        lines += ["", *first_few([change_in_words(each) for each in diff.changes])]
+        lines += ["", *map(change_in_words, diff.changes)]
     return [printable(line) for line in lines]
 
 

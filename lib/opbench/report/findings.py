@@ -17,42 +17,75 @@ from opbench.plots.baselines import (
 )
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
-from opbench.statuses import FAILURES
+from opbench.statuses import FAILURES, REFERENCE_CRASHED, REFUSED, WARNED, Cause, Level
 from opbench.store import Run, ranking
-from opbench.text import first_few, plural, printable
-from opbench.validation.coverage import never_launched
+from opbench.text import first_few, listed, plural, printable
+from opbench.validation import coverage, results, wording
+from opbench.validation.grouping import CauseGroup, by_cause
+from opbench.validation.plan import PROPERTIES
 
-EXAMPLES = 3
+_OUTCOMES = (*FAILURES, REFERENCE_CRASHED, WARNED, REFUSED)
 _OVER_REFERENCE = f"over {ranking.REFERENCE}"
 _CASE_COLUMNS = ("probe", "dtype", "shape", "variant", "direction", "clock")
 
 
 @dataclass(frozen=True)
-class Failure:
-    """The rows of one backend that failed in one way."""
+class Problem:
+    """One cause of failures, warnings or refusals in one backend."""
 
-    op: str
-    backend: str
-    status: str
+    group: CauseGroup
     stage: str  # "validation" or "timing"
-    count: int
-    examples: list[dict[str, Any]]
 
     @property
     def title(self) -> str:
-        return f"{self.op} / {self.backend}: {self.status} in {plural(self.count, 'row')} of {self.stage}"
+        first = self.group.first
+        subject, rows = f"{first['op']} / {first['backend']}", plural(len(self.group.findings), "row")
+        if self.group.level == Level.REFUSAL:
+            return f"{subject}: refuses {self.group.refused()}"
+        if first["cause"] == Cause.REFERENCE_CRASH:
+            return f"{first['op']}: the reference crashed in {rows} of {self.stage}"
+        what = "warning" if self.group.level == Level.WARNING else first["status"]
+        return f"{subject}: {what} in {rows} of {self.stage}"
+
+    @property
+    def case(self) -> str:
+        return case_in_words(self.group.first)
+
+    @property
+    def gist(self) -> str:
+        return wording.gist(self.group, 200)
+
+    @property
+    def spread(self) -> str:
+        return wording.spread(self.group) if self.stage == "validation" else ""
+
+    @property
+    def remedy(self) -> str:
+        return self.group.first.get("remedy", "") if self.group.level != Level.REFUSAL else ""
 
 
-def failures(run: Run) -> list[Failure]:
-    """The run's failures, most serious first: a wrong result, then a crash, a hang, an exception."""
-    found = []
-    for stage, rows in (("validation", run.checks), ("timing", run.timings)):
-        for _, group in ranking.failures(rows).groupby(["op", "backend", "status"], sort=False):
-            distinct = group.drop_duplicates("probe" if "probe" in group else "reason").head(EXAMPLES)
-            examples = [row | {"case": case_in_words(row)} for row in distinct.to_dict("records")]
-            first = examples[0]
-            found.append(Failure(first["op"], first["backend"], first["status"], stage, len(group), examples))
-    return sorted(found, key=lambda failure: FAILURES.index(failure.status))
+def problems(run: Run) -> dict[Level, list[Problem]]:
+    """The run's causes by level, the gravest first."""
+    found: dict[Level, list[Problem]] = {level: [] for level in Level}
+    for stage, rows in (("validation", run.checks), ("timing", ranking.failures(run.timings))):
+        for group in by_cause(rows.to_dict("records")):
+            found[group.level].append(Problem(group, stage))
+    return found
+
+
+def failures(run: Run) -> list[Problem]:
+    """The causes that fail the run. Under `strict`, warnings and refusals are among them."""
+    return [problem for own in problems(run).values() for problem in own if problem.group.fails]
+
+
+def causes(run: Run) -> pd.DataFrame:
+    """A line for each cause, as a table to read."""
+    lines = [
+        (level.value, each.title, each.case, each.gist, each.remedy, each.group.first.get("reproduce", ""))
+        for level, own in problems(run).items()
+        for each in own
+    ]
+    return pd.DataFrame(lines, columns=["level", "what", "first at", "reason", "remedy", "reproduce"])
 
 
 def case_in_words(row: dict[str, Any]) -> str:
@@ -72,15 +105,24 @@ def unusable_gpu(run: Run) -> str:
 
 def verdict(run: Run) -> str:
     """The run's headline."""
-    return " ".join(filter(None, [result(run), never_launched(run.checks), unusable_gpu(run)]))
+    return " ".join(filter(None, [result(run), gaps(run), unusable_gpu(run)]))
+
+
+def gaps(run: Run) -> str:
+    """The headline's sentences on what was not checked."""
+    return coverage.gaps(run.checks)
 
 
 def result(run: Run) -> str:
     if run.meta.get("kind") == "pr":
         return f"{comment.verdict(Outcome.load(run.path))}."
     parts = []
-    if failed := failures(run):
-        parts.append(f"Failed: {first_of((failure.op, failure.backend) for failure in failed)}.")
+    found = problems(run)
+    failed = [problem.group.first for own in found.values() for problem in own if problem.group.fails]
+    if blamed := [(row["op"], row["backend"]) for row in failed if row["cause"] != Cause.REFERENCE_CRASH]:
+        parts.append(f"Failed: {first_of(blamed)}.")
+    if crashed := [row["op"] for row in failed if row["cause"] == Cause.REFERENCE_CRASH]:
+        parts.append(f"Failed: the reference of {listed(list(dict.fromkeys(crashed)), 3)} crashed.")
     if not run.complete:
         planned = sum(job["planned"] for job in run.meta["jobs"])
         lacking = f"{len(run.missing):,} of {plural(planned, 'row')} missing"
@@ -88,15 +130,20 @@ def result(run: Run) -> str:
         parts.append(f"Incomplete: {lacking if len(run.missing) else unfinished}.")
     elif unchecked := ranking.unchecked_ops(run.checks):
         parts.append(f"Nothing could be checked of {', '.join(unchecked)}.")
-    return " ".join(parts) or "Passed: no backend failed."
+    lesser = [plural(len(found[level]), level) for level in (Level.WARNING, Level.REFUSAL) if found[level]]
+    return " ".join(
+        [*(parts or ["Passed: no backend failed."]), *([f"{', '.join(lesser)}."] if lesser else [])]
+    )
 
 
 def counts(run: Run) -> dict[str, dict[str, int]]:
-    """For checks and for timings: rows planned, rows by status, and rows missing."""
+    """For checks and for timings: rows planned, rows by outcome, and rows missing."""
     tables = {}
     for table, rows in (("checks", run.checks), ("timings", run.timings)):
         planned = sum(job["planned"] for job in run.meta["jobs"] if job["table"] == table)
-        found = {status: int((rows["status"] == status).sum()) for status in ("ok", *FAILURES, "skipped")}
+        words = results.tally(rows)
+        words["crashed"] += words[REFERENCE_CRASHED]
+        found = {word: words[word] for word in ("ok", *FAILURES, WARNED, REFUSED, "skipped")}
         tables[table] = {"planned": planned, **found, "missing": planned - len(rows)}
     return tables
 
@@ -114,6 +161,7 @@ def overview(
     ranked = without_disturbed_speedups(ranked).assign(spoilt=has_disturbed_speedup(ranked))
     lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
     pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
+    crashed_references = set(checks.loc[checks["cause"] == Cause.REFERENCE_CRASH, "op"])
     lines = []
     for op, backend in pairs.itertuples(index=False):
         own_checks, own_timings, own_lost, own_ranked, own_wins = (
@@ -126,14 +174,20 @@ def overview(
         wins = f"{(own_wins['tied_with'] == '').sum()} of {entered}" if entered else ""
         emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
         name = f"{backend} (emulated)" if emulated else backend
-        outcome = _result(own_checks, own_timings, len(own_lost))
+        if backend == ranking.REFERENCE and op in crashed_references:
+            outcome = "FAILED"
+        else:
+            outcome = _result(own_checks, own_timings, len(own_lost))
         against = ", ".join(each for each in PYTORCHS_OWN if each in set(own_ranked["torch_baseline"]))
         speeds = (speed, "" if speed.startswith("baseline") else against, _mean(own_ranked["speedup"]))
-        lines.append((op, name, outcome, *speeds, wins, _tally(own_checks)))
+        lines.append(
+            (op, name, outcome, *speeds, wins, _tally(own_checks), *results.properties(own_checks).values())
+        )
     ops = list(dict.fromkeys(pairs["op"]))
     lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
     columns = ["op", "backend", "result", "speed-up", "against", _OVER_REFERENCE, "fastest in", "checks"]
-    return pd.DataFrame(lines, columns=columns)
+    frame = pd.DataFrame(lines, columns=[*columns, *PROPERTIES])
+    return frame.drop(columns=[name for name in PROPERTIES if (frame[name] == "").all()])
 
 
 def baselines(run: Run) -> str:
@@ -142,17 +196,17 @@ def baselines(run: Run) -> str:
 
 
 def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
-    if len(ranking.failures(checks)) or len(ranking.failures(timings)):
+    by_reference = checks["cause"] == Cause.REFERENCE_CRASH
+    if len(ranking.failures(checks[~by_reference])) or len(ranking.failures(timings)):
         return "FAILED"
-    if missing:
+    if missing or by_reference.any():
         return "unfinished"
     return "passed" if (checks["status"] == "ok").any() else "not checked"
 
 
 def _tally(checks: pd.DataFrame) -> str:
-    found = checks["status"].value_counts()
-    parts = [f"{found[status]} {status}" for status in (*FAILURES, "ok", "skipped") if status in found]
-    return ", ".join(parts)
+    found = results.tally(checks)
+    return ", ".join(f"{found[word]} {word}" for word in (*_OUTCOMES, "ok", "skipped") if found[word])
 
 
 def _speed(timings: pd.DataFrame) -> str:
@@ -177,8 +231,11 @@ def _mean(speedups: Iterable[float]) -> str:
 
 
 def skips(rows: pd.DataFrame) -> pd.DataFrame:
-    """Why rows were skipped, and how many for each reason."""
-    skipped = rows[rows["status"] == "skipped"]
+    """Why rows or parts of them never ran, and how many for each reason."""
+    if "probe" in rows:
+        skipped = pd.DataFrame(coverage.unchecked_rows(rows), columns=rows.columns)
+    else:
+        skipped = rows[rows["status"] == "skipped"]
     return skipped.groupby(["op", "backend", "reason"], sort=False).size().reset_index(name="rows")
 
 
@@ -238,7 +295,7 @@ def warnings(run: Run) -> list[str]:
         doubts.append(
             f"A busy CPU disturbed {plural(disturbed, 'timing')}, left out of rankings and history."
         )
-    noted = run.checks[run.checks["note"] != ""] if "note" in run.checks else run.checks[:0]
+    noted = run.checks[run.checks["note"] != ""]
     placed = [
         f"{first_of(zip(rows['op'], rows['backend'], strict=True))}: {note}"
         for note, rows in (noted.groupby("note", sort=False) if len(noted) else ())
@@ -251,12 +308,12 @@ def resume_command(run: Run) -> str:
 
 
 def in_words(run: Run, headline: str = "") -> list[str]:
-    """The lines printed when a run ends: its verdict, failures, unfinished jobs and warnings."""
-    failed = [f"{failure.title}: {first_line(failure.examples[0]['reason'])}" for failure in failures(run)]
+    """The lines printed when a run ends: its verdict, a line for each cause, unfinished jobs and notes."""
+    causes = [f"{problem.title}: {problem.gist}" for own in problems(run).values() for problem in own]
     unfinished = [f"{job}: {first_line(problem)}" for job, problem in run.unfinished.items()]
     lines = [
         headline or verdict(run),
-        *(f"  {line}" for line in (*first_few(failed), *first_few(unfinished))),
+        *(f"  {line}" for line in (*causes, *first_few(unfinished))),
         *warnings(run),
     ]
     lines = [printable(line) for line in lines]

@@ -14,6 +14,7 @@ from opbench.report.history import HistoryReport
 from opbench.report.recent_changes import RecentChanges
 from opbench.report.slowdowns import TREND_RUNS
 from opbench.report.sparkline import sparkline
+from opbench.statuses import Level, outcome
 from opbench.store import Run, ranking
 from opbench.table import Table, png_url, stylesheet
 from opbench.text import plural
@@ -32,7 +33,7 @@ def render(run: Run, plots: list[Plot], recent: RecentChanges) -> str:
         commit=findings.commit_in_words(run.meta),
         warnings=[*findings.warnings(run), *recent.warnings],
         counts=findings.counts(run),
-        failures=findings.failures(run),
+        problems=findings.problems(run),
         unfinished=_unfinished(run),
         resume=findings.resume_command(run) if "code" in run.meta else "",
         overview=findings.overview(run.checks, run.timings, run.missing),
@@ -109,13 +110,14 @@ def _with_trends(timings: pd.DataFrame, earlier: HistoryReport | None) -> pd.Dat
 
 
 def _closest_checks(checks: pd.DataFrame) -> pd.DataFrame:
-    """Checks that ran: failures, then those nearest to their limit."""
-    ran = checks[checks["status"] != "skipped"]
+    """Checks that ran: failures and warnings, then those nearest to their limit."""
+    ran = checks[(checks["status"] != "skipped") | (checks["level"] == Level.WARNING)]
     ordered = ran.assign(passed=ran["status"] == "ok").sort_values(
         ["passed", "margin"], ascending=[True, False]
     )
     shown = ordered[["backend", "probe", "dtype", "shape", "variant", "mode", "status"]]
     return shown.assign(
+        status=list(map(outcome, ordered["status"], ordered["level"], ordered["cause"])),
         margin=["" if pd.isna(margin) else f"{margin:.2g}" for margin in ordered["margin"]],
         reason=[findings.first_line(reason) for reason in ordered["reason"]],
     )

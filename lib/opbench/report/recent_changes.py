@@ -2,12 +2,14 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from opbench.changes.statuses import Kind, StatusChange, between_runs
 from opbench.errors import UsageError, describe_error
 from opbench.report import dispatch, findings
 from opbench.report.history import HistoryReport
 from opbench.report.slowdowns import Slowdown, slowdowns
+from opbench.statuses import Level
 from opbench.store import Run, environment
 from opbench.store.history import read_history
 from opbench.store.series import tuples
@@ -15,8 +17,11 @@ from opbench.text import first_few, plural, printable
 
 RUNS = 90  # a report costs the same however old the folder is
 
+_CHANGED = "Newly broken, vanished or mended"
 _CHANGE_WORDS = {
     Kind.BROKE: "newly {status}",
+    Kind.WARNED: "a new warning",
+    Kind.REFUSED: "a new refusal",
     Kind.STILL_FAILING: "still {status}",
     Kind.FIXED: "passes again",
 }
@@ -44,17 +49,27 @@ class RecentChanges:
         return [f"{name}: {findings.first_of(pairs)}." for name, pairs in groups.items() if pairs]
 
     @property
-    def verdict(self) -> str:
-        own = "No backend failed." if self.run.ok and self._concerns else findings.result(self.run)
+    def title(self) -> str:
+        own = findings.result(self.run)
+        own = own.replace("Passed: no", "No", 1) if self.run.ok and self._concerns else own
         return " ".join(filter(None, [own, *self._concerns, findings.unusable_gpu(self.run)]))
+
+    @cached_property
+    def gaps(self) -> str:
+        return findings.gaps(self.run)
+
+    @property
+    def verdict(self) -> str:
+        return f"{self.title} {self.gaps}".rstrip()
 
     @property
     def tone(self) -> str:
         if findings.failures(self.run):
             return "bad"
-        return (
-            "good" if self.run.ok and not (self._concerns or findings.unusable_gpu(self.run)) else "partial"
+        has_doubts = (
+            self._concerns or findings.unusable_gpu(self.run) or findings.problems(self.run)[Level.WARNING]
         )
+        return "good" if self.run.ok and not has_doubts else "partial"
 
     @property
     def commits(self) -> str:
@@ -79,7 +94,7 @@ class RecentChanges:
     def sections(self) -> dict[str, list[str]]:
         """Title -> lines, of the sections that have any."""
         sections = {
-            "Newly broken, vanished or mended": [
+            _CHANGED: [
                 change_in_words(change) for change in self.changes if change.kind != Kind.STILL_FAILING
             ],
             "Regressions": [
@@ -97,7 +112,7 @@ class RecentChanges:
     def in_words(self) -> list[str]:
         lines = list(self.warnings)
         for title, own in self.sections().items():
-            lines += [f"{title}:", *(f"  {line}" for line in first_few(own))]
+            lines += [f"{title}:", *(f"  {line}" for line in (own if title == _CHANGED else first_few(own)))]
         return [printable(line) for line in lines]
 
 
@@ -169,7 +184,9 @@ def change_in_parts(change: StatusChange) -> dict[str, str]:
     case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
     reason = findings.first_line(change.reason)
     detail = f"{rows}: {reason}" if change.kind == Kind.VANISHED else rows
-    if change.kind in (Kind.BROKE, Kind.STILL_FAILING):
+    if change.kind in (Kind.WARNED, Kind.REFUSED):
+        detail = f"{rows}, such as {case}: {reason}"
+    elif change.kind in (Kind.BROKE, Kind.STILL_FAILING):
         detail = f"{rows}, such as {case}: " + (
             reason if status == change.status else f"{change.status}: {reason}"
         )

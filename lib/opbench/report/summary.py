@@ -5,9 +5,10 @@ import pandas as pd
 from opbench.report import findings, savings
 from opbench.report.figures import Plot
 from opbench.report.recent_changes import RecentChanges
+from opbench.statuses import Level
 from opbench.store import Run
 from opbench.table import Table
-from opbench.text import first_few, markdown
+from opbench.text import fenced, first_few, markdown
 
 _MOST_ITEMS = 20
 
@@ -15,10 +16,11 @@ _MOST_ITEMS = 20
 def render(run: Run, plots: list[Plot], recent: RecentChanges) -> str:
     meta = run.meta
     where = f"{meta['started']}, {findings.machine_in_words(meta)}, {findings.commit_in_words(meta)}"
-    blocks = [f"# {markdown(recent.verdict)}"]
+    blocks = [f"# {markdown(recent.title)}"]
+    blocks += [f"**{markdown(recent.gaps)}**"] if recent.gaps else []
     blocks += map(markdown, [where, *findings.warnings(run), *recent.warnings])
-    if failed := findings.failures(run):
-        blocks += ["## Failures", _items([_failure(failure) for failure in failed])]
+    for level, problems in findings.problems(run).items():
+        blocks += [f"## {level.capitalize()}s", "\n".join(map(_problem, problems))] if problems else []
     if run.unfinished:
         lines = [markdown(f"{job}: {findings.first_line(why)}") for job, why in run.unfinished.items()]
         blocks += ["## Unfinished jobs", _items(lines)]
@@ -46,10 +48,12 @@ def _images(plots: list[Plot], name: str, alt: str) -> list[str]:
     ]
 
 
-def _failure(failure: findings.Failure) -> str:
-    first = failure.examples[0]
-    example = f"{first['case']}: {findings.first_line(first['reason'])}"
-    return f"**{markdown(failure.title)}.** {markdown(example)}"
+def _problem(problem: findings.Problem) -> str:
+    case = "" if problem.group.level == Level.REFUSAL else f"{problem.case}: "
+    remedy = problem.remedy and f". Remedy: {problem.remedy}"
+    line = f"- **{markdown(problem.title)}.** {markdown(case + problem.gist + remedy)}"
+    command = problem.group.first.get("reproduce", "").partition("\n")[0]
+    return f"{line}\n{fenced(command, '  ')}" if command and problem.group.fails else line
 
 
 def _items(lines: list[str]) -> str:

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from opbench.plots.baselines import REFERENCE, TIMED_CASE, on_fewer_threads, without_disturbed_speedups
-from opbench.statuses import FAILURES
+from opbench.statuses import FAILURES, Cause
 from opbench.validation.coverage import unchecked_ops as unchecked_ops
 
 
@@ -22,7 +22,10 @@ def unranked(
         unfinished = _pairs(missing[missing["table"] == "checks"])
         reasons |= dict.fromkeys(unfinished, "its checks did not finish")
     reasons |= dict.fromkeys(_pairs(failures(timings)), "it failed while being timed")
-    return reasons | dict.fromkeys(_pairs(failures(checks)), "it failed validation")
+    failed = failures(checks)
+    by_reference = failed["cause"] == Cause.REFERENCE_CRASH if "cause" in failed else failed["op"].isna()
+    reasons |= dict.fromkeys(_pairs(failed[by_reference]), "the reference crashed in its checks")
+    return reasons | dict.fromkeys(_pairs(failed[~by_reference]), "it failed validation")
 
 
 def passing(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:

@@ -3,11 +3,15 @@
 import re
 from typing import TYPE_CHECKING
 
-from opbench.statuses import Cause, disk_full_or
+from opbench.statuses import FAILURES, Cause, Level, disk_full_or
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_NEWER_CHECK_COLUMNS: dict[str, object] = {"launches": float("nan"), "against_itself": False}
+_NEWER_CHECK_COLUMNS |= dict.fromkeys(
+    ("note", "level", "symptom", "line", "remedy", "also", "left_out", "holds"), ""
+)
 _KILLED_FOR_MEMORY = r"[^\n]*(out of memory: killed|killed by SIGKILL)"
 
 # By status: how a reason began, and its cause. The first that matches decides.
@@ -49,7 +53,7 @@ _WORDINGS = {
 
 
 def with_new_columns(table: str, rows: "pd.DataFrame") -> "pd.DataFrame":
-    """`rows` with `cause`, and for timings `disturbed`, filled in wherever they were not recorded."""
+    """`rows` with `cause` and its table's newer columns filled in wherever they were not recorded."""
     import pandas as pd
 
     is_availability = table == "availability"
@@ -62,9 +66,18 @@ def with_new_columns(table: str, rows: "pd.DataFrame") -> "pd.DataFrame":
     causes = [cause or _cause(status, reason, is_availability) for cause, status, reason in recorded]
     rows = rows.assign(cause=pd.Series(causes, rows.index, dtype=str))
     if table != "timings":
-        return rows
+        return rows if is_availability else _with_levels(rows)
     was_busy = rows["flags"].str.contains(r"\bbusy_cpu\b") & (rows["threads"].fillna(1) > 1)
     return rows.assign(disturbed=rows.get("disturbed", was_busy).fillna(was_busy).astype(bool))
+
+
+def _with_levels(checks: "pd.DataFrame") -> "pd.DataFrame":
+    """Before there were levels, every finding was a failure, and the reference alone was a pass."""
+    checks = checks.assign(
+        **{name: blank for name, blank in _NEWER_CHECK_COLUMNS.items() if name not in checks}
+    )
+    is_bare = checks["status"].isin(FAILURES) & (checks["level"] == "")
+    return checks.assign(level=checks["level"].mask(is_bare, Level.FAILURE.value))
 
 
 def _cause(status: str, reason: str, is_availability: bool) -> str:

@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opbench.dispatch import REFERENCE
 from opbench.machine import cards
-from opbench.statuses import FAILURES, Cause
+from opbench.statuses import FAILURES, Cause, Level, outcome
 from opbench.table import Table, element, notebook_html, png_url
-from opbench.validation.coverage import never_launched, ops_checked_only_on_a_cpu_path, unchecked_ops
-from opbench.validation.plan import CHECK_COLUMNS
+from opbench.text import listed
+from opbench.validation import coverage, wording
+from opbench.validation.grouping import CauseGroup, Row, by_cause, findings_in, level_of
+from opbench.validation.plan import CHECK_COLUMNS, PROPERTIES
 
 if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may lack
     import pandas as pd
 
     from opbench.plots.style import NotebookFigure
 
-SHOWN_FAILURES = 6
 _HEAT_MAP = '<img alt="where the wrong elements lie" src="{}">'
 
 
@@ -33,6 +35,18 @@ def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     )
 
 
+def properties(checks: pd.DataFrame) -> dict[str, str]:
+    """For the rows of one backend: whether each of PROPERTIES holds. "yes", "no", or "" if not known."""
+    holds = checks.reindex(columns=["holds"])["holds"]
+    seen = {name: set(holds[checks["probe"] == probe]) for name, probe in PROPERTIES.items()}
+    return {name: "no" if "no" in words else "yes" if "yes" in words else "" for name, words in seen.items()}
+
+
+def tally(checks: pd.DataFrame) -> Counter[str]:
+    """The number of rows with each `outcome`."""
+    return Counter(outcome(row["status"], level_of(row), row["cause"]) for row in checks.to_dict("records"))
+
+
 class CheckReport:
     """What `opbench.check` returns. `frame` has a row for each backend, case and probe."""
 
@@ -42,41 +56,63 @@ class CheckReport:
 
     @property
     def failures(self) -> pd.DataFrame:
+        """The rows that fail the check. Under `strict`, warnings and refusals are among them."""
         return self.frame[self.frame.status.isin(FAILURES)]
 
     @property
+    def warnings(self) -> pd.DataFrame:
+        """A row for each warning. One from a row's `also` has its own cause, reason and remedy."""
+        findings = (finding for row in self._rows() for finding in findings_in(row))
+        return self._like_frame([finding for finding in findings if finding["level"] == Level.WARNING])
+
+    @property
+    def unchecked(self) -> pd.DataFrame:
+        """What never ran, with its `cause` and `reason`: skips, refusals, and parts of probes."""
+        return self._like_frame(coverage.unchecked_rows(self.frame))
+
+    @property
     def ok(self) -> bool:
-        """Nothing failed, and for every op something ran. The reference and empty shapes count only alone."""
-        return not self.frame.empty and self.failures.empty and not unchecked_ops(self.frame)
+        """Nothing failed, and something passed for every op, besides its reference and empty shapes."""
+        return not self.frame.empty and self.failures.empty and not coverage.unchecked_ops(self.frame)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def by_backend(self) -> pd.DataFrame:
-        """For each op and backend: counts, the worst margin that passed, and what was skipped."""
+        """For each op and backend: counts of rows, the worst margin that passed, properties, and skips."""
+        import pandas as pd
+
         summary = []
         for (op, backend), rows in self.frame.groupby(["op", "backend"], sort=False):
-            passed, skipped = rows[rows.status == "ok"], rows[rows.status == "skipped"]
+            records = rows.to_dict("records")
+            levels = Counter(level for row in records for level in {f["level"] for f in findings_in(row)})
+            excused = (rows.cause == Cause.REFERENCE_CRASH) & (backend != REFERENCE)
+            skipped = rows[
+                excused | (rows.status == "skipped") & pd.array([not level_of(r) for r in records])
+            ]
+            passed = rows[rows.status == "ok"]
             summary.append(
                 {
                     "op": op,
                     "backend": backend,
                     "mode": "emulated" if (rows["mode"] == "emulated").any() else "native",
                     "ok": len(passed),
-                    "failed": len(rows) - len(passed) - len(skipped),
+                    "failed": int((rows.status.isin(FAILURES) & ~excused).sum()),
+                    "warned": levels[Level.WARNING],
+                    "refused": levels[Level.REFUSAL],
                     "skipped": len(skipped),
                     "worst margin": passed.margin.max(),
+                    **properties(rows),
                     "note": _about_skips(skipped, nothing_ran=len(skipped) == len(rows)),
                 }
             )
-        import pandas as pd
-
         return pd.DataFrame(summary)
 
     def summary(self) -> str:
         if self.frame.empty:
-            return self._headline()
-        parts = [self._headline(), *self._failure_texts(), self._table().text(), *self._notes()]
+            return self.headline()
+        texts = [text for _, text in self._texts()]
+        parts = [self.headline(), *texts, self._table().text(), *self._notes()]
         return "\n\n".join("\n".join(line.rstrip() for line in part.splitlines()) for part in parts)
 
     def plot(self) -> NotebookFigure:
@@ -90,48 +126,57 @@ class CheckReport:
         from opbench.plots import checks
 
         figures: list[NotebookFigure] = []
-        for row in (rows.iloc[0] for rows in self._distinct_failures()):
-            if len(figures) < limit and isinstance(row.artifact, str) and Path(row.artifact).is_file():
-                saved = torch.load(row.artifact, map_location="cpu", weights_only=True)
+        for row in (group.first for group in self._groups() if group.fails):
+            if len(figures) < limit and isinstance(row["artifact"], str) and Path(row["artifact"]).is_file():
+                saved = torch.load(row["artifact"], map_location="cpu", weights_only=True)
                 if "error_map" in saved:
                     figures.append(checks.heat_map(saved["error_map"].numpy(), saved["error_map_shape"], row))
         return figures
 
+    def _rows(self) -> list[Row]:
+        return self.frame.to_dict("records")  # type: ignore[return-value]
+
+    def _groups(self) -> list[CauseGroup]:
+        return by_cause(self._rows())
+
+    def _like_frame(self, rows: list[Row]) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(rows, columns=self.frame.columns).astype(self.frame.dtypes.to_dict())
+
     def _table(self) -> Table:
         frame = self.by_backend()
         frame["worst margin"] = frame["worst margin"].map("{:.2f}".format).replace("nan", "")
-        return Table.of(frame, right=("ok", "failed", "skipped", "worst margin"))
+        idle = [name for name in ("warned", "refused", *PROPERTIES) if not frame[name].astype(bool).any()]
+        return Table.of(
+            frame.drop(columns=idle), ("ok", "failed", "warned", "refused", "skipped", "worst margin")
+        )
 
-    def _headline(self) -> str:
-        warnings = " ".join(filter(None, [never_launched(self.frame), self._unusable_gpu]))
-        return f"{self._result()}. {warnings}" if warnings else self._result()
+    def headline(self) -> str:
+        """The verdict, and what was not checked."""
+        more = " ".join(filter(None, [coverage.gaps(self.frame), self._unusable_gpu]))
+        return f"{self._result()}. {more}" if more else self._result()
 
     def _result(self) -> str:
-        counts = ", ".join(f"{count} {status}" for status, count in self.frame.status.value_counts().items())
-        if not self.failures.empty:
-            names = dict.fromkeys(f"{row.op}/{row.backend}" for row in self.failures.itertuples())
-            return f"FAILED: {', '.join(names)} ({counts})"
+        counts = ", ".join(f"{count} {word}" for word, count in tally(self.frame).most_common())
+        if failing := [group for group in self._groups() if group.fails]:
+            names = list(dict.fromkeys(_culprit(group.first) for group in failing))
+            is_strict = all(group.level != Level.FAILURE for group in failing)
+            return f"FAILED: {', '.join(names)} ({counts}){', only because the check is strict' * is_strict}"
         if not self.ok:
-            ops = unchecked_ops(self.frame)
-            where = " on the GPU" if ops and ops == ops_checked_only_on_a_cpu_path(self.frame) else ""
-            return f"NOT CHECKED: nothing ran{where} for {', '.join(ops) or 'any op'} ({counts or 'no rows'})"
+            why = [coverage.why_unchecked(self.frame, op) for op in coverage.unchecked_ops(self.frame)]
+            return f"NOT CHECKED: {listed(why, 4) or 'nothing ran for any op'} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
-    def _distinct_failures(self) -> list[pd.DataFrame]:
-        """The failures of each kind in each backend. Every backend has a place before any has a second."""
-        places: Counter[Any] = Counter()
-        ranked = []
-        for key, rows in self.failures.groupby(["op", "backend", "kind"], sort=False, dropna=False):
-            places[key[:2]] += 1
-            ranked.append((places[key[:2]], rows))
-        return [rows for _, rows in sorted(ranked, key=lambda pair: pair[0])]
-
-    def _failure_texts(self) -> list[str]:
-        distinct = self._distinct_failures()
-        texts = [_failure_text(rows) for rows in distinct[:SHOWN_FAILURES]]
-        if len(distinct) > SHOWN_FAILURES:
-            texts.append(f"... and {len(distinct) - SHOWN_FAILURES} more kinds of failure.")
-        return texts
+    def _texts(self) -> list[tuple[Level, str]]:
+        """A paragraph for each failure, one for the warnings and one for the refusals."""
+        groups = self._groups()
+        texts = list(zip((group.level for group in groups), wording.texts(groups), strict=True))
+        paragraphs = [pair for pair in texts if pair[0] == Level.FAILURE]
+        for level in (Level.WARNING, Level.REFUSAL):
+            if own := [text for each, text in texts if each == level]:
+                paragraphs.append((level, "\n".join(own)))
+        return paragraphs
 
     def _notes(self) -> list[str]:
         unbuilt = self.frame[(self.frame.status == "skipped") & (self.frame.cause == Cause.BROKEN_SOURCE)]
@@ -152,11 +197,12 @@ class CheckReport:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        tone = "bad" if not self.ok else "partial" if self._unusable_gpu else "good"
-        parts = [element("p", self._headline(), f"headline {tone}")]
+        has_doubts = self._unusable_gpu or coverage.gaps(self.frame) or len(self.warnings)
+        tone = "bad" if not self.ok else "partial" if has_doubts else "good"
+        parts = [element("p", self.headline(), f"headline {tone}")]
         if not self.frame.empty:
             parts.append(self._table().html())
-            parts += [element("pre", text, "failure lines") for text in self._failure_texts()]
+            parts += [element("pre", text, f"{level} lines") for level, text in self._texts()]
             parts += [_HEAT_MAP.format(png_url(figure.png(dpi=90))) for figure in self.heat_maps(limit=2)]
             parts += [element("p", text, "quiet lines") for text in self._notes()]
         return notebook_html(*parts)
@@ -174,23 +220,7 @@ def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
     return ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in causes)
 
 
-def _failure_text(rows: pd.DataFrame) -> str:
-    """The first of several failures of one kind, and the pattern of the rest."""
-    row = rows.iloc[0]
-    case = " ".join(part for part in (row["dtype"], row["shape"], row.variant) if part != "default")
-    probes, dtypes = (list(rows[column].unique()) for column in ("probe", "dtype"))
-    if len(probes) > 4:
-        probes = list(dict.fromkeys(probe.partition(".")[0] for probe in probes))
-    details = {
-        "where": row["where"],
-        "like it": len(rows) > 1 and f"{len(rows) - 1} more, on {', '.join(probes)}, in {', '.join(dtypes)}",
-        "shrunk to": row.shrunk_shape,
-        "tensors": row.artifact,
-        "reproduce": row.reproduce,
-    }
-    lines = [
-        row.reason,
-        *(f"{name}: {text}" for name, text in details.items() if isinstance(text, str) and text),
-    ]
-    body = textwrap.indent("\n".join(lines), "    ")
-    return f"{row.op}/{row.backend} {row.status} on {row.probe}, {case}\n{body}"
+def _culprit(finding: Row) -> str:
+    if finding["cause"] == Cause.REFERENCE_CRASH:
+        return f"the reference of {finding['op']} crashed"
+    return f"{finding['op']}/{finding['backend']}"

@@ -1,12 +1,13 @@
 """The comment on a pull request, which is also summary.md."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from opbench.plots.units import format_us
 from opbench.report.pr.outcome import (
     ADDED,
+    NEW_CAVEAT,
     NEW_FAILURE,
+    OLD_CAVEAT,
     OLD_FAILURE,
     PASSED,
     UNMEASURED,
@@ -16,8 +17,9 @@ from opbench.report.pr.outcome import (
     Outcome,
     Timed,
 )
+from opbench.statuses import Level
 from opbench.table import Strong, Table
-from opbench.text import markdown, plural, printable
+from opbench.text import fenced, markdown, plural, printable
 
 # GitHub takes 65,536 characters. Counting bytes is on the safe side, and the marker needs some room.
 COMMENT_BYTES = 65_000
@@ -41,7 +43,7 @@ def verdict(outcome: Outcome) -> str:
     slower = sum(change.verdict == "slower" for change in outcome.changed) - len(outcome.regressions)
     threshold = f"{100 * outcome.threshold:g}%"
     counted = (
-        (len(outcome.of_kind(NEW_FAILURE)), "new failure", "new failures"),
+        *((len(outcome.new(level)), f"new {level}", f"new {level}s") for level in Level),
         (len(outcome.regressions), f"regression past {threshold}", f"regressions past {threshold}"),
         (len(outcome.of_kind(VANISHED)), "op or backend vanished", "ops or backends vanished"),
         (len(_never_ran(outcome)), "new backend never ran", "new backends never ran"),
@@ -70,15 +72,20 @@ def _unusable_gpu(outcome: Outcome) -> str:
     return _cut(outcome.unusable_gpu, 400)
 
 
+def _gaps(outcome: Outcome) -> str:
+    return _cut(outcome.gaps, 800)
+
+
 def in_words(outcome: Outcome) -> list[str]:
     """The comment in a few lines of plain text."""
-    found = [f"{f.subject}: {_about(f)}" for kind in (NEW_FAILURE, VANISHED) for f in outcome.of_kind(kind)]
+    causes = [f"{f.subject}: {about(f)}" for level in Level for f in outcome.new(level)]
+    found = [f"{f.subject}: {about(f)}" for f in outcome.of_kind(VANISHED)]
     changed = [f"{change.op} / {change.backend}: {describe(change)}" for change in outcome.changed]
     lines = [*found[:SHOWN], *changed[:SHOWN]]
     rest = len(found) + len(changed) - len(lines)
-    lines += [f"and {rest:,} more"] if rest else []
+    lines = [*causes, *lines, *([f"and {rest:,} more"] if rest else [])]
     notes = [_cut(note, 400) for note in outcome.notes]
-    headline = f"{verdict(outcome)}. {_unusable_gpu(outcome)}".rstrip()
+    headline = " ".join(filter(None, [f"{verdict(outcome)}.", _unusable_gpu(outcome), _gaps(outcome)]))
     return [f"{headline} {_where(outcome)}.", *(f"  {_cut(line, 400)}" for line in lines), *notes]
 
 
@@ -98,13 +105,13 @@ class _Comment:
     def blocks(self, plots: Mapping[str, str], remark: str) -> list[str]:
         outcome = self.outcome
         sign = "✅" if outcome.passed else "❌" if outcome.complete else "⚠️"
-        if outcome.passed and outcome.unusable_gpu:
+        if outcome.passed and (outcome.unusable_gpu or outcome.new(Level.WARNING)):
             sign = "⚠️"
         headline = f"{verdict(outcome)}. {markdown(_unusable_gpu(outcome))}".rstrip()
         return [
-            f"{sign} **{headline}** {markdown(_where(outcome))}.",
-            self._findings("New failures", NEW_FAILURE),
-            self._findings("Vanished", VANISHED),
+            f"{sign} **{headline}** {markdown(f'{_gaps(outcome)} {_where(outcome)}'.lstrip())}.",
+            *(self._findings(f"New {level}s", outcome.new(level)) for level in Level),
+            self._findings("Vanished", outcome.of_kind(VANISHED)),
             *(f"> {markdown(_cut(note, 400))}" for note in outcome.notes[: min(self.most, SHOWN)]),
             self._changed(),
             *(f"![{markdown(_cut(op))}: what changed]({address})" for op, address in plots.items()),
@@ -113,26 +120,32 @@ class _Comment:
             self._folded_rows(
                 "Unchanged", [change for change in outcome.changes if change.verdict == "same"]
             ),
-            self._findings("Failing at the base too", OLD_FAILURE),
-            self._findings("New, so with no base to compare with", ADDED),
+            self._findings("Failing at the base too", outcome.of_kind(OLD_FAILURE)),
+            self._known(),
+            self._findings("New, so with no base to compare with", outcome.of_kind(ADDED)),
             self._head_only(),
             self._unmeasured(),
+            self._properties(),
             self._method(),
         ]
 
-    def _findings(self, title: str, kind: str) -> str:
-        if not (findings := self.outcome.of_kind(kind)):
-            return ""
-        shown = min(self.most, SHOWN)
-        rest = _folded(f"{len(findings) - shown:,} more", self._items(findings[shown:]))
-        return f"#### {title}\n\n{self._items(findings[:shown])}" + (f"\n\n{rest}" if rest else "")
+    def _findings(self, title: str, findings: Sequence[Finding]) -> str:
+        return f"#### {title}\n\n{self._items(findings)}" if findings else ""
+
+    def _known(self) -> str:
+        findings = self.outcome.of_kind(OLD_CAVEAT)
+        return _folded(f"Warnings and refusals at the base too: {len(findings):,}", self._items(findings))
+
+    def _properties(self) -> str:
+        lines = [f"- {markdown(_cut(line, 200))}" for line in self.outcome.properties[: self.most]]
+        return _folded("Determinism and batch invariance", "\n".join(lines))
 
     def _items(self, findings: Sequence[Finding]) -> str:
         lines = []
         for finding in findings[: self.most]:
-            lines.append(f"- **{markdown(_cut(finding.subject))}**: {markdown(_about(finding))}")
+            lines.append(f"- **{markdown(_cut(finding.subject))}**: {markdown(about(finding))}")
             if finding.command and finding.kind == NEW_FAILURE:
-                lines.append(_fenced(finding.command, indent="  "))
+                lines.append(fenced(finding.command, indent="  "))
         return "\n".join(lines) + self._left_out(len(findings))
 
     def _left_out(self, count: int) -> str:
@@ -181,10 +194,11 @@ class _Comment:
             "A changed row was confirmed in fresh workers, and its interval allows for the number of rows; "
             "other intervals are 95%. To reproduce:"
         )
-        return f"{method}\n\n{_fenced(self.outcome.command)}"
+        return f"{method}\n\n{fenced(self.outcome.command)}"
 
 
-def _about(finding: Finding) -> str:
+def about(finding: Finding) -> str:
+    """The finding on one line, without its subject."""
     first, *rest = finding.reason.split("\n")
     first = first.removesuffix(" The log ends:")
     if first.endswith(":"):  # a compiler's message follows
@@ -193,8 +207,12 @@ def _about(finding: Finding) -> str:
     if not finding.rows:
         return reason
     rows = plural(finding.rows, "row")
-    if finding.kind in (NEW_FAILURE, OLD_FAILURE):
-        return f"{_cut(finding.status)} in {rows}, first at {_cut(finding.case, 160)}: {reason}"
+    if finding.level == Level.REFUSAL:
+        return reason
+    if finding.kind in (NEW_FAILURE, OLD_FAILURE, NEW_CAVEAT, OLD_CAVEAT):
+        what = "warning" if finding.level == Level.WARNING else _cut(finding.status)
+        remedy = finding.remedy and f". Remedy: {_cut(finding.remedy, 200)}"
+        return f"{what} in {rows}, first at {_cut(finding.case, 160)}: {reason}{remedy}"
     return f"{rows}, {reason}"
 
 
@@ -222,9 +240,3 @@ def _subject(row: Timed) -> tuple[str, str]:
 
 def _folded(title: str, body: str) -> str:
     return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>" if body else ""
-
-
-def _fenced(command: str, indent: str = "") -> str:
-    line = _cut(command, 1000)
-    fence = "`" * max([2, *map(len, re.findall("`+", line))]) + "`"
-    return "\n".join(indent + part for part in (f"{fence}sh", line, fence))

@@ -3,7 +3,16 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opbench.report.pr import comment
-from opbench.report.pr.outcome import NEW_FAILURE, OLD_FAILURE, PASSED, VANISHED, Finding, Outcome
+from opbench.report.pr.outcome import (
+    NEW_CAVEAT,
+    NEW_FAILURE,
+    OLD_CAVEAT,
+    OLD_FAILURE,
+    PASSED,
+    VANISHED,
+    Finding,
+    Outcome,
+)
 from opbench.text import printable
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -36,12 +45,16 @@ def render(outcome: Outcome) -> bytes:
 
 def _judge(case: Element, findings: list[Finding]) -> None:
     by_kind = {finding.kind: finding for finding in reversed(findings)}
-    if failure := by_kind.get(NEW_FAILURE):
-        _remark(case, "failure", f"{failure.status}: {failure.reason}", failure.case, failure.command)
+    if failures := [finding for finding in findings if finding.kind == NEW_FAILURE]:
+        details = [text for f in failures for text in (f"{f.status}: {f.reason}", f.case, f.command)]
+        _remark(case, "failure", *details)
     elif old := by_kind.get(OLD_FAILURE):
         _remark(case, "skipped", f"it fails at the base too: {old.reason}")
     elif VANISHED in by_kind or PASSED not in by_kind:
         _remark(case, "skipped", by_kind.get(VANISHED, findings[-1]).reason)
+    if caveats := [finding for finding in findings if finding.kind in (NEW_CAVEAT, OLD_CAVEAT)]:
+        lines = [f"{'new' if f.kind == NEW_CAVEAT else 'old'} {f.level}: {comment.about(f)}" for f in caveats]
+        SubElement(case, "system-out").text = _legal("\n".join(lines))
 
 
 def _case(suite: Element, group: str, name: str) -> Element:

@@ -3,17 +3,20 @@
 import json
 import math
 import typing
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from opbench.errors import UsageError, describe_error
+from opbench.statuses import Level
 from opbench.store.files import slug, write_json
 
 DEFAULT_THRESHOLD = 0.05
 MOST_PLOTS = 4
 NEW_FAILURE, OLD_FAILURE, VANISHED, ADDED = "new_failure", "old_failure", "vanished", "added"
 UNMEASURED, PASSED = "unmeasured", "passed"
+# Warnings and refusals. Under `strict` they are failures, and only their `level` tells them apart.
+NEW_CAVEAT, OLD_CAVEAT = "new_caveat", "old_caveat"
 
 _FILE = "comparison.json"
 
@@ -30,6 +33,8 @@ class Finding:
     rows: int = 0
     case: str = ""  # the first of those rows
     command: str = ""  # runs that row again
+    level: str = Level.FAILURE.value
+    remedy: str = ""
 
     @property
     def subject(self) -> str:
@@ -84,9 +89,15 @@ class Outcome:
     changes: list[Change]  # every row that both sides were timed on
     head_only: list[Timed]
     unusable_gpu: str = ""  # as in run.json; older files lack it
+    gaps: str = ""  # the headline's sentences on what was not checked
+    properties: list[str] = field(default_factory=list)  # a line for each backend
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind == kind]
+
+    def new(self, level: Level) -> list[Finding]:
+        """The causes of this level that the base does not have."""
+        return [f for f in self.findings if f.kind in (NEW_FAILURE, NEW_CAVEAT) and f.level == level]
 
     def is_regression(self, change: Change) -> bool:
         return change.verdict == "slower" and change.ratio > 1 + self.threshold
@@ -124,8 +135,8 @@ class Outcome:
 
 def _typed(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and is_dataclass(kind):
-        given = [field for field in fields(kind) if field.default is MISSING or field.name in value]
-        made = kind(**{field.name: _typed(field.type, value[field.name]) for field in given})
+        given = [f for f in fields(kind) if f.name in value or f.default is f.default_factory is MISSING]
+        made = kind(**{f.name: _typed(f.type, value[f.name]) for f in given})
         if isinstance(made, Change) and not made.ratio > 0:
             raise ValueError(f"a ratio of {made.ratio}")
         return made
