@@ -12,7 +12,7 @@ from opbench.tensors import tensors_in
 pytestmark = pytest.mark.usefixtures("covering_checks")
 RUN_WITHOUT_A_GPU = {"pytorch", "torch_compile", "torch_native", "cpp", "cuda_inline", "triton"}
 RUN_WITHOUT_A_GPU |= {"vendor", "im2col", "flash", "math"}
-QUICK = {"probes": "quick", "dtypes": "bfloat16"}
+QUICK = {"probes": "quick", "strict": True, "dtypes": "bfloat16"}
 
 test_quick_probes = opbench.testing.backend_tests(
     ["layernorm", "rope", "silu_and_mul", "unpermute"], backends="cpp", **QUICK
@@ -34,7 +34,7 @@ def test_full_probes(op, backend, covering_checks):
     own = op.backends[backend]
     covering_checks.thorough = own.executor in ("cpp", "cuda_inline")  # our kernels, where rows are cheap
     # In a worker, Inductor would spend longer on setting itself up than on compiling.
-    report = opbench.check(op, backends=backend, isolate=not own.compiles_per_shape)
+    report = opbench.check(op, backends=backend, strict=True, isolate=not own.compiles_per_shape)
     if not report.failures.empty:
         pytest.fail(report.summary(), pytrace=False)
     rows = report.frame.assign(family=report.frame.probe.str.partition(".")[0])

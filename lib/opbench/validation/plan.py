@@ -72,12 +72,18 @@ _FOR_REFERENCE = ("base", "gradient.all", "contract.repeat", "contract.stale", "
 # These reuse the two graphs that `base` compiles, one for inference and one for training.
 _NO_NEW_GRAPH = (
     "base",
+    "layout.offset",
     "values.*",
+    "argument.shift",
+    "upstream.transposed",
     "gradient.all",
     "gradient.two_forwards",
     "contract.repeat",
     "contract.stale",
+    "gpu.stream",
 )
+# At the full level these may compile too, once, so that no family of probes is dropped.
+_ONE_NEW_GRAPH = ("shape.odd", "vmap.nested")
 # These are for backends that may launch kernels, and run on the virtual GPU, also beside a card.
 _IN_THE_EMULATOR = ("gpu.emulated", "gpu.stride", "gpu.grid", "gpu.overflow", "gpu.masked_load")
 # What these find does not depend on the dtype, so they take only the first.
@@ -174,6 +180,7 @@ def _plan_backend(target: Target, options: CheckOptions, backend: str, device: s
     budgeted = info.compiles_per_shape and options.only is None
     absent = _NOT_LOADED if info.needs_gpu_to_load and device == "cpu" else None
     dtypes = target.select_dtypes(options.dtypes)
+    may_compile = set(_ONE_NEW_GRAPH if options.level == "full" else ())
     for dtype, variant, (probe, shape) in itertools.product(dtypes, variants, probes):
         if probe in _ONE_DTYPE and dtype != dtypes[0]:
             continue
@@ -183,6 +190,9 @@ def _plan_backend(target: Target, options: CheckOptions, backend: str, device: s
             continue
         is_budgeted = budgeted and probe not in options.required
         over = is_budgeted and _over_compile_budget(target, options, probe, shape, variant == variants[0])
+        if over and probe in may_compile:
+            may_compile.remove(probe)
+            over = None
         case = Case.on(device, target.name, dtype, shape, variant)
         yield PlannedCheck(case, backend, probe, Skip(Cause.OVER_BUDGET, over) if over else absent)
     if backend != REFERENCE and not budgeted:  # a timing checks its own case, whatever the backend

@@ -41,6 +41,7 @@ def bytes_moved(permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None =
 @op(
     inputs=inputs,
     variants={"probs": ["same", "float32", "none"]},
+    pinned="sorted_indices",
     flops=flops,
     bytes_moved=bytes_moved,
     external_accel="unpermute",
