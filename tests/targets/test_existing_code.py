@@ -180,7 +180,7 @@ def test_examples_take_no_shapes_and_keep_their_other_dtypes():
     with pytest.raises(UsageError, match="no dimensions"):
         opbench.bench(scale, scale, inputs=(x, weight), shapes={"rows": 2})
     with pytest.raises(UsageError, match="inputs must be"):
-        opbench.check(scale, scale, inputs={"x": x})
+        opbench.check(scale, scale, inputs=3)
 
 
 @given(

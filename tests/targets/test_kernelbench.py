@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import opbench
 from opbench.errors import UsageError
 from opbench.targets.kernelbench.resizing import Script
+from opbench.targets.loading import load_source
 from opbench.targets.resolving import resolve_targets
 
 PROBLEM = """
@@ -171,3 +172,133 @@ def test_what_no_size_affects_runs_once(capsys):
     script.prepare(script.sizes_behind(["get"]))
     assert [script.run({"n": n})["get"]() for n in (1, 2)] == [1, 2]
     assert capsys.readouterr().out == "building\n"
+
+
+NORMS = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+class Model(nn.Module):
+    def __init__(self, n):
+        super().__init__()
+        self.linear, self.a, self.b = nn.Linear(n, n), nn.LayerNorm(n), nn.LayerNorm(n)
+        self.bn = nn.BatchNorm1d(n)
+    def forward(self, x): return self.b(self.a(self.bn(self.linear(x))).tanh())
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.slope = slope * (1 - x.tanh() ** 2)
+        return x.tanh()
+    @staticmethod
+    def backward(ctx, g): return g * ctx.slope, None
+class ModelNew(Model):
+    def __init__(self, n):
+        super().__init__(n)
+        {}
+    def forward(self, x):
+        h = {}
+        return {}
+rows, n = 6, 8
+def get_inputs(): return [torch.rand(rows, n)]
+def get_init_inputs(): return [n]
+"""
+BN, REST = "self.bn(self.linear(x))", "self.b(self.a(h).tanh())"
+BY_HAND = "F.layer_norm(self.a(h).tanh(), [n])"
+SOLUTIONS = {
+    "ignores a weight": ("pass", BN, f"{BY_HAND} + self.b.bias", "output is off"),
+    "takes the wrong norm": ("pass", BN, "self.a(self.a(h).tanh())", "output is off"),
+    "forgets the statistics": (
+        "self.bn.momentum = 0",
+        BN,
+        REST,
+        "self.bn.running_mean after the call",
+    ),
+    "has a wrong backward": ("pass", BN, "self.b(Tanh.apply(self.a(h), 2))", "gradient of"),
+    "never trains a weight": (
+        "pass",
+        BN,
+        f"{BY_HAND} * self.b.weight.detach() + self.b.bias",
+        "gradient of self.b.weight",
+    ),
+    "has a right backward": ("pass", BN, "self.b(Tanh.apply(self.a(h), 1))", ""),
+    "counts no batches": (
+        "pass",
+        "F.batch_norm(self.linear(x), *[*self.bn.buffers()][:2], *self.bn.parameters(), True)",
+        REST,
+        "",
+    ),
+    "is detached": ("pass", BN, f"{REST}.detach()", ""),
+    "leaves autograd midway": ("pass", BN, "self.b(self.a(h).detach().tanh())", ""),
+    "works in place": ("pass", BN, "self.b(self.a(h).tanh().mul_(2).div_(2))", ""),
+    "writes behind autograd's back": (
+        "import numpy",
+        "self.a(self.bn(self.linear(x))); v = h.detach().numpy(); v[:] = h.detach().tanh()",
+        "self.b(h)",
+        "",
+    ),
+    "derives a buffer": (
+        "self.register_buffer('twice', self.b.weight.detach() * 2)",
+        BN,
+        f"{BY_HAND} * self.twice / 2 + self.b.bias",
+        "",
+    ),
+    "derives from a layer that it drops": (
+        "self.g, self.c = self.b.weight.data - 1, self.b.bias.data.view(1, -1); del self.b",
+        BN,
+        f"{BY_HAND} * (self.g + 1) + self.c",
+        "",
+    ),
+    "scales in place": ("self.b.weight.data *= 2; self.b.bias.data *= 2", BN, f"{REST} / 2", ""),
+    "transposes": (
+        "self.w = nn.Parameter(self.linear.weight.t().contiguous()); "
+        "self.c = self.linear.bias; del self.linear",
+        "self.bn(x @ self.w + self.c)",
+        REST,
+        "",
+    ),
+    "caches at its first call": (
+        "self.w = None",
+        "self.bn(x @ vars(self).setdefault('t', self.linear.weight.detach().t().clone()) + self.linear.bias)",
+        REST,
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SOLUTIONS)
+def test_weights_buffers_and_gradients(kind):
+    *code, words = SOLUTIONS[kind]
+    Path("norms.py").write_text(NORMS.format(*code))
+    (proxy,) = load_source(str(Path("norms.py").resolve()))
+    report = opbench.check(proxy, only=["base", "gradient.all"], device="cpu", isolate=False)
+    assert report.ok != bool(words), report
+    assert not words or report.failures.reason.iloc[0].startswith(words), report
+
+
+TILED = """
+import torch
+class Model(torch.nn.Module):
+    def forward(self, x): return x.sum(-1)
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        assert {}
+        return x.sum(-1)
+a, b, n = 256, 256, 384
+def get_inputs(): return [torch.rand(a, b, n)]
+def get_init_inputs(): return []
+"""
+
+
+def test_base_is_a_size_that_the_solution_takes():
+    Path("tiled.py").write_text(TILED.format("x.shape[0] >= 128 and x.shape[2] % 64 == 0"))
+    report = opbench.check("tiled.py", only=["base", "shape.one"], probes="quick", device="cpu")
+    assert report.ok, report
+    assert set(report.frame.query("probe == 'base'")["shape"]) == {"a=128 b=32 n=192"}
+    assert "refusal" in set(report.frame.level)
+
+
+def test_a_solution_that_takes_no_size_fails_at_the_small_one():
+    Path("tiled.py").write_text(TILED.format("False").replace("256, 256", "32, 32"))
+    failures = opbench.check("tiled.py", only="base", device="cpu").failures
+    assert failures[["backend", "status"]].values.tolist() == [["candidate", "error"]]
+    assert failures["shape"].iloc[0] != "a=32 b=32 n=384"

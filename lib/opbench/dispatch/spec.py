@@ -52,6 +52,10 @@ class OpSpec:
         }
 
     def require_arguments_of(self, reference: Callable[..., Any]) -> None:
+        signature = signature_of(reference)
+        kinds = {parameter.kind for parameter in signature.parameters.values()} if signature else set()
+        if inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds:
+            return  # it takes any name
         for option in ("pinned", "constants", "mutates"):
             for name in getattr(self, option):
                 if name not in argument_names(reference):

@@ -1,18 +1,16 @@
 """An op's arguments, with a name for every tensor, and copies that keep their memory layout."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from opbench._compat.trees import pytree
 from opbench.dispatch import OpsProxy
-from opbench.dispatch.spec import argument_names
-from opbench.tensors import is_dense, map_tensors, storage_words
-
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+from opbench.targets.keywords import names_of
+from opbench.targets.objects import PLAIN, comparable, leaves, map_held
+from opbench.tensors import is_dense, storage_words
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -20,38 +18,97 @@ def is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 
+class Weights:
+    """The argument that stands for a module under test. Its attributes are the weights, by their names."""
+
+    __slots__ = ("__dict__", "__weakref__", "pair")
+
+    def __init__(self, pair: Any, tensors: Mapping[str, Tensor]) -> None:
+        self.pair = pair
+        vars(self).update(tensors)
+
+    def __repr__(self) -> str:
+        return "<the modules' weights>"
+
+
 class Arguments:
-    """`args`, and in `tensors` each tensor inside them by a name such as `x` or `weights[0]`."""
+    """`args`, and in `tensors` each tensor inside them by a name such as `x`, `sizes[0]` or `cache.k`.
+
+    `weights` names those that belong to a module. A call may change the lists, dicts and objects in `args`,
+    so call on the result of `replace`, `map` or `copy`, which make new ones, as they were at first.
+    """
 
     def __init__(self, args: Sequence[Any], parameters: Sequence[str]) -> None:
         self.args = tuple(args)
         self.parameters = [*parameters, *(f"argument {i}" for i in range(len(parameters), len(args)))]
         self.tensors: dict[str, Tensor] = {}
+        self.weights: set[str] = set()
+        self._frozen: set[str] = set()  # the weights that take no gradient
         self._parameter_of: dict[str, str] = {}
+        self._name_at: dict[str, str] = {}  # by path: within an argument's objects, a tensor has one name
         for parameter, value in zip(self.parameters, args, strict=False):
-            for path, leaf in pytree.tree_flatten_with_path(value)[0]:
-                if isinstance(leaf, Tensor):
-                    name = parameter + pytree.keystr(path)
-                    self.tensors[name], self._parameter_of[name] = leaf, parameter
+            self._name_tensors(parameter, value)
+        self._nested = [i for i, value in enumerate(args) if not isinstance(value, (Tensor, *PLAIN))]
+        self._at_first = {i: map_held(lambda tensor: tensor, args[i]) for i in self._nested}
+        self._first_state = self.state()
+
+    def _name_tensors(self, parameter: str, value: Any) -> None:
+        first_names: dict[int, str] = {}
+        for path, leaf in leaves(value, parameter):
+            if isinstance(leaf, Tensor):
+                is_held = "." in path.removeprefix(parameter)
+                name = self._name_at[path] = first_names.setdefault(id(leaf), path) if is_held else path
+                self.tensors[name], self._parameter_of[name] = leaf, parameter
+        if isinstance(value, (Weights, nn.Module)):
+            frozen = value.pair.frozen if isinstance(value, Weights) else dict(value.named_buffers())
+            self.weights.update(first_names.values())
+            self._frozen.update(f"{parameter}.{name}" for name in frozen)
 
     @classmethod
     def of(cls, proxy: OpsProxy, args: Sequence[Any]) -> "Arguments":
-        return cls(args, argument_names(proxy._pytorch_fallback))
+        return cls(args, names_of(proxy._pytorch_fallback))
 
     def within(self, parameters: Iterable[str]) -> list[str]:
         """The tensors that make up these parameters."""
         return [name for name, parameter in self._parameter_of.items() if parameter in parameters]
 
     def reals(self, excluding: Iterable[str] = ()) -> list[str]:
-        excluded = self.within(excluding)
+        """The floating-point tensors outside these parameters, but for buffers and frozen weights."""
+        excluded = {*self.within(excluding), *self._frozen}
         return [name for name, tensor in self.tensors.items() if is_real(tensor) and name not in excluded]
 
     def replace(self, tensors: Mapping[str, Tensor]) -> "Arguments":
         made = copy.copy(self)  # the names stay, and finding them again is slow
         made.tensors = self.tensors | dict(tensors)
-        ordered = iter(made.tensors.values())
-        made.args = tuple(_with_tensors(value, ordered) for value in self.args)
+        ordered = map(made.tensors.__getitem__, self._name_at.values())
+        made.args = tuple(
+            map_held(lambda _: next(ordered), self._at_first.get(index, value))
+            for index, value in enumerate(self.args)
+        )
         return made
+
+    def state(self) -> dict[str, Any]:
+        """The tensors and plain values that the lists, dicts and objects hold now, by path."""
+        found = (pair for i in self._nested for pair in leaves(self.args[i], self.parameters[i]))
+        return {path: value for path, leaf in found if (value := comparable(leaf)) is not ...}
+
+    def now(self, names: Iterable[str]) -> dict[str, Any]:
+        """What stands at each of these paths after a call. None where nothing does."""
+        state = self.state() if (names := list(names)) else {}
+        return {
+            name: state.get(name, None if name in self._first_state else self.tensors.get(name))
+            for name in names
+        }
+
+    def reassigned(self, *, added: bool = True) -> list[str]:
+        """The paths at which a call has put another value or removed one, and those that it `added`."""
+        state = self.state()
+        first = {
+            path: self.tensors[self._name_at[path]] if path in self._name_at else value
+            for path, value in self._first_state.items()
+        }
+        changed = [path for path in first if path not in state or not _same_value(first[path], state[path])]
+        return changed + [path for path in state if added and path not in first]
 
     def map(self, change: Callable[[Tensor], Tensor], names: Iterable[str] | None = None) -> "Arguments":
         return self.replace(
@@ -65,9 +122,9 @@ class Arguments:
         return Arguments((*self.args, value), (*self.parameters[: len(self.args)], parameter))
 
     def differences(self, other: "Arguments") -> set[str]:
-        """The tensors whose layout or memory is not that of `other`'s."""
+        """The tensors whose layout or memory is not that of `other`'s, and what has been reassigned."""
         pairs = {name: (tensor, other.tensors[name]) for name, tensor in self.tensors.items()}
-        return {
+        return {*self.reassigned(added=False)} | {
             name
             for name, (a, b) in pairs.items()
             if _layout(a) != _layout(b) or not torch.equal(storage_words(a), storage_words(b))
@@ -79,7 +136,7 @@ class Arguments:
             storage_words(self.tensors[name]).copy_(storage_words(other.tensors[name]))
 
     def can_take_values_of(self, other: "Arguments") -> bool:
-        mine, theirs = pytree.tree_leaves(self.args), pytree.tree_leaves(other.args)
+        mine, theirs = ([leaf for _, leaf in leaves(each.args)] for each in (self, other))
         same_names = self.tensors.keys() == other.tensors.keys()
         return same_names and len(mine) == len(theirs) and all(map(_interchangeable, mine, theirs))
 
@@ -94,13 +151,13 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 def _interchangeable(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return is_dense(a) and _layout(a) == _layout(b)
-    return a is b or (isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b)
+    return a is b or (isinstance(a, PLAIN) and isinstance(b, PLAIN) and a == b)
 
 
-def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return next(tensors)
-    return value if isinstance(value, (int, float, str)) else map_tensors(lambda _: next(tensors), value)
+def _same_value(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a is b or (a.device == b.device and same_bits(a, b))
+    return a is b or (type(a) is type(b) and a == b)
 
 
 def copy_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

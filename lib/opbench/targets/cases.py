@@ -11,11 +11,11 @@ import torch
 
 from opbench.dispatch import OpsProxy
 from opbench.dispatch.devices import device_name, has_card, virtual_device
-from opbench.dispatch.spec import argument_names
 from opbench.errors import UsageError, find_name
 from opbench.process.workers import activate_virtual_gpu
-from opbench.targets.examples import Examples, varied
-from opbench.tensors import tensors_in
+from opbench.targets.examples import Examples, examples_behind, varied
+from opbench.targets.keywords import flattened, names_of
+from opbench.targets.objects import held_tensors
 from opbench.virtual.card import CARD
 
 CASE_KEY = ("op", "backend", "dtype", "device", "shape", "variant")
@@ -65,7 +65,7 @@ class Case:
     def make_inputs(self, proxy: OpsProxy, seed: int, fresh: bool = False) -> tuple[Any, ...]:
         """The factory's arguments. If it ignores `device`, they are moved to the virtual GPU."""
         args = self.call_factory(proxy, seed, fresh)
-        if self.virtual and self.device == "cuda" and all(tensor.is_cpu for tensor in tensors_in(args)):
+        if self.virtual and self.device == "cuda" and all(tensor.is_cpu for tensor in held_tensors(args)):
             examples = Examples(args)
             return examples(examples.dtype, self.device)
         return args
@@ -88,10 +88,11 @@ class Case:
                 with torch.cuda.device(device):
                     torch.cuda.manual_seed(seed)
             made = proxy.spec.inputs(getattr(torch, self.dtype), self.device, **self.shape, **variant)
-            if fresh and isinstance(proxy.spec.inputs, Examples):
-                names = argument_names(proxy._pytorch_fallback)
-                made = varied(made, [names.index(name) for name in proxy.spec.pinned])
-        return tuple(made) if isinstance(made, (tuple, list)) else (made,)
+            args = flattened(made, proxy._pytorch_fallback)
+            if fresh and examples_behind(proxy.spec.inputs):
+                names = names_of(proxy._pytorch_fallback)
+                args = varied(args, [index for index, name in enumerate(names) if name in proxy.spec.pinned])
+        return args
 
 
 def label(values: Mapping[str, Any]) -> str:

@@ -1,19 +1,26 @@
 """Example arguments, standing in for an input factory. They have no dimensions, so no probe resizes them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opbench.targets.arguments import is_real
-from opbench.tensors import map_tensors, tensors_in
+from opbench.targets.keywords import Call, require_readable
+from opbench.targets.objects import held_tensors, map_held
 
 
 class Examples:
-    def __init__(self, args: Tensor | Sequence[Any]) -> None:
-        self.args = map_tensors(Tensor.detach, (args,) if isinstance(args, Tensor) else tuple(args))
-        tensors = tensors_in(self.args)
+    def __init__(self, args: Tensor | Sequence[Any] | Mapping[str, Any], reference: Any = None) -> None:
+        """With a `reference`, raises UsageError for keywords that it does not take."""
+        given = (args,) if isinstance(args, Tensor) else args if isinstance(args, Mapping) else tuple(args)
+        if reference is not None:
+            require_readable(given, reference)
+        self.args = map_held(
+            _once_each(Tensor.detach), Call((), dict(given)) if isinstance(given, Mapping) else given
+        )
+        tensors = held_tensors(self.args)
         reals = [tensor for tensor in tensors if is_real(tensor)]
         # The first one's, so that a float32 weight beside a bfloat16 input stays as it is in any dtype.
         self.dtype = (reals or tensors)[0].dtype if tensors else torch.float32
@@ -30,7 +37,7 @@ class Examples:
                 "cpu" if stays else device, dtype if tensor.dtype == self.dtype else None, copy=True
             )
 
-        return map_tensors(_keeping_layout(copy), self.args)
+        return map_held(_keeping_layout(copy), self.args)
 
 
 def varied(args: Sequence[Any], pinned: Collection[int]) -> tuple[Any, ...]:
@@ -47,7 +54,13 @@ def varied(args: Sequence[Any], pinned: Collection[int]) -> tuple[Any, ...]:
         return (memory * factor).to(memory.dtype)
 
     change = _keeping_layout(bend)
-    return tuple(arg if position in pinned else map_tensors(change, arg) for position, arg in enumerate(args))
+    return tuple(arg if position in pinned else map_held(change, arg) for position, arg in enumerate(args))
+
+
+def examples_behind(factory: Any) -> Examples | None:
+    """The examples that a factory is, or that it adds a module's weights to."""
+    inner = getattr(factory, "given", factory)
+    return inner if isinstance(inner, Examples) else None
 
 
 def _keeping_layout(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -64,4 +77,10 @@ def _keeping_layout(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Ten
             changed[key] = change(tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0), tensor)
         return changed[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    return apply
+    return _once_each(apply)
+
+
+def _once_each(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`change`, such that a tensor which stands in two places still does."""
+    made: dict[int, Tensor] = {}
+    return lambda t: made[id(t)] if id(t) in made else made.setdefault(id(t), change(t))

@@ -12,15 +12,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch import nn
+
 from opbench.dispatch import OpsProxy, op
 from opbench.errors import UsageError, describe_error, find_name
 from opbench.targets import foreign, kernelbench
-from opbench.targets.factories import builtin_ops, is_factory, with_inputs
+from opbench.targets.factories import builtin_ops, is_factory, with_inputs, with_signature
 from opbench.targets.foreign import as_proxy
 from opbench.targets.scripts import module_for
-from opbench.targets.sources import Source, is_file
+from opbench.targets.sources import CANDIDATE, Source, is_file
 
-CANDIDATE = "candidate"
 _CANDIDATE_OPTIONS = ("checker", "backward", "reuses_buffers", "deviations")
 _OP_OPTIONS = ("variants", "dtypes", "pinned", "constants", "mutates", "rule", "flops", "bytes_moved")
 
@@ -28,6 +29,9 @@ _OP_OPTIONS = ("variants", "dtypes", "pinned", "constants", "mutates", "rule", "
 def pair_op(
     reference: Callable[..., Any], candidate: Callable[..., Any], inputs: Any = None, **options: Any
 ) -> OpsProxy:
+    if isinstance(reference, nn.Module):
+        options["name"] = options.get("name") or type(reference).__name__
+        reference = with_signature(reference, reference.forward)
     for_candidate: Any = {name: options.pop(name) for name in _CANDIDATE_OPTIONS if name in options}
     proxy = op(inputs=inputs if is_factory(inputs) else None, **options)(reference)
     foreign.add_unchecked(proxy, CANDIDATE, candidate, for_candidate)

@@ -19,10 +19,10 @@ from opbench.jit import emulate
 from opbench.jit.emulator import session
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.targets.cases import VIRTUAL, Case, expand_variants
-from opbench.targets.examples import Examples
+from opbench.targets.examples import examples_behind
 from opbench.targets.gpu_code import Sign
+from opbench.targets.objects import held_tensors
 from opbench.targets.target import Target
-from opbench.tensors import tensors_in
 from opbench.virtual import activation
 from opbench.virtual.card import unsupported_in
 
@@ -128,8 +128,8 @@ def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Observation:
     before = virtual_operations()
     with emulate(0) if case.device == "cpu" else session.budget(_MOST_PROGRAMS) as emulation:
         try:
-            is_for_cpu = isinstance(proxy.spec.inputs, Examples) or not any(
-                tensor.is_cuda for tensor in tensors_in(case.call_factory(proxy, 0))
+            is_for_cpu = examples_behind(proxy.spec.inputs) or not any(
+                tensor.is_cuda for tensor in held_tensors(case.call_factory(proxy, 0))
             )
             with contextlib.suppress(session.OverBudget):  # the reference may be a kernel too
                 proxy._pytorch_fallback(*case.make_inputs(proxy, 0))

@@ -12,9 +12,9 @@ import torch
 from opbench.dispatch import OpsProxy
 from opbench.errors import UsageError, find_name
 from opbench.process.workers import WorkerDied, run_in_worker
-from opbench.targets import foreign, kernelbench, loading
+from opbench.targets import borrowing, foreign, kernelbench, loading
 from opbench.targets.gpu_code import Sign, gpu_queries
-from opbench.targets.sources import Source, is_file
+from opbench.targets.sources import CANDIDATE, Source, is_file
 from opbench.targets.target import Target, describe
 from opbench.virtual import activation
 
@@ -46,6 +46,7 @@ def _pair(given: Any, candidate: Any, inputs: Any) -> OpsProxy:
     proxy = loading.as_proxy(given, inputs)
     pair = loading.pair_op(proxy._pytorch_fallback, candidate, name=proxy.name)
     pair.spec = proxy.spec
+    pair._add(borrowing.in_order_of(proxy._pytorch_fallback, pair.backends[CANDIDATE]))
     return pair
 
 

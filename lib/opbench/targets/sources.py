@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opbench.errors import UsageError, find_name
 
+CANDIDATE = "candidate"  # the backend of a lone function, module or solution
 _OPTIONS = ("inputs", "problem")
 _FILE = re.compile(r"(.*?\.py)(?::(.*))?", re.IGNORECASE | re.DOTALL)
 

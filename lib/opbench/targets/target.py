@@ -9,8 +9,10 @@ from opbench.dispatch.devices import has_card
 from opbench.errors import UsageError, find_name
 from opbench.targets import kernelbench, loading
 from opbench.targets.cases import as_list, dtype_name, resolve_device, value_label
-from opbench.targets.examples import Examples
+from opbench.targets.examples import examples_behind
 from opbench.targets.gpu_code import Sign, backend_signs
+from opbench.targets.keywords import taking_flat_tuples
+from opbench.targets.modules.given import with_weights
 from opbench.targets.sources import Source
 
 NEEDS_GPU_TO_LOAD = "its file defines it only where there is a GPU"
@@ -42,11 +44,14 @@ class Target:
     home: str | None = None  # the device that `auto` means, where example arguments have one
     own_reference: str = ""  # the candidate's name, if it is the reference function itself
     placements: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a cache
+    grown: dict[str, int] = field(
+        default_factory=dict, compare=False
+    )  # `small_shape`, once it has been tried
 
     @property
     def probed_shape(self) -> Mapping[str, int]:
         """The shape at which most probes run, and from which the others derive theirs."""
-        return self.small_shape or self.dimensions
+        return self.grown or self.small_shape or self.dimensions
 
     def select_device(self, device: Any) -> str:
         return resolve_device(self.home if _is_auto(device) else device)
@@ -57,10 +62,11 @@ class Target:
 
     def load(self) -> OpsProxy:
         """The op itself. Call this in a worker: it may run the user's file."""
-        if self.proxy is not None:
-            return self.proxy
-        assert self.source is not None
-        return loading.load_source(self.source)[0]
+        proxy = self.proxy
+        if proxy is None:
+            assert self.source is not None
+            proxy = loading.load_source(self.source)[0]
+        return taking_flat_tuples(with_weights(proxy))
 
     def select_backends(self, names: Any = None) -> list[str]:
         """The named backends, or all of them, in dispatch order."""
@@ -95,7 +101,8 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
         )
         for name, b in proxy.backends.items()
     }
-    dtypes, has_batch_rule = tuple(map(dtype_name, spec.dtypes)), spec.batch_rule is not None
+    dtypes = tuple(map(dtype_name, with_weights(proxy).spec.dtypes))
+    has_batch_rule = spec.batch_rule is not None
     target = Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
     candidate = proxy.backends.get(loading.CANDIDATE)
     if candidate and any(origin is proxy._pytorch_fallback for origin in candidate.origins[:1]):
@@ -103,6 +110,6 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
     if isinstance(spec.inputs, kernelbench.Problem):
         fixed = tuple(name for name in spec.dimensions if name not in spec.inputs.input_sizes)
         return replace(target, small_shape=spec.inputs.small_sizes(), fixed=fixed)
-    if isinstance(spec.inputs, Examples) and source is None:
-        return replace(target, home=spec.inputs.device)
+    if (examples := examples_behind(spec.inputs)) and source is None:
+        return replace(target, home=examples.device)
     return target

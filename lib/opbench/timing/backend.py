@@ -13,7 +13,8 @@ from opbench.dispatch import Declined
 from opbench.process.workers import set_phase
 from opbench.statuses import Cause, Status
 from opbench.targets.arguments import Arguments, same_bits
-from opbench.tensors import is_dense, map_tensors, tensors_in
+from opbench.targets.objects import held_tensors, map_held
+from opbench.tensors import is_dense
 from opbench.timing.clocks import Stopwatch, Thunk, time_calls
 from opbench.timing.devices import CpuDevice
 from opbench.timing.native import native_only
@@ -136,8 +137,8 @@ class TimedBackend:
     def _fault(self, reference: ReferenceRun, results: Results, *, tf32: bool = False) -> str | None:
         judged: list[list[Tensor]] = []
         for result, arguments in results:
-            written = [arguments.tensors.get(name) for name in sorted(self.work.inputs.writable)]
-            tensors = tensors_in((result, written))
+            written = arguments.now(sorted(self.work.inputs.writable))
+            tensors = held_tensors((result, written))
             if len(judged) < _MOST_JUDGED and not any(_are_same(tensors, other) for other in judged):
                 if fault := reference.fault(self.work.split(result), arguments, tf32=tf32):
                     return fault
@@ -236,13 +237,13 @@ class _Rejected(Exception):
 
 
 def _snapshot(result: Any) -> Any:
-    return map_tensors(lambda t: t.detach().clone() if type(t) is Tensor else t, result)
+    return map_held(lambda t: t.detach().clone() if type(t) is Tensor else t, result)
 
 
 def _is_readable(result: Any) -> bool:
     """A function that `torch.compile` runs as a CUDA graph takes back its outputs at its next call."""
     try:
-        for tensor in filter(is_dense, tensors_in(result)):
+        for tensor in filter(is_dense, held_tensors(result)):
             tensor.data_ptr()
     except RuntimeError:
         return False
@@ -250,6 +251,6 @@ def _is_readable(result: Any) -> bool:
 
 
 def _are_same(result: Any, other: Any) -> bool:
-    these, those = tensors_in(result), tensors_in(other)
+    these, those = held_tensors(result), held_tensors(other)
     pairs = zip(these, those, strict=False)
     return len(these) == len(those) and all(type(a) is type(b) and same_bits(a, b) for a, b in pairs)

@@ -17,7 +17,8 @@ from opbench.plots.units import format_bytes
 from opbench.statuses import Cause, Status
 from opbench.targets.arguments import Arguments, is_real
 from opbench.targets.cases import Case
-from opbench.tensors import distinct_bytes, is_dense, map_tensors, tensors_in
+from opbench.targets.objects import held_tensors
+from opbench.tensors import distinct_bytes, is_dense
 from opbench.timing.work import Forward, ForwardBackward, Inputs, copy_for_autograd, writable_alias
 from opbench.validation import Expected, OutsideDomain, state, with_gradients
 from opbench.validation.memory import is_out_of_memory, too_large
@@ -77,15 +78,16 @@ class ReferenceRun:
     def _run(self, arguments: Arguments) -> list[Tensor]:
         """The output tensors. Also finds `writable`: what the op declares or the reference changes."""
         copy = copy_for_autograd(arguments)
-        args = map_tensors(lambda t: writable_alias(t) if t.requires_grad else t, copy.args)
+        copy = copy.map(writable_alias, [name for name, t in copy.tensors.items() if t.requires_grad])
         try:
             with state.Guard() as guard:
-                outputs = self.proxy._pytorch_fallback(*args)
+                outputs = self.proxy._pytorch_fallback(*copy.args)
         except Exception as error:
             raise _rejection("the reference", error, Status.SKIPPED) from error
         self.is_random = any("random" in name for name in guard.changed)
         self.writable = {*copy.within(self.proxy.spec.mutates), *copy.differences(arguments)}
-        return tensors_in(outputs)
+        self.writable.update(copy.reassigned())
+        return held_tensors(outputs)
 
     def expected_on(self, arguments: Arguments) -> Expected:
         *args, upstream = arguments.args
@@ -109,7 +111,7 @@ class ReferenceRun:
         expected: Expected | None = None,
     ) -> str | None:
         """What is wrong with a backend's outputs and gradients. `arguments` are as it left them."""
-        for tensor in tensors_in(answer):
+        for tensor in held_tensors(answer):
             if type(tensor) not in self.output_types:
                 return f"returns a {type(tensor).__name__}, which could put its work off until it is read"
         try:
@@ -127,7 +129,7 @@ class ReferenceRun:
         operand = next(iter(self.arguments.tensors.values()), None)
         declared = self._declared("bytes_moved", spec.bytes_moved)
         return Traffic(
-            distinct_bytes(self.args) + self.output_bytes if declared is None else declared,
+            distinct_bytes(held_tensors(self.args)) + self.output_bytes if declared is None else declared,
             self.gradient_bytes,
             self._declared("flops", spec.flops),
             2 if operand is not None and operand.itemsize == 1 else 1,
@@ -144,7 +146,7 @@ class ReferenceRun:
     def require_room(self, backends: int, processes: int) -> None:
         """Raise unless the rest of the timing fits in memory, in each of `processes`."""
         outputs = (backends + _SPARE_OUTPUTS) * (self.output_bytes + self.gradient_bytes)
-        inputs = distinct_bytes(self.args)
+        inputs = distinct_bytes(held_tensors(self.args))
         _require_room(self.case.device, processes * (_INPUT_COPIES * inputs + outputs) - inputs)
 
 
@@ -153,7 +155,7 @@ def require_room_for_inputs(proxy: OpsProxy, case: Case) -> None:
     if math.prod(max(size, 1) for size in case.shape.values()) <= _SURELY_SMALL:
         return
     try:
-        inputs = distinct_bytes(dataclasses.replace(case, device="meta").make_inputs(proxy, 0))
+        inputs = distinct_bytes(held_tensors(dataclasses.replace(case, device="meta").make_inputs(proxy, 0)))
     except Exception:
         return
     _require_room(case.device, _INPUT_COPIES * inputs)
@@ -186,10 +188,10 @@ def make_inputs(proxy: OpsProxy, case: Case, seed: int, fresh: bool) -> tuple[An
     except Exception as error:
         status = Status.SKIPPED if isinstance(error, ValueError) else Status.ERROR
         raise _rejection("the input factory", error, status) from error
-    tensors = tensors_in(args)
+    tensors = held_tensors(args)
     if tensors and all(tensor.device.type != torch.device(case.device).type for tensor in tensors):
         raise _broken(f"the input factory was asked for {case.device} and gave {tensors[0].device}")
-    return map_tensors(lambda tensor: tensor.detach() if tensor.requires_grad else tensor, args)
+    return Arguments(args, ()).map(lambda tensor: tensor.detach() if tensor.requires_grad else tensor).args
 
 
 def _upstream(outputs: list[Tensor], seed: int) -> list[Tensor]:

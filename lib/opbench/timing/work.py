@@ -11,7 +11,9 @@ from torch import Tensor
 
 from opbench.dispatch.backend import Kernel
 from opbench.targets.arguments import Arguments
-from opbench.tensors import map_tensors, memory_bytes, tensors_in
+from opbench.targets.keywords import bound
+from opbench.targets.objects import held_tensors, map_held
+from opbench.tensors import memory_bytes
 from opbench.timing.clocks import Thunk
 from opbench.validation.rule import NoBackward
 
@@ -26,7 +28,10 @@ class Inputs:
 
     def __init__(self, original: Arguments, writable: Collection[str]) -> None:
         self.original = original  # which no backend sees
-        self.writable = frozenset(writable)  # the tensors that a call may change
+        self.writable = frozenset(writable)  # the tensors and other state that a call may change
+        self.has_state = (
+            not self.writable.isdisjoint(original.state()) or self.writable - original.tensors.keys()
+        )
         self.bytes = memory_bytes(original.tensors.values())
         self.renew()
 
@@ -34,6 +39,8 @@ class Inputs:
         """`count` different copies, with whatever an earlier call wrote put back."""
         for copy in self.copies[:count] if self.writable else ():
             copy.overwrite(self.original, self.writable & copy.tensors.keys())
+        if self.has_state:
+            self.copies[:count] = [copy.replace({}) for copy in self.copies[:count]]
         self.copies += [copy_for_autograd(self.original) for _ in range(count - len(self.copies))]
         return self.copies[:count]
 
@@ -95,6 +102,8 @@ class Forward:
         copies = self.inputs.take(
             min(count, max(1, BATCH_BYTES // max(self.input_bytes, 1))) if self.inputs.writable else 1
         )
+        if self.inputs.has_state and self._results is None:  # or a cache would grow from call to call
+            copies += [copies[index % len(copies)].replace({}) for index in range(len(copies), count)]
         calls = [self.bind(arguments) for arguments in copies]
         if self._results is None:
             if self.change_values:
@@ -117,7 +126,7 @@ class Forward:
             self._results = None
 
     def bind(self, arguments: Arguments) -> Thunk:
-        return functools.partial(self.kernel, *arguments.args[:-1])
+        return bound(self.kernel, arguments.args[:-1])
 
     def split(self, result: Any) -> tuple[Any, list[Tensor] | None]:
         """A call's result as outputs and gradients."""
@@ -133,14 +142,18 @@ class ForwardBackward(Forward):
     def bind(self, arguments: Arguments) -> Thunk:
         leaves = {name: tensor for name, tensor in arguments.tensors.items() if tensor.requires_grad}
         written = {id(leaves[name]) for name in self.inputs.writable & leaves.keys()}
-        return functools.partial(
-            self._run, arguments.args[:-1], arguments.args[-1], [*leaves.values()], written
-        )
+        if written and self.inputs.has_state:  # these objects serve one call, and are read after it
+            arguments.args = arguments.map(writable_alias, self.inputs.writable & leaves.keys()).args
+            written = set()
+        args, upstream = arguments.args[:-1], arguments.args[-1]
+        call = functools.partial(self._on_aliases, args, written) if written else bound(self.kernel, args)
+        return functools.partial(self._run, call, upstream, [*leaves.values()])
 
-    def _run(self, args: Any, upstream: list[Tensor], leaves: list[Tensor], written: set[int]) -> Any:
-        if written:
-            args = map_tensors(lambda t: writable_alias(t) if id(t) in written else t, args)
-        outputs = self.kernel(*args)
+    def _on_aliases(self, args: Any, written: set[int]) -> Any:
+        return self.kernel(*map_held(lambda t: writable_alias(t) if id(t) in written else t, args))
+
+    def _run(self, call: Thunk, upstream: list[Tensor], leaves: list[Tensor]) -> Any:
+        outputs = call()
         tensors = _output_tensors(outputs)
         roots = [tensors[i] for i in self.differentiable if i < len(tensors) and tensors[i].requires_grad]
         if len(roots) < len(self.differentiable):
@@ -159,11 +172,11 @@ def _start_autograd() -> None:
 
 
 def _output_tensors(outputs: Any) -> Any:
-    """Like `tensors_in`, which takes microseconds that would be timed."""
+    """Like `held_tensors`, which takes microseconds that would be timed."""
     if isinstance(outputs, Tensor):
         return (outputs,)
     flat = isinstance(outputs, (tuple, list)) and all(isinstance(output, Tensor) for output in outputs)
-    return outputs if flat else tensors_in(outputs)
+    return outputs if flat else held_tensors(outputs)
 
 
 class _Alias(torch.autograd.Function):

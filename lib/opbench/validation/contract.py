@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.targets.arguments import same_bits, storage_bytes
+from opbench.targets.arguments import Arguments, same_bits, storage_bytes
 from opbench.targets.cases import value_label
 from opbench.validation.passes import Pass, Results
 from opbench.validation.rule import Fault
@@ -77,11 +77,18 @@ def _require_surroundings_untouched(
             continue
         changed = now != before
         for other in written:
-            if address(given[other]) == address(tensor):
+            if other in given and address(given[other]) == address(tensor):
                 _bytes_of(given[other], changed).fill_(False)
         if changed.any():
             reason = f"{by} writes outside {name}, into the tensor that it is a view of"
             raise Fault("mutation", reason, subject=f"around {name}")
+
+
+def require_not_reassigned(arguments: Arguments, by: str, *, exempt: Collection[str]) -> None:
+    """Require that lists, dicts and objects hold what they did. A backend may add attributes of its own."""
+    for name in arguments.reassigned(added=False):
+        if name not in exempt:
+            raise Fault("mutation", f"{by} changes {name}, which the reference leaves alone", subject=name)
 
 
 def require_no_new_aliases(run: Pass, reference: Pass, *, exempt: Collection[str]) -> None:

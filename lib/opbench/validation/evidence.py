@@ -15,6 +15,7 @@ from torch.nn import functional
 from opbench._compat.trees import pytree
 from opbench.targets.calls import CallCase
 from opbench.targets.cases import label
+from opbench.targets.objects import held_tensors, is_copied, leaves
 from opbench.targets.target import Target
 from opbench.tensors import total_bytes
 from opbench.validation.plan import CheckOptions, PlannedCheck
@@ -67,7 +68,7 @@ def artifact_path(folder: Path, planned: PlannedCheck, seed: int) -> Path:
 def save(path: Path, contents: Mapping[str, Any]) -> str:
     """Save a failure's tensors. Gives the path, or "" if it failed: a full disk must not cost the row."""
     contents = dict(contents)
-    if total_bytes(contents) > MAX_SAVED_BYTES:
+    if total_bytes(held_tensors(contents)) > MAX_SAVED_BYTES:
         contents = {key: value for key, value in contents.items() if key.startswith("error_map")}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,6 +82,8 @@ def _loadable(value: Any) -> Any:
     """`value` in a form that `torch.load` opens without running code."""
     if isinstance(value, Tensor):
         return value.detach()
+    if is_copied(value):  # a cache, or a module's weights
+        return {path.lstrip("."): _loadable(leaf) for path, leaf in leaves(value)}
     return value if value is None or type(value) in (bool, int, float, str, torch.dtype) else repr(value)
 
 

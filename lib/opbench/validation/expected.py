@@ -14,7 +14,7 @@ from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import contract
 from opbench.validation.measures import Size, all_finite, one_rounding, size_of
 from opbench.validation.oracle import Oracle
-from opbench.validation.passes import GRADIENT, Pass, Results, detached, named_leaves
+from opbench.validation.passes import GRADIENT, Pass, Results, after_the_call, detached, named_leaves
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.verdict import CLOSE, Verdict
 
@@ -130,8 +130,7 @@ class Expected:
         try:
             contract.require_same_structure(results, oracle.first.returned)
             if args is not None:
-                after = Arguments(args, oracle.arguments.parameters).tensors
-                results |= {f"{name} after the call": after[name] for name in oracle.mutated}
+                results |= after_the_call(Arguments(args, oracle.arguments.parameters), oracle.mutated)
             for name, gradient in zip(oracle.wanted, gradients or (), strict=False):
                 usual = oracle.usual[GRADIENT + name]
                 results[GRADIENT + name] = torch.zeros_like(usual) if gradient is None else gradient

@@ -13,6 +13,7 @@ from opbench.validation.trial import REUSES_BUFFERS, Trial, each_then_all
 
 # What code raises on purpose. A TypeError or a KeyError is state that the first backward used up.
 _REFUSALS = (RuntimeError, AssertionError, ValueError)
+_FEW_WEIGHTS = 4  # a module's further weights are frozen only all together
 
 
 def with_gradients(trial: Trial, judge: Judge) -> Judge:
@@ -41,8 +42,11 @@ def all_gradients(trial: Trial) -> None:
 def partial_gradients(trial: Trial) -> None:
     names = trial.differentiable()
     outputs = list(with_gradients(trial, trial.expect()).oracle.upstream)
-    subsets = [[name] for name in names] if len(names) > 1 else []
-    subsets += [[other for other in names if other != name] for name in names] if len(names) > 2 else []
+    weights = [name for name in names if name in trial.draw().weights]
+    groups = [[name] for name in names if len(weights) <= _FEW_WEIGHTS or name not in weights]
+    groups += [weights] * (len(weights) > _FEW_WEIGHTS)
+    subsets = groups * (len(groups) > 1)
+    subsets += [[name for name in names if name not in group] for group in groups] if len(groups) > 2 else []
     for wanted in subsets:
         with trial.attempt(f"requires_grad on {' and '.join(wanted)} only"):
             _differentiate(trial, trial.expect(wanted=wanted))

@@ -17,7 +17,7 @@ from opbench.validation import state
 from opbench.validation.measures import Size, size_of
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.noise import Jitter, NarrowestArithmetic, Rerounding, unit_roundoff
-from opbench.validation.passes import Pass, Results, detached
+from opbench.validation.passes import Pass, Results, after_the_call, detached
 from opbench.validation.promotion import DrawsRandomNumbers, Promotion, in_float64, widen
 from opbench.validation.rule import OutsideDomain
 
@@ -73,9 +73,8 @@ class Oracle:
             for name, tensor in given.tensors.items()
             if version_of(tensor) != versions[name] or not same_bits(tensor, self.arguments.tensors[name])
         ]
-        self.outputs = self.first.returned | {
-            f"{name} after the call": given.tensors[name] for name in self.mutated
-        }
+        self.mutated += [name for name in self.first.arguments.reassigned() if name not in self.mutated]
+        self.outputs = self.first.returned | after_the_call(self.first.arguments, self.mutated)
         self.usual = detached(self.outputs)
 
     def _run_backward(self, wanted: Sequence[str], make_upstream: MakeUpstream) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opbench.targets.arguments import Arguments
+from opbench.targets.objects import comparable, is_copied, leaves
 
 Results = dict[str, Any]
 GRADIENT = "gradient of "
@@ -21,11 +22,18 @@ def named_leaves(value: Any, name: str = "output") -> Results:
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, (list, tuple)):
         items = enumerate(value)
+    elif not isinstance(value, Tensor) and is_copied(value):
+        found = ((path, comparable(leaf)) for path, leaf in leaves(value, name))
+        return {path: leaf for path, leaf in found if leaf is not ...}
     else:
         return {name: value}
     return {
         path: leaf for key, item in items for path, leaf in named_leaves(item, f"{name}[{key!r}]").items()
     }
+
+
+def after_the_call(arguments: Arguments, mutated: Sequence[str]) -> Results:
+    return {f"{name} after the call": value for name, value in arguments.now(mutated).items()}
 
 
 def detached(results: Results) -> Results:
@@ -35,7 +43,7 @@ def detached(results: Results) -> Results:
 class Pass:
     """Calls `function` on `arguments`, which it takes over.
 
-    `wanted` names the inputs to differentiate. The `mutated` inputs count among the outputs.
+    `wanted` names the inputs to differentiate. What is at the `mutated` paths counts among the outputs.
     """
 
     def __init__(
@@ -51,9 +59,7 @@ class Pass:
             self.arguments = arguments.map(torch.clone, [name for name in wanted if name in mutated])
             self.result = function(*self.arguments.args)
         self.returned = named_leaves(self.result)
-        self.outputs = self.returned | {
-            f"{name} after the call": self.arguments.tensors[name] for name in mutated
-        }
+        self.outputs = self.returned | after_the_call(self.arguments, mutated)
 
     def differentiable(self) -> dict[str, Tensor]:
         return {

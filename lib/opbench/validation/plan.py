@@ -21,7 +21,9 @@ from opbench.targets.cases import (
     expand_variants,
     label,
 )
+from opbench.targets.growing import grow_small_shape
 from opbench.targets.placement import placements
+from opbench.targets.sources import CANDIDATE
 from opbench.targets.target import NEEDS_GPU_TO_LOAD, Target
 from opbench.validation import shapes
 from opbench.validation.probes import PROBES
@@ -164,6 +166,8 @@ def matches(probe: str, patterns: Any) -> bool:
 def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
     _validate(target, options)
     placed = placements(target, target.select_backends(options.backends), options.device, options.timeout)
+    if CANDIDATE in placed and not (options.only and options.shapes):
+        grow_small_shape(target, placed[CANDIDATE].devices[-1], options.timeout)
     planned = []
     for backend, placement in placed.items():
         note = placement.note and f"checked on CPU tensors: {placement.note}"

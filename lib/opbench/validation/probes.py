@@ -36,6 +36,7 @@ def plain(trial: Trial) -> None:
 def layout_probe(kind: str, trial: Trial) -> None:
     arguments, spec = trial.draw(), trial.proxy.spec
     names = arguments.reals((*spec.pinned, *spec.mutates)) if kind == "expanded" else list(arguments.tensors)
+    names = [name for name in names if name not in arguments.weights]  # a module lays out its own
     for description, layout in LAYOUTS[kind].items():
         changed = [name for name in names if laid_out(layout, t := arguments.tensors[name]) is not t]
         # One at a time finds a kernel that uses one argument's strides for another.
@@ -49,6 +50,7 @@ def layout_probe(kind: str, trial: Trial) -> None:
 def value_probe(kind: str, trial: Trial) -> None:
     arguments = trial.draw()
     names = [name for name in arguments.reals(trial.proxy.spec.pinned) if arguments.tensors[name].numel()]
+    names = [name for name in names if name not in arguments.weights]
     for number, (description, change) in enumerate(VALUES[kind].items()):
         # The most extreme scales, multiplied together, leave the range where float32 means anything.
         together = kind != "nan" and not (kind in ("huge", "tiny") and number > 0)

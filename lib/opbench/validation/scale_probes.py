@@ -32,6 +32,8 @@ _OF_SCALE = (OffsetOverflow, GridTooLarge)
 def far_rows(trial: Trial) -> None:
     """Spread each input's rows so far that the last starts 2^31 elements in, with a 32-bit stride."""
     for name, tensor in trial.draw().tensors.items():
+        if name in trial.draw().weights:
+            continue
         if tensor.is_cuda and tensor.layout == torch.strided and tensor.dim() > 1 and len(tensor) > 2:
             stride = (_LIMITS[0] // (len(tensor) - 1) // 256 + 1) * 256
 

@@ -293,6 +293,7 @@ class Trial:
         """A backend that `reuses_buffers` may write to the inputs that it differentiates."""
         exempt = [*self.in_place(oracle), *(oracle.wanted if reusable and self.reuses_buffers else ())]
         contract.require_untouched(run.arguments.tensors, oracle.arguments.tensors, by, exempt=exempt)
+        contract.require_not_reassigned(run.arguments, by, exempt=exempt)
 
     @contextlib.contextmanager
     def _calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:

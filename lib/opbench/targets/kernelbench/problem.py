@@ -1,29 +1,29 @@
-"""The op of a problem and a solution. Its first argument holds both models, and its dimensions are sizes."""
+"""The op of a problem and a solution. Its first argument holds the weights, and its dimensions are sizes."""
 
-import copy
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opbench._compat.dispatcher import without_torch_function
 from opbench.dispatch import OpsProxy, op
 from opbench.errors import UsageError
 from opbench.targets import foreign
-from opbench.targets.kernelbench import small, weights
+from opbench.targets.kernelbench import building, gradients, small
 from opbench.targets.kernelbench.resizing import Script
-from opbench.tensors import map_tensors, total_bytes
+from opbench.targets.keywords import Call
+from opbench.targets.modules import weights
+from opbench.targets.modules.pair import CANDIDATE_SIDE, REFERENCE_SIDE, SELF, ModuleCall, Pair, Side
+from opbench.targets.objects import held_tensors
+from opbench.targets.sources import CANDIDATE
+from opbench.tensors import map_tensors
 
 PROBLEM = ("Model", "get_inputs", "get_init_inputs")
 SOLUTION = "ModelNew"
-_AS_IN_KERNELBENCH: Any = {
-    "backward": False,
-    "deviations": {"gpu.stream": "KernelBench calls a solution on the default stream only"},
-}
+_DEVIATIONS = {"gpu.stream": "KernelBench calls a solution on the default stream only"}
 
 
 def as_op(problem: Path, solution: Path) -> OpsProxy:
@@ -33,12 +33,16 @@ def as_op(problem: Path, solution: Path) -> OpsProxy:
 @functools.cache
 def _as_op(problem: Path, solution: Path, *texts: bytes) -> OpsProxy:
     factory = Problem(problem, solution)
-    proxy = op(inputs=factory, name=solution.stem, dtypes=[torch.float32], bytes_moved=_bytes_moved)(
-        _ModelCall("reference", factory.argument_names)
-    )
-    foreign.add_unchecked(
-        proxy, "candidate", _ModelCall("candidate", factory.argument_names), _AS_IN_KERNELBENCH
-    )
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    forward = inspect.Signature([inspect.Parameter(name, kind) for name in factory.argument_names])
+    declare = op(inputs=factory, name=solution.stem, dtypes=[torch.float32], pinned=[SELF])
+    proxy = declare(ModuleCall(REFERENCE_SIDE, forward))
+    options: Any = {
+        "backward": gradients.may_have_backward(factory.source),
+        "checker": _takes_gradients,
+        "deviations": _DEVIATIONS,
+    }
+    foreign.add_unchecked(proxy, CANDIDATE, ModuleCall(CANDIDATE_SIDE, forward), options)
     vars(proxy)["explain"] = foreign.no_dispatch
     return proxy
 
@@ -51,6 +55,7 @@ class Problem:
         self._solution = self._problem if solution == problem else Script(solution)
         if not self._solution.defines(SOLUTION):
             raise UsageError(f"{solution} does not define {SOLUTION}")
+        self.source = solution.read_text(errors="replace")
         self.sizes = self._problem.sizes_behind(PROBLEM)
         self.sizes = {name: size for name, size in self.sizes.items() if name not in ("dtype", "device")}
         # The rest, such as a stride or a count of layers, say which problem this is.
@@ -65,85 +70,80 @@ class Problem:
             + [inspect.Parameter(name, keyword, default=size) for name, size in self.sizes.items()]
         )
 
-    def __call__(self, dtype: torch.dtype, device: str, /, **sizes: int) -> tuple[Any, ...]:
+    def __call__(self, dtype: torch.dtype, device: str, /, **sizes: int) -> Call:
         key = (self.sizes | sizes, dtype, device)
         if self._latest is None or self._latest.key != key:
             self._latest = None  # its memory is needed
             self._latest = Models(self._problem, self._solution, *key)
         models = self._latest
-        map_tensors(Tensor.detach, models.weights)  # shows them to a mode that measures the case
         with torch.device(device):
             given = models.names["get_inputs"]()
-        return models, *map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), given)
+        placed = map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), given)
+        return Call((models.weights(), *placed), {})
+
+    def elements(self, sizes: Mapping[str, int]) -> float:
+        """In the inputs, the weights and every result of a forward pass. Infinite if that is unknown."""
+        return small.elements(self._problem, sizes)
 
     def small_sizes(self) -> dict[str, int]:
         """Sizes at which float64 runs of the reference are cheap."""
         return small.find(self._problem, self.sizes, self.input_sizes)
 
 
-class Models:
+class Models(Pair):
     """Both models for one case. As in KernelBench, they stay in training mode."""
 
     def __init__(
         self, problem: Script, solution: Script, sizes: Mapping[str, int], dtype: torch.dtype, device: str
     ) -> None:
-        self.key, self.dtype = (sizes, dtype, device), dtype
+        self.key, self._solution = (sizes, dtype, device), solution
+        self._shares_file = solution is problem
+        self._derives = False
+        self._forward_only: str | None = None
         with weights.seeded(), torch.device("meta" if device == "meta" else "cpu"):
             self.names = problem.run(sizes)
-            self.reference = self._placed(self._build(self.names["Model"]))
-        self._solution = None if solution is problem else solution
-        self.weights = [*self.reference.parameters(), *self.reference.buffers()]
+            with weights.seeded():
+                reference = self.names["Model"](*self.names["get_init_inputs"]())
+            own, telling = weights.weights_of(reference), weights.telling_values(reference)
+            # A solution that calls `batch_norm` itself has no reason to count its batches.
+            counters = [name for name in own if name.endswith(weights.COUNTER)]
+            self._initial = {name: _as_now(each) for name, each in own.items() if name not in counters}
+            self._final = self._initial | telling
+            for name, values in telling.items():
+                self._initial[name] = _as_now(own[name], copied=True)
+                own[name].copy_(values)
+            reference.to(device, dtype)
+        super().__init__(reference, self._build_solution, unjudged=counters)
 
-    @functools.cached_property
-    def candidate(self) -> nn.Module:
-        """Built in the candidate's first call, so that a failure here is its own."""
+    def _build_solution(self, placed: Mapping[str, Tensor]) -> Side:
+        sizes, dtype, device = self.key
         with weights.seeded():
-            names = self._solution.run(self.key[0]) if self._solution else self.names
-        return self._placed(weights.build_like(self.reference, lambda: self._build(names[SOLUTION])))
-
-    @functools.cached_property
-    def in_float64(self) -> nn.Module:
-        with without_torch_function(), weights.seeded():
-            return copy.deepcopy(self.reference).double()
-
-    def _build(self, kind: type[nn.Module]) -> nn.Module:
-        with weights.seeded():
-            return kind(*self.names["get_init_inputs"]())
-
-    def _placed(self, model: nn.Module) -> nn.Module:
-        return model.to(self.key[2], self.dtype).requires_grad_(False)
-
-    def __repr__(self) -> str:
-        return "<Model and ModelNew>"
-
-
-class _ModelCall:
-    """Calls the reference or the candidate. Both go through this, so that its cost favours neither."""
-
-    def __init__(self, model: str, names: list[str]) -> None:
-        kind = inspect.Parameter.POSITIONAL_ONLY
-        self.__signature__ = inspect.Signature(
-            [inspect.Parameter(name, kind) for name in ("_models", *names)]
+            names = self.names if self._shares_file else self._solution.run(sizes)
+        built = building.build_like(
+            self._initial, self._final, lambda: names[SOLUTION](*self.names["get_init_inputs"]())
         )
-        # Recurrent layers check the dtype of their weights, so the oracle cannot widen those in passing.
-        self._model, self._widened = model, "in_float64" if model == "reference" else model
+        self._derives = built.derives
+        with weights.seeded():
+            return Side(built.model.to(device, dtype), built.pairs, placed, built.transposed)
 
-    def __call__(self, models: Models, *args: Any) -> Any:
-        is_widened = models.dtype != torch.float64 and _holds_float64(args)
-        return getattr(models, self._widened if is_widened else self._model)(*args)
-
-
-def _holds_float64(values: Iterable[Any]) -> bool:
-    """Several times as fast as a search by `tensors_in`."""
-    for value in values:
-        if isinstance(value, (list, tuple, dict)):
-            if _holds_float64(value.values() if isinstance(value, dict) else value):
-                return True
-        elif isinstance(value, Tensor) and value.dtype is torch.float64:
-            return True
-    return False
+    def why_forward_only(self, args: tuple[Any, ...]) -> str:
+        if self._forward_only is None:
+            self.candidate  # noqa: B018 - building it shows whether it derives
+            is_plain = gradients.is_plain_pytorch(self._solution.path.read_text(errors="replace"))
+            self._forward_only = gradients.why_forward_only(
+                self, args, is_plain=is_plain, derives=self._derives
+            )
+        return self._forward_only
 
 
-def _bytes_moved(models: Models, *args: Any) -> int:
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return total_bytes((args, models.weights, models.reference(*map_tensors(Tensor.clone, args))))
+def _as_now(weight: Tensor, copied: bool = False) -> Tensor:
+    """A weight of the same kind, which moving or casting its module leaves alone."""
+    values = weight.detach().clone() if copied else weight.detach()
+    return nn.Parameter(values, requires_grad=False) if isinstance(weight, nn.Parameter) else values
+
+
+def _takes_gradients(*args: Any) -> bool | str:
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in held_tensors(args))):
+        return True
+    why = args[0].pair.why_forward_only(args)
+    return f"it is forward-only: {why}" if why else True

@@ -30,6 +30,12 @@ def find(script: Script, sizes: Mapping[str, int], input_sizes: Collection[str])
     return _halved(script, guess if _try(script, guess, _FORWARD)[0] == _FORWARD else best, least, _FORWARD)
 
 
+def elements(script: Script, sizes: Mapping[str, int]) -> float:
+    """Those of a forward pass, or of as much as the meta device can run."""
+    counts = (_try(script, sizes, last)[1] for last in (_FORWARD, _WEIGHTS))
+    return next(filter(math.isfinite, counts), math.inf)
+
+
 def _halved(script: Script, sizes: dict[str, int], least: Mapping[str, int], last: int) -> dict[str, int]:
     """Halves the largest size for as long as the reference runs as far as it did, and is still large."""
     stage, elements = _try(script, sizes, last)
