@@ -13,7 +13,7 @@ from opbench.dispatch import REFERENCE
 from opbench.targets.resolving import resolve_targets
 from opbench.targets.target import Target
 from opbench.validation import check, wording
-from opbench.validation.grouping import by_cause
+from opbench.validation.grouping import by_cause, records
 
 __all__ = ["backend_tests"]
 
@@ -46,7 +46,7 @@ def backend_tests(
             pytest.fail(report.summary(), pytrace=False)
         if list(op.backends) == [REFERENCE] and backends is None:
             pytest.skip(f"{op.name} has no backend but its reference, so no kernel was checked")
-        for text in wording.texts(by_cause(report.frame.to_dict("records"))):
+        for text in wording.texts(by_cause(records(report.frame))):
             warnings.warn(text, stacklevel=1)
 
     return test

@@ -267,3 +267,19 @@ def test_any_value_is_accepted_or_refused_with_its_place(key, value):
     text = yaml.safe_dump({"ops": "rope", key: value})
     with contextlib.suppress(loader.LocatedError):
         assert resolving.resolve(loader.parse(text, "p.yaml"), bundled.PACKAGE).targets
+
+
+def test_strict_and_require_reach_the_checks_and_their_notebook(tmp_path):
+    def resolved(**more):
+        return resolving.resolve(
+            loader.RawParams("p", {"ops": "rmsnorm", "backends": "cpp", **more}), tmp_path
+        )
+
+    config = resolved(strict="yes", require="Batch-Invariant")
+    options = config.check_options(config.targets[0])
+    assert (options.strict, options.require) == (True, ["batch_invariant"])
+    (job,) = (job for job in plan.make_plan(config).meta["jobs"] if job["table"] == "checks")
+    assert (job["parameters"]["strict"], job["parameters"]["require"]) == (True, ["batch_invariant"])
+    assert resolved(strict="no").params == resolved().params
+    with pytest.raises(UsageError, match="did you mean 'deterministic'"):
+        resolved(require="determinism")

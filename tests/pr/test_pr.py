@@ -205,3 +205,17 @@ def test_bad_usage(project, arguments, words):
     project.params()
     code, output = project.run("pr", *arguments, GIT_CEILING_DIRECTORIES=str(project.folder.parent))
     assert (code, words in output, "Traceback" in output) == (2, True, False), output
+
+
+@pytest.mark.slow
+def test_a_new_refusal_fails_a_pull_request_and_a_resumed_run_only_if_strict(project):
+    guarded = "@double.register('mine')\ndef mine(x):\n    assert x.shape[1] != {}\n    return x + x\n"
+    start_repository(project, guarded.format(-1))
+    project.op(guarded.format(1))
+    for words, expected in ((["--threshold", "900%"], 0), (["--strict"], 1)):
+        code, output = project.run("pr", *words)
+        assert (code, "1 new refusal" in output, "refuses cols=1" in output) == (expected, True, True), output
+    assert Outcome.load(project.results / "latest").command.endswith("--strict")
+    for words in (["params.yaml", "--strict"], ["--resume", "results/latest"]):
+        code, output = project.run("run", *words)
+        assert (code, "1 refusal, failing under strict" in output) == (1, True), output

@@ -48,7 +48,7 @@ def test_a_run_shows_every_cause_and_what_was_not_checked(tmp_path):
     for text in texts(night(tmp_path, 0, [*doubtful(), *errors, wide])):
         assert all(f"Error{n}!" in text for n in range(25))
         assert text.index("Error24!") < text.index("value: eps") < text.index("refuses cols=0")
-        assert "1 warning, 1 refusal" in text and "cols=4099 (over the time budget)" in text
+        assert "1 warning and 1 refusal" in text and "cols=4099 (over the time budget)" in text
 
 
 def test_a_run_blames_a_crashed_reference(tmp_path):

@@ -58,6 +58,7 @@ class StatusChange:
     status: str = ""
     reason: str = ""
     case: tuple[str, ...] = ()  # the key of the row that `status` and `reason` are from, after op and backend
+    level: str = ""
 
     @property
     def fails(self) -> bool:
@@ -162,7 +163,7 @@ def _of_rows(before: dict[tuple[str, ...], Row], ran: set, head: Run, base: Run)
         for cause in _causes(own):
             first = cause[0]
             case = tuple(first[name] for name in KEYS["checks" if "probe" in first else "timings"][2:])
-            yield StatusChange(*subject, len(cause), first["status"], first["reason"], case)
+            yield StatusChange(*subject, len(cause), first["status"], first["reason"], case, level_of(first))
 
 
 def _causes(rows: list[Row]) -> list[list[Row]]:

@@ -36,6 +36,7 @@ from opbench.text import listed
 from opbench.timing import TIMING_KEY, rows
 from opbench.timing.sides import BASE, HEAD
 from opbench.validation import coverage
+from opbench.validation.grouping import records
 
 
 def compare(request: Request, scratch: Path) -> int:
@@ -132,8 +133,8 @@ class _Comparison:
             outcome = replace(
                 outcome,
                 unchecked=len(unchecked) == checks["op"].nunique(),
-                gaps=" ".join([*nothing, coverage.gaps(checks)]).strip(),
-                properties=list(findings.of_properties(checks)),
+                gaps=" ".join([*nothing, coverage.gaps(records(checks))]).strip(),
+                properties=list(findings.of_properties(records(checks))),
             )
         outcome.save(self.folder)
         write_json(self.folder / "run.json", load_run(self.folder).meta | {"passed": outcome.passed})

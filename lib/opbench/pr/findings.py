@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-
-import pandas as pd
+from operator import itemgetter
 
 from opbench.changes.statuses import Kind, Pair, by_finding, classify
 from opbench.dispatch import REFERENCE
@@ -23,7 +22,7 @@ from opbench.report.pr.outcome import (
 from opbench.statuses import Cause, Level
 from opbench.store.journal import Row
 from opbench.validation import wording
-from opbench.validation.grouping import CauseGroup, by_cause, level_of
+from opbench.validation.grouping import CauseGroup, by_cause, grouped, level_of
 from opbench.validation.results import properties
 
 _OLD = (Kind.STILL_FAILING, Kind.KNOWN)
@@ -89,9 +88,9 @@ def _reason(group: CauseGroup) -> str:
     return wording.refusal(group) if group.level == Level.REFUSAL else group.first["reason"]
 
 
-def of_properties(checks: pd.DataFrame) -> Iterator[str]:
+def of_properties(checks: list[Row]) -> Iterator[str]:
     """A line for each backend of which it is known whether it is deterministic or batch-invariant."""
-    for (op, backend), rows in checks.groupby(["op", "backend"], sort=False):
+    for (op, backend), rows in grouped(checks, itemgetter("op", "backend")).items():
         known = {name.replace("_", "-"): holds for name, holds in properties(rows).items() if holds}
         if known:
             words = (name if holds == "yes" else f"not {name}" for name, holds in known.items())

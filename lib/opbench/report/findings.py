@@ -1,5 +1,6 @@
 """What a run found, as small tables and sentences. The page, the summary and the terminal all say this."""
 
+import functools
 import math
 import shlex
 import statistics
@@ -21,7 +22,7 @@ from opbench.statuses import FAILURES, REFERENCE_CRASHED, REFUSED, WARNED, Cause
 from opbench.store import Run, ranking
 from opbench.text import first_few, listed, plural, printable
 from opbench.validation import coverage, results, wording
-from opbench.validation.grouping import CauseGroup, by_cause
+from opbench.validation.grouping import CauseGroup, by_cause, records
 from opbench.validation.plan import PROPERTIES
 
 _OUTCOMES = (*FAILURES, REFERENCE_CRASHED, WARNED, REFUSED)
@@ -64,11 +65,12 @@ class Problem:
         return self.group.first.get("remedy", "") if self.group.level != Level.REFUSAL else ""
 
 
+@functools.lru_cache(maxsize=1)  # a report asks many times
 def problems(run: Run) -> dict[Level, list[Problem]]:
     """The run's causes by level, the gravest first."""
     found: dict[Level, list[Problem]] = {level: [] for level in Level}
     for stage, rows in (("validation", run.checks), ("timing", ranking.failures(run.timings))):
-        for group in by_cause(rows.to_dict("records")):
+        for group in by_cause(records(rows)):
             found[group.level].append(Problem(group, stage))
     return found
 
@@ -110,7 +112,7 @@ def verdict(run: Run) -> str:
 
 def gaps(run: Run) -> str:
     """The headline's sentences on what was not checked."""
-    return coverage.gaps(run.checks)
+    return coverage.gaps(records(run.checks))
 
 
 def result(run: Run) -> str:
@@ -130,10 +132,13 @@ def result(run: Run) -> str:
         parts.append(f"Incomplete: {lacking if len(run.missing) else unfinished}.")
     elif unchecked := ranking.unchecked_ops(run.checks):
         parts.append(f"Nothing could be checked of {', '.join(unchecked)}.")
-    lesser = [plural(len(found[level]), level) for level in (Level.WARNING, Level.REFUSAL) if found[level]]
-    return " ".join(
-        [*(parts or ["Passed: no backend failed."]), *([f"{', '.join(lesser)}."] if lesser else [])]
-    )
+    parts = parts or ["Passed: no backend failed."]
+    if lesser := [
+        plural(len(found[level]), level) for level in (Level.WARNING, Level.REFUSAL) if found[level]
+    ]:
+        is_strict = any(row["level"] != Level.FAILURE for row in failed)
+        parts.append(f"{' and '.join(lesser)}{', failing under strict' if is_strict else ''}.")
+    return " ".join(parts)
 
 
 def counts(run: Run) -> dict[str, dict[str, int]]:
@@ -141,7 +146,7 @@ def counts(run: Run) -> dict[str, dict[str, int]]:
     tables = {}
     for table, rows in (("checks", run.checks), ("timings", run.timings)):
         planned = sum(job["planned"] for job in run.meta["jobs"] if job["table"] == table)
-        words = results.tally(rows)
+        words = results.tally(records(rows))
         words["crashed"] += words[REFERENCE_CRASHED]
         found = {word: words[word] for word in ("ok", *FAILURES, WARNED, REFUSED, "skipped")}
         tables[table] = {"planned": planned, **found, "missing": planned - len(rows)}
@@ -181,7 +186,15 @@ def overview(
         against = ", ".join(each for each in PYTORCHS_OWN if each in set(own_ranked["torch_baseline"]))
         speeds = (speed, "" if speed.startswith("baseline") else against, _mean(own_ranked["speedup"]))
         lines.append(
-            (op, name, outcome, *speeds, wins, _tally(own_checks), *results.properties(own_checks).values())
+            (
+                op,
+                name,
+                outcome,
+                *speeds,
+                wins,
+                _tally(own_checks),
+                *results.properties(records(own_checks)).values(),
+            )
         )
     ops = list(dict.fromkeys(pairs["op"]))
     lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
@@ -205,7 +218,7 @@ def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
 
 
 def _tally(checks: pd.DataFrame) -> str:
-    found = results.tally(checks)
+    found = results.tally(records(checks))
     return ", ".join(f"{found[word]} {word}" for word in (*_OUTCOMES, "ok", "skipped") if found[word])
 
 
@@ -233,7 +246,7 @@ def _mean(speedups: Iterable[float]) -> str:
 def skips(rows: pd.DataFrame) -> pd.DataFrame:
     """Why rows or parts of them never ran, and how many for each reason."""
     if "probe" in rows:
-        skipped = pd.DataFrame(coverage.unchecked_rows(rows), columns=rows.columns)
+        skipped = pd.DataFrame(coverage.unchecked_rows(records(rows)), columns=rows.columns)
     else:
         skipped = rows[rows["status"] == "skipped"]
     return skipped.groupby(["op", "backend", "reason"], sort=False).size().reset_index(name="rows")

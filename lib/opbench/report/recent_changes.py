@@ -180,17 +180,20 @@ def _availability_changes(previous: Run, run: Run) -> list[str]:
 
 def change_in_parts(change: StatusChange) -> dict[str, str]:
     status = "failing" if change.status in ("error", "timeout", "crashed") else change.status
+    is_caveat = change.level in (Level.WARNING, Level.REFUSAL)
     rows = plural(change.count, "row")
     case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
     reason = findings.first_line(change.reason)
     detail = f"{rows}: {reason}" if change.kind == Kind.VANISHED else rows
-    if change.kind in (Kind.WARNED, Kind.REFUSED):
+    if is_caveat:
         detail = f"{rows}, such as {case}: {reason}"
     elif change.kind in (Kind.BROKE, Kind.STILL_FAILING):
         detail = f"{rows}, such as {case}: " + (
             reason if status == change.status else f"{change.status}: {reason}"
         )
     what = _CHANGE_WORDS.get(change.kind, change.kind).format(status=status)
+    if is_caveat and change.kind == Kind.STILL_FAILING:
+        what = f"still a {change.level}"
     return {"kind": change.kind, "op": change.op, "backend": change.backend, "what": what, "detail": detail}
 
 

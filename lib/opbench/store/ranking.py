@@ -4,11 +4,16 @@ import pandas as pd
 
 from opbench.plots.baselines import REFERENCE, TIMED_CASE, on_fewer_threads, without_disturbed_speedups
 from opbench.statuses import FAILURES, Cause
-from opbench.validation.coverage import unchecked_ops as unchecked_ops
+from opbench.validation import coverage
+from opbench.validation.grouping import records
 
 
 def failures(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["status"].isin(FAILURES)]
+
+
+def unchecked_ops(checks: pd.DataFrame) -> list[str]:
+    return list(coverage.unchecked_ops(records(checks)))
 
 
 def unranked(

@@ -1,11 +1,12 @@
 """A check's report as plain data, for `opbench check --json`."""
 
+from operator import itemgetter
 from typing import Any
 
 from opbench.statuses import Level
 from opbench.targets.cases import parse_shape
 from opbench.validation import coverage
-from opbench.validation.grouping import CauseGroup, Row, by_cause
+from opbench.validation.grouping import CauseGroup, Row, by_cause, grouped, records
 from opbench.validation.plan import PROPERTIES
 from opbench.validation.results import CheckReport
 
@@ -16,15 +17,15 @@ _HOLDS = {"yes": True, "no": False}
 
 
 def document_of(report: CheckReport) -> dict[str, Any]:
-    frame = report.frame
+    rows = records(report.frame)
     return {
         "ok": report.ok,
         "verdict": "passed" if report.ok else "failed" if len(report.failures) else "not_checked",
         "headline": report.headline(),
-        "causes": [_cause(group) for group in by_cause(frame.to_dict("records"))],
-        "unchecked_ops": coverage.unchecked_ops(frame),
-        "unchecked": _unchecked(coverage.unchecked_rows(frame)),
-        "backends": [_backend(row) for row in report.by_backend().to_dict("records")],
+        "causes": [_cause(group) for group in by_cause(rows)],
+        "unchecked_ops": list(coverage.unchecked_ops(rows)),
+        "unchecked": _unchecked(coverage.unchecked_rows(rows)),
+        "backends": [_backend(row) for row in records(report.by_backend())],
     }
 
 
@@ -49,12 +50,11 @@ def _case(row: Row) -> dict[str, Any]:
 
 def _unchecked(rows: list[Row]) -> list[dict[str, Any]]:
     """One entry for each backend and cause, with the first of its reasons."""
-    groups: dict[tuple[str, ...], dict[str, Any]] = {}
-    for row in rows:
-        about = {name: row[name] for name in ("op", "backend", "cause")}
-        entry = groups.setdefault(tuple(about.values()), about | {"reason": row["reason"], "cases": []})
-        entry["cases"].append(_case(row))
-    return list(groups.values())
+    return [
+        {name: own[0][name] for name in ("op", "backend", "cause", "reason")}
+        | {"cases": list(map(_case, own))}
+        for own in grouped(rows, itemgetter("op", "backend", "cause")).values()
+    ]
 
 
 def _backend(row: Row) -> dict[str, Any]:

@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
 from opbench.dispatch import REFERENCE
 from opbench.statuses import FAILURES, Cause, Level, Status
 from opbench.targets.cases import parse_shape
 from opbench.text import listed
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Row = dict[str, Any]
 Shape = dict[str, int]
@@ -18,7 +22,7 @@ _FAMILIES = ("shape", "layout", "upstream")  # their probes vary one thing, so o
 _RAISED = (Cause.EXCEPTION, Cause.REFUSED, Cause.KERNEL_FAULT, Cause.BROKEN_SOURCE)
 _CONTRACTS = (Cause.MUTATES_INPUT, Cause.CHANGES_STATE, Cause.KEEPS_MEMORY, Cause.REPLACES_CLOCK)
 _CONTRACT_KINDS = ("aliasing", "metadata")
-_NO_EVIDENCE = {"where": "", "artifact": "", "shrunk_shape": "", "margin": float("nan")}
+_NO_EVIDENCE = {"where": "", "artifact": "", "shrunk_shape": "", "margin": None}
 _MOST_SIZES = 12
 
 
@@ -64,6 +68,25 @@ class CauseGroup:
         return "; ".join(filter(None, parts))
 
 
+def records(frame: "pd.DataFrame") -> list[Row]:
+    """The frame's rows, with None for what is missing. Several times as fast as `to_dict`."""
+    values = frame.to_numpy(object, na_value=None).tolist()
+    names = list(frame.columns)
+    return [dict(zip(names, row, strict=True)) for row in values]
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Any, list[Row]]:
+    groups: dict[Hashable, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def is_skip(row: Row) -> bool:
+    """Whether the row was skipped with no finding. A warning or a refusal has that status too."""
+    return row["status"] == Status.SKIPPED and not level_of(row)
+
+
 def level_of(row: Mapping[str, Any]) -> str:
     """The row's level, or "". A timing has no such column, and all its findings are failures."""
     return _text(row, "level") or (Level.FAILURE.value if row["status"] in FAILURES else "")
@@ -96,17 +119,19 @@ def by_cause(rows: Iterable[Row]) -> list[CauseGroup]:
     findings = [finding for row in rows for finding in findings_in(row)]
     findings.sort(key=lambda finding: finding.get("probe") != "base")
     on_base = {_case_and_symptom(each): each for each in findings if each.get("probe") == "base"}
-    groups: dict[tuple[str, ...], list[Row]] = {}
-    for finding in findings:
-        groups.setdefault(cause_key(on_base.get(_case_and_symptom(finding), finding)), []).append(finding)
+    groups = grouped(findings, lambda each: _cause_key(on_base.get(_case_and_symptom(each), each)))
+    backend = itemgetter("op", "backend")
+    of_backend = grouped(rows, backend)
     found = [
-        CauseGroup(group, _refused_shapes(group, rows) if group[0]["level"] == Level.REFUSAL else [])
-        for group in groups.values()
+        CauseGroup(own, _refused_shapes(own, of_backend[backend(own[0])]))
+        if own[0]["level"] == Level.REFUSAL
+        else CauseGroup(own)
+        for own in groups.values()
     ]
     return sorted(found, key=lambda group: _gravity(group.first))
 
 
-def cause_key(finding: Row) -> tuple[str, ...]:
+def _cause_key(finding: Row) -> tuple[str, ...]:
     """What the findings of one cause share. An exception is the same one under any probe."""
     probe = _text(finding, "probe")
     family = probe.partition(".")[0] if probe.startswith(_FAMILIES) else probe
@@ -140,12 +165,11 @@ def _gravity(finding: Row) -> tuple[int, int]:
 
 
 def _refused_shapes(refusals: list[Row], rows: list[Row]) -> list[Shape]:
-    """The refused shapes, each without the sizes that the backend took in some other shape."""
-    subject = refusals[0]["op"], refusals[0]["backend"]
+    """The refused shapes, each without the sizes that the backend took in another of its `rows`."""
     taken = {
         size
         for row in rows
-        if (row["op"], row["backend"]) == subject and row["status"] in (Status.OK, Status.WRONG)
+        if row["status"] in (Status.OK, Status.WRONG)
         for size in parse_shape(row["shape"]).items()
     }
     shapes = [parse_shape(each["shape"]) for each in refusals if each["probe"].startswith("shape.")]

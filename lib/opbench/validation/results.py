@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,16 @@ from opbench.statuses import FAILURES, Cause, Level, outcome
 from opbench.table import Table, element, notebook_html, png_url
 from opbench.text import listed
 from opbench.validation import coverage, wording
-from opbench.validation.grouping import CauseGroup, Row, by_cause, findings_in, level_of
+from opbench.validation.grouping import (
+    CauseGroup,
+    Row,
+    by_cause,
+    findings_in,
+    grouped,
+    is_skip,
+    level_of,
+    records,
+)
 from opbench.validation.plan import CHECK_COLUMNS, PROPERTIES
 
 if TYPE_CHECKING:  # rows can be made without pandas, which a GPU machine may lack
@@ -35,16 +46,18 @@ def frame_of(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     )
 
 
-def properties(checks: pd.DataFrame) -> dict[str, str]:
+def properties(rows: list[Row]) -> dict[str, str]:
     """For the rows of one backend: whether each of PROPERTIES holds. "yes", "no", or "" if not known."""
-    holds = checks.reindex(columns=["holds"])["holds"]
-    seen = {name: set(holds[checks["probe"] == probe]) for name, probe in PROPERTIES.items()}
+    seen = {
+        name: {row.get("holds") for row in rows if row["probe"] == probe}
+        for name, probe in PROPERTIES.items()
+    }
     return {name: "no" if "no" in words else "yes" if "yes" in words else "" for name, words in seen.items()}
 
 
-def tally(checks: pd.DataFrame) -> Counter[str]:
+def tally(rows: list[Row]) -> Counter[str]:
     """The number of rows with each `outcome`."""
-    return Counter(outcome(row["status"], level_of(row), row["cause"]) for row in checks.to_dict("records"))
+    return Counter(outcome(row["status"], level_of(row), row["cause"]) for row in rows)
 
 
 class CheckReport:
@@ -68,12 +81,13 @@ class CheckReport:
     @property
     def unchecked(self) -> pd.DataFrame:
         """What never ran, with its `cause` and `reason`: skips, refusals, and parts of probes."""
-        return self._like_frame(coverage.unchecked_rows(self.frame))
+        return self._like_frame(coverage.unchecked_rows(self._rows()))
 
     @property
     def ok(self) -> bool:
         """Nothing failed, and something passed for every op, besides its reference and empty shapes."""
-        return not self.frame.empty and self.failures.empty and not coverage.unchecked_ops(self.frame)
+        rows = self._rows()
+        return bool(rows) and not any(map(_fails, rows)) and not coverage.unchecked_ops(rows)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -82,31 +96,8 @@ class CheckReport:
         """For each op and backend: counts of rows, the worst margin that passed, properties, and skips."""
         import pandas as pd
 
-        summary = []
-        for (op, backend), rows in self.frame.groupby(["op", "backend"], sort=False):
-            records = rows.to_dict("records")
-            levels = Counter(level for row in records for level in {f["level"] for f in findings_in(row)})
-            excused = (rows.cause == Cause.REFERENCE_CRASH) & (backend != REFERENCE)
-            skipped = rows[
-                excused | (rows.status == "skipped") & pd.array([not level_of(r) for r in records])
-            ]
-            passed = rows[rows.status == "ok"]
-            summary.append(
-                {
-                    "op": op,
-                    "backend": backend,
-                    "mode": "emulated" if (rows["mode"] == "emulated").any() else "native",
-                    "ok": len(passed),
-                    "failed": int((rows.status.isin(FAILURES) & ~excused).sum()),
-                    "warned": levels[Level.WARNING],
-                    "refused": levels[Level.REFUSAL],
-                    "skipped": len(skipped),
-                    "worst margin": passed.margin.max(),
-                    **properties(rows),
-                    "note": _about_skips(skipped, nothing_ran=len(skipped) == len(rows)),
-                }
-            )
-        return pd.DataFrame(summary)
+        backends = grouped(self._rows(), itemgetter("op", "backend"))
+        return pd.DataFrame(map(_about_backend, backends.values()))
 
     def summary(self) -> str:
         if self.frame.empty:
@@ -134,7 +125,7 @@ class CheckReport:
         return figures
 
     def _rows(self) -> list[Row]:
-        return self.frame.to_dict("records")  # type: ignore[return-value]
+        return records(self.frame)
 
     def _groups(self) -> list[CauseGroup]:
         return by_cause(self._rows())
@@ -154,17 +145,17 @@ class CheckReport:
 
     def headline(self) -> str:
         """The verdict, and what was not checked."""
-        more = " ".join(filter(None, [coverage.gaps(self.frame), self._unusable_gpu]))
+        more = " ".join(filter(None, [coverage.gaps(self._rows()), self._unusable_gpu]))
         return f"{self._result()}. {more}" if more else self._result()
 
     def _result(self) -> str:
-        counts = ", ".join(f"{count} {word}" for word, count in tally(self.frame).most_common())
+        counts = ", ".join(f"{count} {word}" for word, count in tally(self._rows()).most_common())
         if failing := [group for group in self._groups() if group.fails]:
             names = list(dict.fromkeys(_culprit(group.first) for group in failing))
             is_strict = all(group.level != Level.FAILURE for group in failing)
             return f"FAILED: {', '.join(names)} ({counts}){', only because the check is strict' * is_strict}"
         if not self.ok:
-            why = [coverage.why_unchecked(self.frame, op) for op in coverage.unchecked_ops(self.frame)]
+            why = list(coverage.unchecked_ops(self._rows()).values())
             return f"NOT CHECKED: {listed(why, 4) or 'nothing ran for any op'} ({counts or 'no rows'})"
         return f"OK ({counts})"
 
@@ -197,7 +188,7 @@ class CheckReport:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        has_doubts = self._unusable_gpu or coverage.gaps(self.frame) or len(self.warnings)
+        has_doubts = self._unusable_gpu or coverage.gaps(self._rows()) or len(self.warnings)
         tone = "bad" if not self.ok else "partial" if has_doubts else "good"
         parts = [element("p", self.headline(), f"headline {tone}")]
         if not self.frame.empty:
@@ -208,15 +199,41 @@ class CheckReport:
         return notebook_html(*parts)
 
 
-def _about_skips(skipped: pd.DataFrame, *, nothing_ran: bool) -> str:
+def _fails(row: Row) -> bool:
+    return row["status"] in FAILURES
+
+
+def _about_backend(rows: list[Row]) -> Row:
+    """A line of `by_backend`. Where the reference crashed, any other backend counts as skipped."""
+
+    def is_excused(row: Row) -> bool:
+        return row["cause"] == Cause.REFERENCE_CRASH and row["backend"] != REFERENCE
+
+    levels = Counter(level for row in rows for level in {finding["level"] for finding in findings_in(row)})
+    passed = [row for row in rows if row["status"] == "ok"]
+    skipped = [row for row in rows if is_skip(row) or is_excused(row)]
+    return {
+        "op": rows[0]["op"],
+        "backend": rows[0]["backend"],
+        "mode": "emulated" if any(row["mode"] == "emulated" for row in rows) else "native",
+        "ok": len(passed),
+        "failed": sum(_fails(row) and not is_excused(row) for row in rows),
+        "warned": levels[Level.WARNING],
+        "refused": levels[Level.REFUSAL],
+        "skipped": len(skipped),
+        "worst margin": max((row["margin"] for row in passed if row["margin"] is not None), default=math.nan),
+        **properties(rows),
+        "note": _about_skips(skipped, nothing_ran=len(skipped) == len(rows)),
+    }
+
+
+def _about_skips(skipped: list[Row], *, nothing_ran: bool) -> str:
     """The whole reason where even the factory's own input did not run, else counts by cause."""
-    telling = skipped if nothing_ran else skipped[skipped.probe == "base"]
-    if not telling.empty:
-        first = telling.iloc[0]
-        return textwrap.shorten(
-            first.reason if nothing_ran else f"base, {first['dtype']}: {first.reason}", 160
-        )
-    causes = Counter(skipped.cause).most_common(3)
+    if nothing_ran:
+        return textwrap.shorten(skipped[0]["reason"], 160)
+    if base := next((row for row in skipped if row["probe"] == "base"), None):
+        return textwrap.shorten(f"base, {base['dtype']}: {base['reason']}", 160)
+    causes = Counter(row["cause"] for row in skipped).most_common(3)
     return ", ".join(f"{count} {cause.replace('_', ' ')}" for cause, count in causes)
 
 

@@ -37,8 +37,8 @@ def gist(group: CauseGroup, limit: int = 300) -> str:
     """The reason on one line, with the line of code if it does not name that."""
     first, *rest = group.first["reason"].split("\n")
     first = first.removesuffix(" The log ends:")
-    if first.endswith(":"):  # a compiler's message follows
-        first += next((f" {line}" for line in rest if "error" in line), "")
+    if first.endswith(":"):  # a compiler's message follows, or the line of a bare `assert`
+        first += next((f" {line.strip()}" for line in rest if "error" in line or "assert" in line), "")
     text, line = printable(first, limit), group.first.get("line")
     return f"{text} (at {line})" if isinstance(line, str) and line not in text else text
 
