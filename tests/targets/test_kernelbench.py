@@ -256,6 +256,12 @@ SOLUTIONS = {
         REST,
         "",
     ),
+    "keeps addresses for a graph": (
+        "self.at = {}  # as a CUDAGraph does",
+        f"{BN}; now = [w.data_ptr() for w in self.state_dict().values()]; torch.empty(8)",
+        f"{REST} * (torch.is_grad_enabled() or self.at.setdefault(0, now) == now)",
+        "",
+    ),
     "caches at its first call": (
         "self.w = None",
         "self.bn(x @ vars(self).setdefault('t', self.linear.weight.detach().t().clone()) + self.linear.bias)",
@@ -270,7 +276,9 @@ def test_weights_buffers_and_gradients(kind):
     *code, words = SOLUTIONS[kind]
     Path("norms.py").write_text(NORMS.format(*code))
     (proxy,) = load_source(str(Path("norms.py").resolve()))
-    report = opbench.check(proxy, only=["base", "gradient.all"], device="cpu", isolate=False)
+    report = opbench.check(
+        proxy, only=["base", "contract.repeat"], probes="quick", device="cpu", isolate=False
+    )
     assert report.ok != bool(words), report
     assert not words or report.failures.reason.iloc[0].startswith(words), report
 

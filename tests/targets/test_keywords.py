@@ -107,6 +107,16 @@ def test_a_registered_op_declares_and_times_by_keyword():
     assert frame.flops["cut"] == 8
 
 
+def test_a_batch_rule_keeps_its_keyword_only_parameter():
+    @opbench.op(inputs=lambda dtype, device: {"x": torch.randn(3), "scale": 3.0}, dtypes=[torch.float32])
+    def scaled(x: torch.Tensor, *, scale: float = 2.0) -> torch.Tensor:
+        return x * scale
+
+    scaled.register_batch_rule(lambda info, in_dims, x, *, scale: (scaled(x, scale=scale), *in_dims))
+    report = opbench.check(scaled, **BASE | {"only": "vmap.in_dims"})
+    assert list(report.frame.status) == ["ok"], report
+
+
 def borrowed_call(parameters, lender):
     """What a function with these parameters is given."""
     function = eval(f"lambda {parameters}: locals()")

@@ -91,6 +91,12 @@ def test_layers_with_their_own_random_weights_agree_in_any_dtype(make, inputs):
     assert set(report.frame.oracle) == {"float64"}
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module():
+    assert first_failure(nn.LayerNorm(8), torch.jit.script(nn.LayerNorm(8))) == ""
+    assert first_failure(torch.jit.script(nn.LayerNorm(8)), norm(lambda m, x: functional.layer_norm(x, [8])))
+
+
 def test_weights_in_another_form():
     linear = nn.Linear(8, 8)
     weight, bias = linear.weight.detach(), linear.bias.detach()

@@ -201,6 +201,11 @@ def taking_flat_tuples(proxy: OpsProxy) -> OpsProxy:
 
     made = FunctionOp(reference, proxy.spec, proxy.name)
     declared = {name: flat(getattr(proxy.spec, name)) for name in ("flops", "bytes_moved", "bucket")}
+    if (rule := proxy.spec.batch_rule) is not None:
+        count = layout.by_position
+        declared["batch_rule"] = lambda info, dims, *args: flat(functools.partial(rule, info, dims[:count]))(
+            *args
+        )
     made.spec = dataclasses.replace(proxy.spec, **declared)
     vars(made).update(_pytorch_fallback=flat(reference), explain=flat(proxy.explain))
     made._backends = {name: adapted(backend, flat) for name, backend in proxy.backends.items()}

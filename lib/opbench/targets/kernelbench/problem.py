@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from opbench.tensors import map_tensors
 
 PROBLEM = ("Model", "get_inputs", "get_init_inputs")
 SOLUTION = "ModelNew"
+_CAPTURES = re.compile(r"CUDAGraph|cuda\.graph|make_graphed|cudaGraph")
 _DEVIATIONS = {"gpu.stream": "KernelBench calls a solution on the default stream only"}
 
 
@@ -98,7 +100,7 @@ class Models(Pair):
     ) -> None:
         self.key, self._solution = (sizes, dtype, device), solution
         self._shares_file = solution is problem
-        self._derives = False
+        self._source, self._derives = solution.path.read_text(errors="replace"), False
         self._forward_only: str | None = None
         with weights.seeded(), torch.device("meta" if device == "meta" else "cpu"):
             self.names = problem.run(sizes)
@@ -124,12 +126,13 @@ class Models(Pair):
         )
         self._derives = built.derives
         with weights.seeded():
-            return Side(built.model.to(device, dtype), built.pairs, placed, built.transposed)
+            model = built.model.to(device, dtype)
+            return Side(model, built.pairs, placed, built.transposed, bool(_CAPTURES.search(self._source)))
 
     def why_forward_only(self, args: tuple[Any, ...]) -> str:
         if self._forward_only is None:
             self.candidate  # noqa: B018 - building it shows whether it derives
-            is_plain = gradients.is_plain_pytorch(self._solution.path.read_text(errors="replace"))
+            is_plain = gradients.is_plain_pytorch(self._source)
             self._forward_only = gradients.why_forward_only(
                 self, args, is_plain=is_plain, derives=self._derives
             )

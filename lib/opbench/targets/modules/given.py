@@ -92,7 +92,7 @@ class _Factory:
         held = [each.detach().flatten() for each in held_tensors(self._candidate) if is_real(each)]
         for name in self._unpaired:
             weight = theirs[name].detach()
-            if isinstance(theirs[name], nn.Parameter) and not any(
+            if name in dict(self._reference.named_parameters()) and not any(
                 len(each) >= weight.numel() and torch.isin(weight.to(each), each).all() for each in held
             ):
                 listed = ", ".join(f"{key} {tuple(each.shape)}" for key, each in spare.items()) or "none"
@@ -168,6 +168,8 @@ def _private_copy(module: nn.Module) -> nn.Module:
     ):  # it holds an extension, a lock or a tensor with a graph, which are then shared or cloned
         copies = {}
         made = map_held(lambda t: copies.setdefault(id(t), _clone(t)), module, copies)
+    for old, new in zip(module.parameters(), made.parameters(), strict=True):
+        new.requires_grad_(old.requires_grad)  # a scripted module's copy forgets it
     for part in made.modules():
         for name, value in vars(part).items():
             if isinstance(value, FunctionType):

@@ -33,7 +33,7 @@ class _Place:
     is_buffer: bool
     trains: bool
     is_transposed: bool
-    is_converted: bool  # its shape, strides or dtype are not the reference's
+    is_converted: bool  # it needs its own memory, or another shape, strides or dtype than the reference's
 
     def value_for(self, weight: Tensor) -> Tensor:
         if weight.requires_grad and not self.trains:
@@ -42,13 +42,15 @@ class _Place:
             return weight
         if not (weight.requires_grad or self.is_buffer):
             return self.own
-        return torch.empty_like(self.own).copy_(
-            weight.t() if self.is_transposed else weight.view_as(self.own)
-        )
+        memory = self.own if self.is_buffer else torch.empty_like(self.own)
+        return memory.copy_(weight.t() if self.is_transposed else weight.view_as(self.own))
 
 
 class Side:
-    """One module. `pairs` maps the names of its weights to those of `weights`, whose values they hold."""
+    """One module. `pairs` maps the names of its weights to those of `weights`, whose values they hold.
+
+    A module that `keeps_addresses`, as one that captures a CUDA graph must, gets values and not tensors.
+    """
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class Side:
         pairs: Mapping[str, str],
         weights: Mapping[str, Tensor],
         transposed: Collection[str] = (),
+        keeps_addresses: bool = False,
     ) -> None:
         self.module, self.places = module, []
         own = weights_of(module, aliases=True)
@@ -65,7 +68,7 @@ class Side:
                 for key, tensor in store.items():
                     if mine := paired.get(id(tensor)):
                         name, turned = pairs[mine], mine in transposed
-                        is_converted = turned or _form(tensor) != _form(weights[name])
+                        is_converted = keeps_addresses or turned or _form(tensor) != _form(weights[name])
                         flags = is_buffer, tensor.requires_grad, turned, is_converted
                         self.places.append(_Place(name, store, key, tensor, *flags))
             if isinstance(part, nn.RNNBase):  # they are flat already, and it would move the arguments' memory
@@ -89,7 +92,7 @@ class Side:
         for place in self._buffers:
             buffer = place.store[place.key]
             if place.is_converted:
-                buffer = (buffer.t() if place.is_transposed else buffer).to(tensors[place.name].dtype)
+                buffer = (buffer.t() if place.is_transposed else buffer).to(tensors[place.name], copy=True)
                 buffer = buffer.reshape_as(tensors[place.name])
             tensors[place.name] = buffer
         return result

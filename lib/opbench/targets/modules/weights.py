@@ -35,12 +35,13 @@ def telling_values(module: nn.Module) -> dict[str, Tensor]:
     Among buffers that means only stored ones and zeros, such as running statistics. The rest are constants.
     """
     generator, stored, values = torch.Generator().manual_seed(0), module.state_dict().keys(), {}
+    parameters = dict(module.named_parameters())
     for name, weight in weights_of(module).items():
         if weight.is_meta or weight.layout != torch.strided or not (is_real(weight) and weight.numel()):
             continue
         low, high = map(float, weight.detach().aminmax())
         is_statistic = name in stored and weight.numel() > 1 and low in (0, 1)
-        if low == high and (isinstance(weight, nn.Parameter) or is_statistic):
+        if low == high and (name in parameters or is_statistic):
             noise = torch.rand(weight.shape, generator=generator, device="cpu") - 0.5
             fan_in = weight[0].numel() if weight.ndim > 1 else 1
             values[name] = (low * (1 + noise) if low else noise / fan_in**0.5).to(weight.detach())
