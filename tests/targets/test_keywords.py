@@ -1,5 +1,6 @@
 """Keyword arguments, and factories that are borrowed by parameter name."""
 
+import functools
 import inspect
 
 import pytest
@@ -63,7 +64,7 @@ def test_every_spelling_reaches_both_functions(reference, spelling, from_factory
     ],
 )
 def test_a_dict_that_is_an_argument_stays_one(function, made):
-    assert opbench.check(function, function, inputs=lambda dtype, device: made, **BASE).ok
+    assert opbench.check(function, functools.partial(function), inputs=lambda dtype, device: made, **BASE).ok
 
 
 def test_a_misspelt_keyword_gets_the_documented_spelling():

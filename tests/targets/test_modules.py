@@ -97,6 +97,11 @@ def test_a_scripted_module():
     assert first_failure(torch.jit.script(nn.LayerNorm(8)), norm(lambda m, x: functional.layer_norm(x, [8])))
 
 
+def test_a_module_against_itself_is_no_pass():
+    layer = nn.LayerNorm(8)
+    assert not opbench.check(layer, layer, **BASE).ok
+
+
 def test_weights_in_another_form():
     linear = nn.Linear(8, 8)
     weight, bias = linear.weight.detach(), linear.bias.detach()

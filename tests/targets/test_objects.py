@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 from collections import OrderedDict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -74,7 +75,7 @@ def prepends(k, cache):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_call_gets_its_own_object(kind):
-    report = opbench.check(append, append, inputs=factory(kind), only=SOME, **QUICK)
+    report = opbench.check(append, partial(append), inputs=factory(kind), only=SOME, **QUICK)
     assert report.ok, report
     assert set(report.frame.oracle) == {"float64"}
 
@@ -115,7 +116,7 @@ def test_a_list_that_grows_and_an_object_that_is_returned():
         remember, lambda x, p: Data(p[0] + x * 2), inputs=example, only="base", **QUICK
     ).failures
     assert failures.reason.iloc[0].startswith("past[1] after the call")
-    assert opbench.check(returns, returns, inputs=example, only="base", **QUICK).ok
+    assert opbench.check(returns, partial(returns), inputs=example, only="base", **QUICK).ok
     assert len(example[1]) == 1
 
 
@@ -200,7 +201,7 @@ def test_a_cache_of_transformers(past):
         cache.layers[0].values = cache.layers[0].keys
         return out
 
-    report = opbench.check(attend, attend, inputs=inputs, probes="quick", **QUICK)
+    report = opbench.check(attend, partial(attend), inputs=inputs, probes="quick", **QUICK)
     assert report.ok, report
     failures = opbench.check(attend, stores_keys_twice, inputs=inputs, only="base", **QUICK).failures
     assert failures.reason.iloc[0].startswith("cache.layers[0].values after the call")

@@ -43,7 +43,7 @@ def op(
     """Decorator. The function becomes the op's reference, and its backend `pytorch`.
 
     Args:
-        inputs: `inputs(dtype, device, **dimensions, **variant)` returns the op's positional arguments.
+        inputs: `inputs(dtype, device, **dimensions, **variant)` returns a tuple or dict of the arguments.
         name: the op's name in results. Default: the function's.
         variants: choices that are not sizes. Every combination is checked; the first is timed.
         dtypes: the dtypes checked and timed by default.

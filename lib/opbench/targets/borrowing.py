@@ -71,10 +71,14 @@ class Loan:
         return function and call
 
 
+def is_reordered(own: list[str], theirs: list[str]) -> bool:
+    return any(theirs.index(name) != position for position, name in enumerate(own) if name in theirs)
+
+
 def in_order_of(reference: Kernel, candidate: Backend) -> Backend:
     """The candidate, taking the reference's arguments by name if it has their names in another order."""
     theirs, own = argument_names(reference), argument_names(candidate.origins[0])
-    if all(theirs.index(name) == position for position, name in enumerate(own) if name in theirs):
+    if not is_reordered(own, theirs):
         return candidate
     loan = Loan(reference, candidate.origins[0], "the candidate cannot take the reference's arguments")
 

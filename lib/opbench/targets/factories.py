@@ -68,7 +68,7 @@ def _lender(given: str | OpsProxy) -> OpsProxy:
 def _borrowed(reference: Kernel, lender: OpsProxy, name: str) -> tuple[Kernel, dict[str, Any]]:
     """The reference, and the lender's factory and declarations in the reference's own terms."""
     theirs, own = argument_names(lender._pytorch_fallback), argument_names(reference)
-    if not own or (takes_any_number(reference) and own == theirs[: len(own)]):
+    if not own or (takes_any_number(reference) and not borrowing.is_reordered(own, theirs)):
         reference = with_signature(reference, lender._pytorch_fallback)
     loan = borrowing.Loan(lender._pytorch_fallback, reference, f"{name} cannot borrow {lender.name}'s inputs")
     changes = {option: getattr(lender.spec, option) for option in _LENT}

@@ -12,8 +12,8 @@ from opbench.targets.cases import as_list, dtype_name, resolve_device, value_lab
 from opbench.targets.examples import examples_behind
 from opbench.targets.gpu_code import Sign, backend_signs
 from opbench.targets.keywords import taking_flat_tuples
-from opbench.targets.modules.given import with_weights
-from opbench.targets.sources import Source
+from opbench.targets.modules.given import module_behind, with_weights
+from opbench.targets.sources import CANDIDATE, Source
 
 NEEDS_GPU_TO_LOAD = "its file defines it only where there is a GPU"
 
@@ -44,9 +44,7 @@ class Target:
     home: str | None = None  # the device that `auto` means, where example arguments have one
     own_reference: str = ""  # the candidate's name, if it is the reference function itself
     placements: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a cache
-    grown: dict[str, int] = field(
-        default_factory=dict, compare=False
-    )  # `small_shape`, once it has been tried
+    grown: dict[str, int] = field(default_factory=dict, compare=False)  # `small_shape`, once tried
 
     @property
     def probed_shape(self) -> Mapping[str, int]:
@@ -104,8 +102,9 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
     dtypes = tuple(map(dtype_name, with_weights(proxy).spec.dtypes))
     has_batch_rule = spec.batch_rule is not None
     target = Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
-    candidate = proxy.backends.get(loading.CANDIDATE)
-    if candidate and any(origin is proxy._pytorch_fallback for origin in candidate.origins[:1]):
+    candidate = proxy.backends.get(CANDIDATE)
+    references = proxy._pytorch_fallback, module_behind(proxy._pytorch_fallback)
+    if candidate and any(origin is each for origin in candidate.origins[:1] for each in references):
         target = replace(target, own_reference=candidate.name)
     if isinstance(spec.inputs, kernelbench.Problem):
         fixed = tuple(name for name in spec.dimensions if name not in spec.inputs.input_sizes)

@@ -25,13 +25,18 @@ from opbench.targets.objects import held_tensors, map_held
 from opbench.targets.sources import CANDIDATE
 
 
+def module_behind(function: Any) -> nn.Module | None:
+    inner = inspect.unwrap(function, stop=lambda each: isinstance(each, nn.Module))
+    return inner if isinstance(inner, nn.Module) else None
+
+
 def with_weights(proxy: OpsProxy) -> OpsProxy:
     """`proxy`, or for a module against a module, an op whose first argument holds their weights."""
     backend = proxy.backends.get(CANDIDATE)
     if backend is None or not backend.origins:
         return proxy
-    reference, candidate = inspect.unwrap(proxy._pytorch_fallback), inspect.unwrap(backend.origins[0])
-    if not (isinstance(reference, nn.Module) and isinstance(candidate, nn.Module)):
+    reference, candidate = module_behind(proxy._pytorch_fallback), module_behind(backend.origins[0])
+    if reference is None or candidate is None:
         return proxy
     spec = proxy.spec
     factory = _Factory(spec.inputs, reference, candidate)
