@@ -186,3 +186,11 @@ def test_weights_pair_up_by_value_in_any_order(order, keeps_names):
     theirs = {f"w{index}": nn.Parameter(torch.full([2 + index % 2], float(index))) for index in range(5)}
     own = {f"{'w' if keeps_names else 'v'}{index}": copy.deepcopy(theirs[f"w{index}"]) for index in order}
     assert weights.pair_up(own, theirs) == {name: f"w{name[1]}" for name in own}
+
+
+def test_equal_weights_pair_up_by_their_layers_names():
+    theirs, own = (
+        {name: nn.Parameter(torch.ones(3)) for name in names}
+        for names in (["norm1.weight", "norm2.weight"], ["gain_2", "gain_1"])
+    )
+    assert weights.pair_up(own, theirs) == {"gain_1": "norm1.weight", "gain_2": "norm2.weight"}

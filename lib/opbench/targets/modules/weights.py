@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -66,7 +67,8 @@ def is_transpose(own: Tensor, weight: Tensor) -> bool:
 def pair_up(own: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, str]:
     """For each of `own` that stands for one of the reference's `weights`, that one's name.
 
-    They pair by name, then by value, then by the name's last part, then in order. Shapes must fit.
+    They pair by name, then by value, then by the name's last part, then by shape. Among equals the one
+    that is named after the layer wins, as `norm1_gain` is after `norm1.weight`, and else the first.
     """
 
     def has_values(mine: str, theirs: str) -> bool:
@@ -92,8 +94,14 @@ def pair_up(own: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[st
     }
     taken = {id(weights[name]) for name in pairs}  # a tied weight chooses once
     for rule, theirs in itertools.product(rules, weights):
-        spare = (mine for mine in own if mine not in pairs and rule(mine, theirs))
-        if id(weights[theirs]) not in taken and (mine := next(spare, None)) is not None:
-            pairs[mine] = theirs
+        if id(weights[theirs]) in taken:
+            continue
+        if spare := [mine for mine in own if mine not in pairs and rule(mine, theirs)]:
+            layer = _words(theirs.rpartition(".")[0])
+            pairs[max(spare, key=lambda mine: len(layer & _words(mine)))] = theirs
             taken.add(id(weights[theirs]))
     return pairs
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+|\d+", name.lower()))
