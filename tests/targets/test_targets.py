@@ -54,7 +54,8 @@ def test_module_and_attribute(write, tmp_path, monkeypatch):
         "theirs.py",
     )
     monkeypatch.chdir(tmp_path)
-    assert opbench.check("theirs:proxy", probes="quick", dtypes="float32", device="cpu").ok
+    frame = opbench.check("theirs:proxy", probes="quick", dtypes="float32", device="cpu").frame
+    assert set(zip(frame.op, frame.status, strict=True)) == {("P", "ok")}
 
 
 @pytest.mark.parametrize(
