@@ -10,13 +10,15 @@ from torch import Tensor
 from opbench.dispatch.signatures import signature_of
 from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.targets.cases import value_label
-from opbench.validation import contract, scalars, state
+from opbench.validation import scalars, state
+from opbench.validation.guards import is_guard
 from opbench.validation.passes import Pass, Results
-from opbench.validation.rule import OutsideDomain
+from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial, device_is_usable, each_then_all
 from opbench.validation.values import moved
 
 _INDEX_DTYPES = {torch.int64: torch.int32, torch.int32: torch.int64}
+_ASSUMED_OF_ALL = ("broadcast", "dtype")  # one missing check, which shows once for each argument
 _SHIFTS = (-16, 16, -5)  # into the tails of activations
 
 
@@ -34,21 +36,32 @@ def argument_probe(kind: str, trial: Trial) -> None:
     changes, can_be_pinned = ARGUMENTS[kind]
     arguments = _with_defaults(trial, trial.draw())
     before = functools.cache(lambda: trial.expect(wanted=[]).oracle.usual)
-    at_fault: set[str] = set()
+    at_fault: dict[str, Fault] = {}
     for change in changes(trial, arguments):
-        if at_fault.intersection(change.names):
+        if at_fault.keys() & change.names:
             continue
         names, known = " and ".join(change.names), len(trial.faults)
         with trial.attempt(f"{names} {change.description}", go_on=True):
             _try(trial, kind, change, before)
         for fault in trial.faults[known:]:
-            if fault.kind not in contract.KINDS:
-                at_fault.update(change.names)
-                fault.subject = names
+            if is_guard(fault.__cause__) or fault.kind in ("mutation", "aliasing", "global state"):
+                continue
+            fault.subject = names
+            at_fault |= dict.fromkeys(change.names, fault)
             if can_be_pinned and not fault.remedy:
                 fault.remedy = f"pinned={list(dict.fromkeys(map(_parameter, change.names)))}"
         if not device_is_usable(trial.case.device):
-            return
+            break
+    if kind in _ASSUMED_OF_ALL and at_fault:
+        _report_once(trial, at_fault)
+
+
+def _report_once(trial: Trial, at_fault: dict[str, Fault]) -> None:
+    """Keep the first of these faults, and name the other arguments in it."""
+    first = next(iter(at_fault.values()))
+    trial.faults = [fault for fault in trial.faults if fault is first or fault not in at_fault.values()]
+    if others := [name for name, fault in at_fault.items() if fault is not first]:
+        first.reason += f"\nIt goes wrong with {', '.join(others)} too."
 
 
 def _try(trial: Trial, kind: str, change: Change, before: Callable[[], Results]) -> None:
