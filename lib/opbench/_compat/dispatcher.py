@@ -149,6 +149,13 @@ def schema_of(operator: Any) -> Any:
     return attribute(operator, "torch._ops.OpOverload._schema", _WATCHED)
 
 
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return the arguments of a call of a `torch.ops` overload by name, with the defaults filled in."""
+    parameters = schema_of(operator).arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)}
+    return {parameter.name: parameter.default_value for parameter in parameters} | given | (kwargs or {})
+
+
 def is_dynamo_error(error: Exception) -> bool:
     return type(error).__module__.startswith("torch._dynamo")
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,69 +11,105 @@ from torch import Tensor
 from opbench.dispatch import OpsProxy
 from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, is_real, same_bits
-from opbench.validation import contract
-from opbench.validation.measures import Size, all_finite, one_rounding, size_of
+from opbench.validation import contract, own_rule
+from opbench.validation.chance import Chance, Sampler
+from opbench.validation.comparison import Comparison
+from opbench.validation.measures import all_finite, one_rounding, size_of
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Pass, Results, after_the_call, detached, named_leaves
 from opbench.validation.rule import Fault, OutsideDomain, Rule
-from opbench.validation.verdict import CLOSE, Verdict
+from opbench.validation.ties import Ties
+from opbench.validation.verdict import CLOSE
 
 # The RMS error that TF32 may cause, over the result's RMS. A gradient moves far where a kink is crossed.
 _TF32_OUTPUT_SHARE, _TF32_GRADIENT_SHARE = 0.01, 0.2
+_UNVERIFIED = (
+    "`verify` accepts other outputs than the reference's, so nothing says what must follow from them"
+)
 
 
 class Judge:
-    """Judges results against one oracle. `redraws` yields oracles on other inputs of the same kind."""
+    """Judges results against one oracle, and where they differ, against the op's other right answers.
 
-    def __init__(self, oracle: Oracle, rule: Rule, redraws: Callable[[], Iterable[Oracle]] = tuple) -> None:
-        self.oracle, self.rule, self._redraws = oracle, rule, redraws
+    `redraws` yields oracles on other inputs of the same kind. `sample` calls the backend many times.
+    """
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        rule: Rule,
+        redraws: Callable[[], Iterable[Oracle]] = tuple,
+        sample: Sampler | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.oracle, self.rule = oracle, rule
         self.left_out: dict[str, Cause] = {}  # what could not be judged, by reason
-        self._passed: dict[str, tuple[Tensor, float]] = {}
+        self._comparison = Comparison(oracle, rule, redraws)
+        self._ties = Ties(self._comparison, self.left_out)
+        self.chance = Chance(self._comparison, self.left_out, sample, seed)
+        # The calls that gave another answer than the reference's, and its outputs. Gradients must follow it.
+        self._departed: WeakKeyDictionary[Pass, Results] = WeakKeyDictionary()
 
     def margin(self, results: Results, *, bias: bool = False, run: Pass | None = None) -> float:
         """The worst margin among `results`, which `run` gave. Raises a Fault for the first that is wrong."""
-        return max(
-            (self._margin(name, value, bias) for name, value in detached(results).items()), default=0.0
-        )
+        results = detached(results)
+        for name, value in results.items():
+            contract.require_same_kind(name, value, self.oracle.usual[name])
+        if run is None:
+            return self.margin_among(results, results, bias=bias)
+        if self.rule.verify:
+            return self._verified(results, run)
+        if run in self._departed:
+            return self._of_another_answer(results, self._departed[run] | results)
+        try:
+            return self._comparison.margin(results, bias=bias)
+        except Fault as fault:
+            self._raise_if_only_one_answer(fault)
+        outputs = {
+            name: value.to(self.oracle.usual[name].dtype, copy=True) if isinstance(value, Tensor) else value
+            for name, value in detached(run.outputs).items()
+            if name in self.oracle.outputs
+        }
+        self._departed[run] = outputs
+        return self._of_another_answer(results, outputs | results)
 
-    def _margin(self, name: str, actual: Any, bias: bool) -> float:
-        usual = self.oracle.usual[name]
-        contract.require_same_kind(name, actual, usual)
-        if not isinstance(actual, Tensor):
-            return self._python_value(name, actual, usual)
-        if name not in self._passed or not same_bits(actual, self._passed[name][0]):
-            margin = Verdict(self.oracle, name, self.rule, self._typical).margin(actual, bias=bias)
-            self._passed[name] = actual.clone(), margin
-        return self._passed[name][1]
+    def margin_among(self, results: Results, shown: Results, *, bias: bool = False) -> float:
+        """The same for a call that is over. `shown` holds `results` and all else that it gave."""
+        try:
+            return self._comparison.margin(results, bias=bias)
+        except Fault as fault:
+            self._raise_if_only_one_answer(fault)
+        return self._of_another_answer(results, shown)
 
-    def _python_value(self, name: str, actual: Any, usual: Any) -> float:
-        exact = self.oracle.exact[name]
-        if isinstance(usual, float) and math.isfinite(usual) and math.isfinite(exact):
-            dtypes = [t.dtype for t in self.oracle.arguments.tensors.values() if is_real(t)] or [
-                torch.float32
-            ]
-            rounding = max(one_rounding(Size(0, max(abs(exact), 1)), dtype).peak for dtype in dtypes)
-            margin = abs(actual - exact) / max(abs(usual - exact), rounding) / self.rule.limit
-        elif isinstance(usual, float) and not math.isfinite(usual):
-            margin = math.inf if math.isfinite(actual) else 0.0
-        else:
-            margin = 0.0 if actual in (usual, exact) else math.inf
-        if not margin <= 1:
-            raise Fault("value", f"{name} is {actual!r}, where the reference gives {usual!r}", math.inf)
-        return margin
+    def _raise_if_only_one_answer(self, fault: Fault) -> None:
+        if fault.kind == "bias" or not (self.chance.exists or self._ties.exist):
+            raise fault
 
-    @cached_property
-    def _other_results(self) -> list[Results]:
-        return [oracle.usual for oracle in self._redraws()]
+    def _of_another_answer(self, results: Results, shown: Results) -> float:
+        return (self.chance if self.chance.exists else self._ties).margin(results, shown)
 
-    def _typical(self, name: str) -> Size | None:
-        values = [results[name] for results in self._other_results if name in results]
-        sizes = [size_of(value) for value in values if is_real(value) and all_finite(value)]
-        if not sizes:
-            return None
-        return Size(
-            sum(size.rms for size in sizes) / len(sizes), sum(size.peak for size in sizes) / len(sizes)
-        )
+    def _verified(self, results: Results, run: Pass) -> float:
+        """`verify` judges what the call returns. The rest is compared only if that is the reference's."""
+        if results.keys() & run.returned.keys():
+            own_rule.verify(self.rule, self.oracle, run.result)
+        if not (rest := {name: value for name, value in results.items() if name not in run.returned}):
+            return 0.0
+        if not self._is_the_references(detached(run.returned)):
+            if all(name.startswith(GRADIENT) for name in rest):
+                raise OutsideDomain(_UNVERIFIED)
+            self.left_out[_UNVERIFIED] = Cause.NOT_APPLICABLE
+            return 0.0
+        return self.margin_among(rest, detached(run.outputs) | rest)
+
+    def _is_the_references(self, outputs: Results) -> bool:
+        try:
+            self._comparison.margin(outputs)
+        except Fault:
+            return False
+        # Where the reference gives another answer in float64, that comparison lets any through.
+        reals = [name for name, value in outputs.items() if isinstance(value, Tensor) and is_real(value)]
+        usual = self.oracle.usual
+        return all(size_of(outputs[n], usual[n]).rms <= size_of(usual[n]).rms / 4 for n in reals)
 
 
 def own_nan(oracle: Oracle, names: Iterable[str]) -> bool:
@@ -112,6 +148,7 @@ class Expected:
         if wanted and self._oracle.no_gradients:
             raise OutsideDomain(self._oracle.no_gradients)
         self._rule: Rule = proxy.spec.rule or Rule()
+        self._judge = Judge(self._oracle, self._rule)
 
     def fault(
         self,
@@ -134,13 +171,16 @@ class Expected:
             for name, gradient in zip(oracle.wanted, gradients or (), strict=False):
                 usual = oracle.usual[GRADIENT + name]
                 results[GRADIENT + name] = torch.zeros_like(usual) if gradient is None else gradient
+            results = detached(results)
             doubtful = {
                 name: value
-                for name, value in detached(results).items()
+                for name, value in results.items()
                 if not (self._is_near(name, value) or (tf32 and self._is_within_tf32(name, value)))
             }
-            if doubtful and not own_nan(oracle, doubtful):
-                Judge(oracle, self._rule).margin(doubtful)
+            if self._rule.verify and (doubtful.keys() & oracle.first.returned.keys()):
+                own_rule.verify(self._rule, oracle, outputs)
+            elif doubtful and not own_nan(oracle, doubtful):
+                self._judge.margin_among(doubtful, results)
         except Fault as fault:
             return fault.reason
         return None
@@ -161,7 +201,7 @@ class Expected:
             return False
         if same_bits(actual, usual):
             return True
-        if not is_real(actual) or self._rule.compare or self._rule.has_tolerances:
+        if not is_real(actual) or self._rule.compare or self._rule.verify or self._rule.has_tolerances:
             return False
         floor = one_rounding(size_of(usual), usual.dtype)
         return math.isfinite(floor.peak) and size_of(actual, usual).over(floor) <= CLOSE * self._rule.limit

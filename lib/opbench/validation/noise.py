@@ -44,6 +44,7 @@ _STEPS |= _names("remainder fmod floor_divide frac")
 
 ROUNDING_RMS = 0.43  # of one rounding, in units of |value| * unit_roundoff
 _BACKWARD_WEIGHT = 0.4  # a backward held wholly in half precision may be 4 times worse, not 10
+_OPERAND_WEIGHT = 0.6  # likewise, for operands rounded to half precision
 _SEQUENTIAL_RMS = 0.3  # of a sequential sum, in units of unit_roundoff * (sqrt(n) * |sum| + sum of |terms|)
 
 
@@ -93,14 +94,32 @@ def _finite(noise: Tensor) -> Tensor:
     return noise.nan_to_num_(0.0, 0.0, 0.0)
 
 
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and a.data_ptr() == b.data_ptr()
+
+
+def _hash(values: Tensor, salt: int) -> Tensor:
+    """A number of magnitude 0.5 to 1 and either sign that depends on the value alone."""
+    bits = (values.float().view(torch.int32).long() + salt * 0x9E3779B1) * 0x2545F4914F6CDD1D
+    bits = ((bits ^ (bits >> 29)) * 0x5851F42D4C957F2D) >> 40
+    fraction = (bits + 0.5) / 2.0**24
+    return fraction + 0.5 * fraction.sign()
+
+
 class Jitter(DispatchMode):
     """Adds independent noise, as large as a rounding of relative size `unit`, to each arithmetic result.
 
     `shrink` scales all noise down, so that the result moves linearly and crosses no step.
+    `half_operands` adds the noise of rounding the factors of sums of products to `storage`.
     """
 
-    def __init__(self, seed: int, unit: float, shrink: float, storage: torch.dtype | None) -> None:
+    def __init__(
+        self, seed: int, unit: float, shrink: float, storage: torch.dtype | None, half_operands: bool = False
+    ) -> None:
         super().__init__()
+        self.operands_overflow = False
+        self._half_operands = half_operands
+        self._last_product: tuple[str, Tensor] | None = None
         self.unit, self.shrink, self.storage = unit, shrink, storage
         self.saw_steps = False
         self._seed = seed
@@ -127,6 +146,8 @@ class Jitter(DispatchMode):
         rounds = _rounds(func)
         if rounds and self._in_backward and not schema_of(func).is_mutable:
             args = map_tensors(self._as_stored, args)
+        elif self._half_operands and not schema_of(func).is_mutable:
+            args = self._with_half_operands(_name(func), args)
         if _narrows_a_double(func, args, kwargs):
             # Through float32, where shrunken noise breaks no tie. torch 2.16 would round in one step.
             args = (args[0].float(), *args[1:])
@@ -139,7 +160,34 @@ class Jitter(DispatchMode):
             if is_real(output) and output.numel() and output.layout == torch.strided:
                 size = _summation_error(func, args, kwargs, output)
                 output.add_(self._noise(output.abs() * ROUNDING_RMS if size is None else size))
+        if self._half_operands and _name(func) in _PRODUCTS | {"mul"}:
+            self._last_product = _name(func), outputs[0]
         return result
+
+    def _with_half_operands(self, name: str, args: Any) -> Any:
+        """A tensor core takes its operands in half precision. What that holds exactly gets no noise."""
+        if name in _PRODUCTS or name == "convolution":
+            first = 1 if name.startswith(("add", "badd")) else 0  # the addend goes into the accumulator
+            factors = args[first : first + 2]
+            for factor in filter(is_real, factors):
+                self.operands_overflow |= bool((factor.to(self.storage).isinf() & factor.isfinite()).any())
+            return (*args[:first], *map(self._as_operand, factors), *args[first + 2 :])
+        if self._last_product is None:
+            return args
+        # A kernel may scale an operand where the reference scales the product, or sum rounded products.
+        kind, product = self._last_product
+        if name not in (("sum", "mean") if kind == "mul" else ("mul", "div")):
+            return args
+        return map_tensors(lambda t: self._as_operand(t) if _shares_memory(t, product) else t, args)
+
+    def _as_operand(self, tensor: Tensor) -> Tensor:
+        """Equal values move together, so their errors add up in a sum, as those of rounding do."""
+        if not is_real(tensor) or tensor.layout != torch.strided or self.storage is None:
+            return tensor
+        lost, magnitude = (tensor - tensor.to(self.storage)).abs(), tensor.abs()
+        size = lost.maximum(magnitude * unit_roundoff(self.storage) * ROUNDING_RMS)
+        size = size.where(lost > magnitude * unit_roundoff(torch.float32), 0.0)
+        return tensor + _finite(size * _hash(tensor, self._seed)) * (_OPERAND_WEIGHT * self.shrink)
 
     def _as_stored(self, tensor: Tensor) -> Tensor:
         if not is_real(tensor) or tensor.layout != torch.strided:
@@ -180,7 +228,8 @@ class Rerounding(DispatchMode):
                 size = output.abs()
                 if (summed := _summation_error(func, args, kwargs, output)) is not None:
                     size += summed * (unit_roundoff(torch.float32) / unit_roundoff(self.dtype))
-                moved = (output + _finite(size * self._hash(output)) * self._reach).to(self.dtype)
+                self._salt += 1
+                moved = (output + _finite(size * _hash(output, self._salt)) * self._reach).to(self.dtype)
                 exact = output.to(self.dtype) == output
                 if _name(func) == "div" and not kwargs.get("rounding_mode"):
                     # Kernels multiply by the reciprocal, which can be inexact where the quotient is not.
@@ -188,14 +237,6 @@ class Rerounding(DispatchMode):
                     exact &= (output * divisor * divisor.reciprocal().float()).float() == output
                 output.copy_(torch.where(exact, output, moved))
         return result
-
-    def _hash(self, values: Tensor) -> Tensor:
-        """A number of magnitude 0.5 to 1 and either sign that depends on the value alone."""
-        self._salt += 1
-        bits = (values.float().view(torch.int32).long() + self._salt * 0x9E3779B1) * 0x2545F4914F6CDD1D
-        bits = ((bits ^ (bits >> 29)) * 0x5851F42D4C957F2D) >> 40
-        fraction = (bits + 0.5) / 2.0**24
-        return fraction + 0.5 * fraction.sign()
 
 
 class NarrowestArithmetic(DispatchMode):

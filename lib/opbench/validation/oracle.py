@@ -1,6 +1,7 @@
 """Runs of the reference on one input: as it is, in float64, and with rounding noise."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -27,7 +28,7 @@ FLOAT64 = "float64"
 PROMOTED = "float64, with the reference's float32 steps promoted"
 FLOAT32 = "float32: the reference does not run in float64"
 ITSELF = "the reference itself"
-RANDOM = "the reference itself: it draws random numbers, and a backend must draw the same"
+RANDOM = "the reference itself: it draws random numbers, so other draws are judged by their distribution"
 
 _LINEAR_NOISE = 2.0**-40  # far above float64's rounding, far below any curvature
 
@@ -43,13 +44,16 @@ class Oracle:
         make_upstream: MakeUpstream | None = None,
         *,
         precise: bool = True,
+        is_steered: bool = False,
     ) -> None:
+        self._is_steered = is_steered
         self.reference, self.arguments, self.precise = reference, arguments, precise
         self.name = ITSELF
         self.saw_steps = False
         self._dtype: torch.dtype | None = None
         self._halves_kept: int | None = None
-        self._jitters: list[Results] = []
+        self._jitters: dict[tuple[int, bool], Results] = {}
+        self._operands_overflow = False
         self._rerounded: dict[int, Results] = {}
         self._run_forward()
         self.wanted: Sequence[str] = ()
@@ -95,7 +99,7 @@ class Oracle:
     @cached_property
     def exact(self) -> Results:
         """The best results that this reference can give. `name` then says how they were made."""
-        if any("random state" in changed for changed in self.changes_state):
+        if not self._is_steered and any(map(state.is_random_state, self.changes_state)):
             self.name = RANDOM
             return self.usual
         for dtype in (torch.float64, torch.float32) if self.precise else ():
@@ -122,6 +126,33 @@ class Oracle:
             return unrounded or results
         self._dtype = None
         return self.usual
+
+    def steered(self, reference: Callable[..., Any]) -> "Oracle":
+        """The oracle of this reference with its choices made for it, so that it leaves nothing to chance."""
+        return Oracle(
+            reference,
+            self.arguments,
+            self.wanted,
+            lambda _: self.upstream,
+            precise=self.precise,
+            is_steered=True,
+        )
+
+    def run(self, reference: Callable[..., Any], *, exact: bool = False, gradients: bool = True) -> Results:
+        """The results of a steered reference, made as `usual` or `exact` were. Empty if it raises."""
+        if exact:
+            self.exact  # noqa: B018 - it settles the dtype
+        other = copy.copy(self)
+        other.reference, other._dtype = reference, self._dtype if exact else None
+        if not gradients:
+            other.wanted, other.upstream = (), {}
+        try:
+            return other._rerun()[0]
+        except MissingFeature:
+            raise
+        except Exception as error:  # it may assert what only its own choice gives
+            raise_if_out_of_memory(error, "the oracle")
+            return {}
 
     def _before_last_rounding(self, rounded: Results, half_requests: int) -> Results | None:
         """The results before the reference rounds them to a half dtype that it names or is given.
@@ -166,7 +197,7 @@ class Oracle:
             nonlocal promotion
             if dtype != torch.float64:
                 return self.reference(*args)
-            with in_float64(self._halves_kept) as promotion:
+            with in_float64(self._halves_kept, may_draw=self._is_steered) as promotion:
                 return self.reference(*args)
 
         with state.Guard(), contextlib.ExitStack() as stack:
@@ -187,18 +218,30 @@ class Oracle:
         doubles = self.name == FLOAT64 and self.usual[name].dtype == torch.float64
         unit = unit_roundoff(torch.float64 if doubles else torch.float32)
         shrink = _LINEAR_NOISE / unit_roundoff(torch.float32) if self.in_float64 else 1.0
-        for run in range(5):
-            if run == len(self._jitters):
-                self._jitters.append(self._jitter(run, shrink))
-            if (moved := self._jitters[run].get(name)) is None:
+        for run in range(0 if self.name == RANDOM else 5):  # other draws would pass for rounding
+            key = run, self._is_wider_than_operands(name)
+            if key not in self._jitters:
+                self._jitters[key] = self._jitter(*key, shrink)
+            if (moved := self._jitters[key].get(name)) is None:
                 return
             counted = moved.isfinite() if where is None else moved.isfinite() & where
             yield size_of(moved, exact, counted).times(unit / unit_roundoff(torch.float32) / shrink)
 
-    def _jitter(self, seed: int, shrink: float) -> Results:
+    def _is_wider_than_operands(self, name: str) -> bool:
+        return self._storage_dtype is not None and self.usual[name].dtype == torch.float32
+
+    def overflows_as_operand(self, name: str) -> bool:
+        """Whether this float32 result comes from a product whose operand overflows half precision."""
+        if not self._is_wider_than_operands(name):
+            return False
+        next(self.spreads(name, None), None)
+        return self._operands_overflow
+
+    def _jitter(self, seed: int, half_operands: bool, shrink: float) -> Results:
         def run(shrink: float) -> Results:
-            mode = Jitter(seed, unit_roundoff(torch.float32), shrink, self._storage_dtype)
+            mode = Jitter(seed, unit_roundoff(torch.float32), shrink, self._storage_dtype, half_operands)
             results = self._try(mode)
+            self._operands_overflow |= mode.operands_overflow
             self.saw_steps |= mode.saw_steps
             return {
                 name: value for name, value in results.items() if isinstance(value, Tensor) and is_real(value)

@@ -14,7 +14,8 @@ from opbench.validation.rule import OutsideDomain
 _CASTS = frozenset(["to", "type", "type_as", "long", "int", "short", "char", "byte"])
 _HALVES = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _DRAWS = frozenset(
-    ["rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"]
+    {"rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"}
+    | {"bernoulli", "bernoulli_", "multinomial", "gumbel_softmax"}
 )
 
 
@@ -35,8 +36,9 @@ class Promotion(TorchFunctionMode):
     With `halves_kept`, only that many requests for a half dtype stay, and later ones become float64 too.
     """
 
-    def __init__(self, halves_kept: int | None = None) -> None:
+    def __init__(self, halves_kept: int | None = None, may_draw: bool = False) -> None:
         super().__init__()
+        self._may_draw = may_draw
         self.intervened = False
         self.half_requests = 0
         self._halves_kept = halves_kept
@@ -49,7 +51,7 @@ class Promotion(TorchFunctionMode):
             return func(*args)
         if name == "view" and any(isinstance(a, torch.dtype) for a in args) and is_real(args[0]):
             raise TypeError("the reference reads the bits of a float")
-        if name in _DRAWS:
+        if (name in _DRAWS or (kwargs or {}).get("generator")) and not self._may_draw:
             raise DrawsRandomNumbers
         if name == "float" or (name in _HALVES and self._promotes_half()):
             func, self.intervened = Tensor.double, True
@@ -92,11 +94,11 @@ def _require_defined_cast(source: Any, result: Any) -> None:
 
 
 @contextlib.contextmanager
-def in_float64(halves_kept: int | None = None) -> Iterator[Promotion]:
+def in_float64(halves_kept: int | None = None, *, may_draw: bool = False) -> Iterator[Promotion]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with Promotion(halves_kept) as promotion:
+        with Promotion(halves_kept, may_draw) as promotion:
             yield promotion
     finally:
         torch.set_default_dtype(before)

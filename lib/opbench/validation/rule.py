@@ -18,6 +18,8 @@ class Rule:
         bias: the largest mean signed error allowed, in units in the last place. None: not checked.
         rtol, atol: giving either replaces the two above with `|error| <= atol + rtol * |oracle|`.
         compare: replaces all of the above. `compare(actual, oracle)` gives True, False or a reason.
+        verify: likewise, for all outputs at once. `verify(args, actual, expected)` takes the call's
+            arguments, and what the backend and the reference returned.
         reason: why this op needs its own rule; shown in the report.
     """
 
@@ -26,9 +28,13 @@ class Rule:
     rtol: float | None = None
     atol: float | None = None
     compare: Callable[[Tensor, Tensor], bool | str] | None = None
+    verify: Callable[[tuple[Any, ...], Any, Any], bool | str] | None = None
     reason: str = ""
 
     def __post_init__(self) -> None:
+        for name in ("compare", "verify"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise ValueError(f"a rule's {name} must be a function, not {getattr(self, name)!r}")
         if not self.limit > 0 or (self.bias is not None and not self.bias > 0):
             raise ValueError("a rule's limit and bias must be positive")
         if (self.rtol or 0) < 0 or (self.atol or 0) < 0:
@@ -41,7 +47,9 @@ class Rule:
     def __str__(self) -> str:
         if self == Rule():
             return "default"
-        if self.compare:
+        if self.verify:
+            text = f"verify={getattr(self.verify, '__name__', 'custom')}"
+        elif self.compare:
             text = f"compare={getattr(self.compare, '__name__', 'custom')}"
         elif self.has_tolerances:
             text = f"rtol={self.rtol or 0:g} atol={self.atol or 0:g}"

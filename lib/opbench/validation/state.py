@@ -15,6 +15,8 @@ from opbench._compat.validation import default_device, fp32_precision, set_deter
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
+TORCH_RANDOM = "torch's random state"
+
 
 def _attribute(owner: Any, name: str) -> _Setting:
     return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
@@ -64,7 +66,7 @@ def _autocast(device: str) -> _Setting:
 
 
 _SETTINGS: dict[str, _Setting] = {
-    "torch's random state": _generator(torch.default_generator),
+    TORCH_RANDOM: _generator(torch.default_generator),
     "Python's random state": (random.getstate, random.setstate),
     "NumPy's random state": (_numpy.get, _numpy.set),
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -94,6 +96,23 @@ def _settings() -> dict[str, _Setting]:
         "the current CUDA device": (torch.cuda.current_device, torch.cuda.set_device),
         "the current CUDA stream": (torch.cuda.current_stream, torch.cuda.set_stream),
     }
+
+
+def is_random_state(name: str) -> bool:
+    return name.endswith("random state")
+
+
+def random_states() -> dict[str, Any]:
+    return {name: get() for name, (get, _) in _settings().items() if is_random_state(name)}
+
+
+def seed_generators(seed: int) -> None:
+    """Seed those that a Guard restores."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
 
 
 class Guard:

@@ -4,6 +4,7 @@ import contextlib
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,8 @@ from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, copy_tensors, is_real
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import describe_located
-from opbench.validation import contract, memory, state
+from opbench.validation import contract, memory, samples, state
+from opbench.validation.draws import is_random_op
 from opbench.validation.expected import Judge, own_nan
 from opbench.validation.guards import is_guard
 from opbench.validation.measures import all_finite
@@ -148,6 +150,8 @@ class Trial:
                 with contextlib.suppress(OutsideDomain):
                     yield oracle(number)
 
+        if reference and self.rule.verify:
+            raise OutsideDomain("the op's own rule judges plain calls only")
         set_phase(IN_REFERENCE)
         expected = oracle(draw)
         expected.exact  # noqa: B018 - computing it may find the input outside the domain
@@ -159,7 +163,21 @@ class Trial:
             expected.no_gradients = "the reference's results are not all finite"
         elif expected.wanted and own_nan(expected, [GRADIENT + name for name in expected.wanted]):
             expected.no_gradients = "the reference's gradient holds a NaN of its own"
-        return Judge(expected, self.rule, redraws)
+        return Judge(expected, self.rule, redraws, self._sample, self.seed)
+
+    def _sample(self, oracle: Oracle, count: int, gradients: bool) -> samples.Samples:
+        seconds = self.backend_seconds
+        with self.calling(oracle, "over many calls"):
+            found = samples.collected(
+                samples.calls(self.kernel, oracle, count, self.seed, gradients=gradients)
+            )
+        self.backend_seconds = seconds
+        set_phase(IN_REFERENCE)
+        return found
+
+    @cached_property
+    def _is_random_op(self) -> bool:
+        return is_random_op(self.proxy, self.case)
 
     @contextlib.contextmanager
     def attempt(self, description: str = "", *, go_on: bool = False) -> Iterator[None]:
@@ -213,7 +231,7 @@ class Trial:
         if self._before_call:
             self._before_call(given)
         with self._evidence(oracle):
-            with self._calling(oracle, "with requires_grad" if gradients else "") as guard:
+            with self.calling(oracle, "with requires_grad" if gradients else "") as guard:
                 run = Pass(
                     guard.watching(self.kernel),
                     given,
@@ -242,7 +260,7 @@ class Trial:
                 name: value for name, value in detached(run.outputs).items() if isinstance(value, Tensor)
             }
             outputs_before, upstream = copy_tensors(outputs), copy_tensors(oracle.upstream)
-            with self._calling(oracle, _IN_BACKWARD):
+            with self.calling(oracle, _IN_BACKWARD):
                 gradients = run.backward(upstream, retain=retain)
             named = "the upstream gradient of {}".format
             written = {named(name): value for name, value in upstream.items()} | outputs
@@ -296,7 +314,8 @@ class Trial:
         contract.require_not_reassigned(run.arguments, by, exempt=exempt)
 
     @contextlib.contextmanager
-    def _calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:
+    def calling(self, oracle: Oracle, when: str) -> Iterator[state.Guard]:
+        """A block that calls the backend. Its exceptions and its changes of global state are faults."""
         set_phase(IN_BACKEND)
         wall, cpu = time.perf_counter(), time.process_time()
         try:
@@ -316,7 +335,10 @@ class Trial:
             ) from error
         # A busy machine inflates the first, and many threads the second.
         self.backend_seconds += min(time.perf_counter() - wall, time.process_time() - cpu)
-        if changed := [name for name in guard.changed if name not in oracle.changes_state]:
+        changed = [name for name in guard.changed if name not in oracle.changes_state]
+        if any(map(state.is_random_state, changed)) and self._is_random_op:  # it may use any generator
+            changed = [name for name in changed if not state.is_random_state(name)]
+        if changed:
             with self._noting():
                 what = " and ".join(changed)
                 raise Fault("global state", f"it changes {what}, and does not put it back", subject=what)

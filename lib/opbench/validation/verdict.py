@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from opbench.targets.arguments import is_real
+from opbench.validation import own_rule
 from opbench.validation.measures import Size, all_finite, bias_of, one_rounding, shows_bias, size_of
 from opbench.validation.oracle import Oracle
-from opbench.validation.rule import Fault, Rule
+from opbench.validation.rule import Fault, OutsideDomain, Rule
 
 # The cheap floors settle most cases. From this margin up, the dear ones are computed too.
 CLOSE = 0.5
@@ -32,11 +33,8 @@ class Verdict:
     def margin(self, actual: Tensor, *, bias: bool) -> float:
         """The error over what the rule allows. Raises a Fault rather than return more than 1."""
         if self.rule.compare:
-            answer = self.rule.compare(actual, self.exact)
-            if isinstance(answer, str) or not answer:
-                raise self._fault(
-                    actual, "value", f"fails the op's own rule{f': {answer}' if answer else ''}"
-                )
+            if objection := own_rule.objection(self.rule.compare, actual, self.exact):
+                raise self._fault(actual, "value", objection)
             return 0.0
         if not actual.numel():
             return 0.0
@@ -59,6 +57,8 @@ class Verdict:
         magnitude, usual_finite, finite = self.exact.abs(), self.usual.isfinite(), actual.isfinite()
         # At the edge of the range, one rounding decides between a number and infinity.
         if (spurious := usual_finite & (magnitude < 0.9 * largest) & ~finite).any():
+            if self.oracle.overflows_as_operand(self.name):
+                raise OutsideDomain("an operand of the reference's matrix product overflows half precision")
             what = "NaN" if actual[spurious].isnan().any() else "infinity"
             raise self._fault(actual, "non-finite", f"has {what} where the reference is finite", spurious)
         lost = ~usual_finite & ~(magnitude / 1.1 <= largest) & finite
