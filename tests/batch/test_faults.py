@@ -104,7 +104,9 @@ def test_a_fault_is_in_its_own_rows(ending, table, backend, status, words):
 @pytest.mark.parametrize("backend", ["sound", "floods"])
 def test_other_backends_lose_nothing(ending, table, backend):
     rows = getattr(ending[2], table)
-    own = rows.query("backend == @backend and shape != @HUGE and reason != 'does not apply to this op'")
+    own = rows.query(
+        "backend == @backend and shape != @HUGE and cause not in ('not_applicable', 'outside_domain')"
+    )
     assert set(own["status"]) == {"ok"}, list(own["reason"])
 
 
@@ -142,5 +144,5 @@ def test_the_report_names_the_wrong_backend_first(ending):
     for name in ("report.html", "summary.md"):
         text = (ending[2].path / name).read_text()
         assert text.index("&lt;b&gt;wrong") < text.index("segfaults") < text.index("sound")
-        assert "<b>wrong" not in text
+        assert "<b>wrong" not in re.sub(r"```sh\n.*\n *```", "", text)  # a command stands in a code block
         assert "could not be drawn" not in text
