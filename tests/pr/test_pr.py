@@ -158,7 +158,7 @@ def test_what_the_base_cannot_excuse_or_be_compared_with(project):
     assert found(project, NEW_FAILURE) == {"double / worse", "double / unbuilt", "lost / pytorch"}
     assert "1 new backend never ran" in output
     assert "expected" in next(
-        line for line in output.splitlines() if "unbuilt" in line
+        line for line in output.splitlines() if "double / unbuilt" in line
     )  # the compiler's word
     assert found(project, VANISHED) == {"other"}  # its float64, and no row that a budget skipped
     unmeasured = Outcome.load(project.results / "latest").of_kind(UNMEASURED)
