@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn import functional
 
 import opbench
-from opbench.errors import UsageError
 from opbench.targets.modules import weights
 
 X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
@@ -110,8 +109,10 @@ def test_weights_in_another_form():
     )
     fused = Custom(lambda m, x: x @ m.both[:8] + m.both[8], both=torch.cat([weight.t(), bias[None]]))
     assert opbench.check(linear, fused, **BASE).ok
-    with pytest.raises(UsageError, match=r"no place for the reference's weight weight \(8, 8\).*w \(8, 9\)"):
-        opbench.check(linear, Custom(None, w=torch.ones(8, 9), bias=bias), **BASE)
+    padded = Custom(lambda m, x: x @ m.w[:, :8] + m.bias, w=torch.ones(8, 9), bias=bias)
+    report = opbench.check(linear, padded, **BASE)
+    assert not report.ok
+    assert "no place for the reference's weight weight (8, 8); its spare weights are: w (8, 9)" in str(report)
 
 
 def test_a_module_that_holds_a_lock_a_closure_and_a_counter():

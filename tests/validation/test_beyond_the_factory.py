@@ -304,3 +304,11 @@ def test_other_scalars_are_new_distinct_and_of_the_same_type(name, value, rank):
     assert value not in others
     assert len(set(others)) == len(others)
     assert {type(other) for other in others} == {type(value)}
+
+
+def test_autocast_is_left_out_where_the_reference_disagrees_with_itself(check):
+    def two_paths(x):
+        return x @ x.T if x.requires_grad else (x[:, None] * x).sum(-1)
+
+    report = check(two_paths, lambda x: two_paths(x), inputs=matrix, only="contract.autocast", strict=True)
+    assert report.frame.cause.tolist() == ["outside_domain"]

@@ -1,5 +1,6 @@
 """Failures, warnings and refusals; several causes in one row; and the limits on budgets and shrinking."""
 
+import ctypes
 import itertools
 import json
 import shlex
@@ -13,10 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opbench
+from opbench.targets.arguments import Arguments
 from opbench.targets.cases import Case
 from opbench.validation import budget, shrinking
 from opbench.validation.guards import is_guard
+from opbench.validation.oracle import Oracle
 from opbench.validation.time_estimate import TimeEstimator
+from opbench.validation.verdict import Verdict, margin_if_near
 
 
 def inputs(dtype, device, rows=8, cols=64):
@@ -240,3 +244,50 @@ def test_the_command_of_a_warning_reproduces_it(tmp_path):
     again = subprocess.run(command, capture_output=True, text=True, check=False)
     assert again.returncode == 1
     assert "scale set to 0.6" in again.stdout
+
+
+def test_a_crash_on_a_width_of_0_is_a_warning(check):
+    report = check(lambda x: 2 * x if x.numel() else ctypes.string_at(0), "shape.empty", isolate=True)
+    assert outcomes(report) == [["crashed", "failure"], ["skipped", "warning"]]
+
+
+def test_two_plain_functions_can_declare_that_buffers_are_reused(check):
+    candidate = with_backward(lambda grad: grad.mul_(2))
+    assert [check(candidate, "base", reuses_buffers=each).ok for each in (False, True)] == [False, True]
+
+
+@given(st.integers(0, 2**31), st.integers(0, 12), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_a_margin_without_the_oracle_bounds_the_one_with_it(seed, roundings, dtype):
+    generator = torch.Generator().manual_seed(seed)
+    x, noise = torch.randn(2, 100, generator=generator, dtype=torch.float64)
+    oracle = Oracle(torch.sin, Arguments([x.to(dtype)], ["x"]))
+    usual = oracle.usual["output"]
+    actual = (usual * (1 + noise * roundings * torch.finfo(dtype).eps / 8)).to(dtype)
+    bound = margin_if_near(actual, usual, opbench.Rule())
+    assert bound is not None or roundings > 1
+    if bound is not None:
+        verdict = Verdict(oracle, "output", opbench.Rule(), lambda name: None)
+        assert verdict.margin(actual, bias=False) <= bound * 1.01
+
+
+def test_at_the_quick_level_a_guard_on_one_argument_hides_no_other(check):
+    def candidate(x, weight):
+        assert x.is_contiguous()
+        return x * weight.as_strided(weight.shape, [1])
+
+    def with_weight(dtype, device):
+        return torch.randn(4, 8), torch.randn(8)
+
+    report = check(candidate, "layout.stepped", lambda x, weight: x * weight, inputs=with_weight)
+    assert report.failures.reason.item().startswith("weight stepped")
+
+
+@pytest.mark.parametrize(("error", "level"), [(2e-6, "warning"), (1e-4, "failure")])
+def test_a_digit_lost_at_extreme_values_is_a_warning(check, error, level):
+    report = check(lambda x: 2 * x * (1 + error), "values.huge", backward=False)
+    assert report.frame.level.tolist() == [level]
+
+
+def test_tritons_limits_on_a_block_count_as_guards():
+    triton = pytest.importorskip("triton")
+    assert is_guard(triton.OutOfResources(787456, 101376, "shared memory"))

@@ -67,6 +67,7 @@ def check_options(parser: ArgumentParser) -> None:
     add("--probes", default="full", metavar="LEVEL", help="quick, or full (the default)")
     add("--probe", action="append", help="only this probe, family or glob; repeatable")
     add("--no-backward", dest="backward", action="store_false", help="leave out the gradient probes")
+    add("--reuses-buffers", action="store_true", help="in training, a backend may overwrite what it saved")
     add("--huge", action="store_true", help="add GPU tensors above 2^31 elements")
     arguments.add_strict(parser)
     add(
@@ -86,7 +87,10 @@ def check(given: Namespace) -> int | Document:
     """
     from opbench.validation import CHECK_COLUMNS, CheckOptions, CheckReport, plan_checks, run_checks
 
-    own = {name: getattr(given, name) for name in ("probes", "backward", "huge", "artifacts", "strict")}
+    own = {
+        name: getattr(given, name)
+        for name in ("probes", "backward", "huge", "artifacts", "strict", "reuses_buffers")
+    }
     own["require"] = parsers.names(given.require)
     own["only"] = parsers.names(given.probe or []) or None
     work = [(target, CheckOptions(**shared, **own)) for target, shared in arguments.selections(given)]

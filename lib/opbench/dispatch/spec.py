@@ -29,6 +29,7 @@ class OpSpec:
     bucket: Callable[..., str] | None = None
     batch_rule: Callable[..., Any] | None = None  # set by `register_batch_rule`
     states_dtypes: bool = True  # False for a lone candidate, where `dtypes` is opbench's guess
+    note: str = ""  # how a lone candidate is compared, where that is not the usual way
 
     def __post_init__(self) -> None:
         if self.inputs is not None and not callable(self.inputs):

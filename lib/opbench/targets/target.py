@@ -42,6 +42,7 @@ class Target:
     small_shape: Mapping[str, int] | None = None  # for probes, where `dimensions` are too large for them
     fixed: tuple[str, ...] = ()  # dimensions that no probe changes
     home: str | None = None  # the device that `auto` means, where example arguments have one
+    note: str = ""  # for the candidate's rows
     own_reference: str = ""  # the candidate's name, if it is the reference function itself
     placements: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a cache
     grown: dict[str, int] = field(default_factory=dict, compare=False)  # `small_shape`, once tried
@@ -102,6 +103,7 @@ def describe(proxy: OpsProxy, source: str | None = None) -> Target:
     dtypes = tuple(map(dtype_name, with_weights(proxy).spec.dtypes))
     has_batch_rule = spec.batch_rule is not None
     target = Target(proxy.name, source, spec.dimensions, variants, dtypes, backends, has_batch_rule, proxy)
+    target = replace(target, note=proxy.spec.note)  # `with_weights` sets it
     candidate = proxy.backends.get(CANDIDATE)
     references = proxy._pytorch_fallback, module_behind(proxy._pytorch_fallback)
     if candidate and any(origin is each for origin in candidate.origins[:1] for each in references):

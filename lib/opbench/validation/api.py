@@ -35,14 +35,15 @@ def check(
     isolate: bool = True,
     strict: bool = False,
     require: Any = (),
+    reuses_buffers: bool = False,
 ) -> CheckReport:
     """Check every backend against the reference in float64.
 
     Args:
         target: an op, a proxy, an op's name, a module, "module:attribute", a .py file, or a list of these.
             With `candidate`, the reference function, or the file of the KernelBench problem that it solves.
-        inputs: for functions and proxies: an input factory, an op to borrow one from, or a tuple of example
-            arguments. For a module, also a mapping of its proxies' names to these.
+        inputs: for functions and proxies: an input factory, an op to borrow one from, or a tuple or dict of
+            example arguments. For a module, also a mapping of its proxies' names to these.
         backends, dtypes, variants: what to check. Default: all that the op has.
         probes: "quick" or "full".
         shapes: a grid of shapes to check besides the derived ones. With `only`, instead of them.
@@ -55,6 +56,7 @@ def check(
         isolate: False runs in this process, for a debugger. A crash then takes the process along.
         strict: warnings and refusals fail too.
         require: "deterministic", "batch_invariant" or both: a backend that lacks the property fails.
+        reuses_buffers: in training, backends may overwrite their inputs, outputs and upstream gradients.
     """
     options = CheckOptions(
         backends=backends,
@@ -73,6 +75,7 @@ def check(
         isolate=isolate,
         strict=strict,
         require=require,
+        reuses_buffers=reuses_buffers,
     )
     plans = [(each, plan_checks(each, options)) for each in resolve_targets(target, candidate, inputs=inputs)]
     rows = (row for each, planned in plans for row in run_checks(each, planned, options))

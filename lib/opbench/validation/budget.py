@@ -55,7 +55,7 @@ class Budget:
         if given:
             return None
         if footprint.operations(case.shape) > MAX_OPERATIONS:
-            return _over("budget", f"the reference would loop over more than {MAX_OPERATIONS:,} operations")
+            return _over("loop budget", f"the reference would run more than {MAX_OPERATIONS:,} operations")
         if not planned.is_retry and self.estimator.exceeds(case, seconds := self._seconds):
             skip = _over(
                 "time budget", f"it would take more than {seconds:.3g} s; a longer timeout raises that"

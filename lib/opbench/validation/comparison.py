@@ -14,7 +14,7 @@ from opbench.validation.measures import Size, all_finite, one_rounding, size_of
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import Results
 from opbench.validation.rule import Fault, Rule
-from opbench.validation.verdict import Verdict
+from opbench.validation.verdict import Verdict, margin_if_near
 
 
 class Comparison:
@@ -38,7 +38,9 @@ class Comparison:
         if not isinstance(actual, Tensor):
             return self._python_value(name, actual, usual)
         if name not in self._passed or not same_bits(actual, self._passed[name][0]):
-            margin = Verdict(self.oracle, name, self.rule, self._typical).margin(actual, bias=bias)
+            margin = None if self.oracle.has_exact else margin_if_near(actual, usual, self.rule, bias=bias)
+            if margin is None:
+                margin = Verdict(self.oracle, name, self.rule, self._typical).margin(actual, bias=bias)
             self._passed[name] = actual.clone(), margin
         return self._passed[name][1]
 

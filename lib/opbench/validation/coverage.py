@@ -26,16 +26,15 @@ def unchecked_ops(checks: list[Row]) -> dict[str, str]:
 def _why_unchecked(op: str, rows: list[Row]) -> str:
     """The reference and empty shapes count only where they were asked for alone."""
     own = [row for row in rows if row["backend"] != REFERENCE]
-    if all(map(_is_against_itself, rows)):
-        which = "whose candidate is the reference itself" if own else "which has no backend but its reference"
-        return f"nothing was checked of {op}, {which}"
+    if not own and all(map(_is_against_itself, rows)):
+        return f"nothing was checked of {op}, which has no backend but its reference"
     for of_backend in grouped(rows, _BACKEND).values():
         on_gpu = [row for row in of_backend if row["device"] != "cpu"]
         if 0 < len(on_gpu) < len(of_backend) and not any(map(_ran, on_gpu)):
             return f"nothing ran on the GPU for {op}"
     own = own or rows
     telling = [row for row in own if row["probe"] != "shape.empty"] or own
-    if any(_ran(row) and not _is_against_itself(row) for row in telling):
+    if any(map(_ran, telling)):
         return ""
     if any(_ran(row) or level_of(row) for row in own):
         return f"nothing passed for {op} on an input that has elements"
@@ -74,6 +73,8 @@ def gaps(checks: list[Row]) -> str:
     unchecked, sentences = unchecked_rows(checks), []
     if checks and all(row["backend"] == REFERENCE and not _is_against_itself(row) for row in checks):
         sentences.append("Only the reference was asked for, so no kernel was checked.")
+    if same := [row for row in checks if row["backend"] != REFERENCE and _is_against_itself(row)]:
+        sentences.append(f"{_names(same, True)} is the reference function itself, so no kernel was checked.")
     if idle := [row for row in unchecked if row["cause"] == Cause.NO_LAUNCH]:
         sentences.append(f"No GPU kernel was launched by {_names(idle, True)}, so none was checked.")
     if clauses := list(_clauses(_sorted_out(unchecked, checks), checks)):

@@ -110,6 +110,7 @@ def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], o
         }
         keywords |= {} if options.backward else {"backward": False}
         further = {"strict": options.strict, "require": required, "timeout": timeout}
+        further["reuses_buffers"] = options.reuses_buffers
         keywords |= {name: value for name, value in further.items() if value}
         return f"opbench.check(..., {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
     words = ["opbench", "check", target.source, "--backend", planned.backend, "--dtype", case.dtype]
@@ -119,6 +120,7 @@ def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], o
     words += ["--shape", label(shape).replace(" ", ",")] if shape else []
     words += ["--seed", str(options.seed)] + ([] if options.backward else ["--no-backward"])
     words += ["--strict"] * options.strict + (["--require", required] if required else [])
+    words += ["--reuses-buffers"] * options.reuses_buffers
     words += ["--timeout", f"{timeout:g}"] if timeout else []
     command = shlex.join(words)
     if case.device == "cpu" or case.virtual:

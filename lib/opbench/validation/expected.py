@@ -14,12 +14,12 @@ from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import contract, own_rule
 from opbench.validation.chance import Chance, Sampler
 from opbench.validation.comparison import Comparison
-from opbench.validation.measures import all_finite, one_rounding, size_of
+from opbench.validation.measures import all_finite, size_of
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Pass, Results, after_the_call, detached, named_leaves
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.ties import Ties
-from opbench.validation.verdict import CLOSE
+from opbench.validation.verdict import margin_if_near
 
 # The RMS error that TF32 may cause, over the result's RMS. A gradient moves far where a kink is crossed.
 _TF32_OUTPUT_SHARE, _TF32_GRADIENT_SHARE = 0.01, 0.2
@@ -112,11 +112,11 @@ class Judge:
         return all(size_of(outputs[n], usual[n]).rms <= size_of(usual[n]).rms / 4 for n in reals)
 
 
-def own_nan(oracle: Oracle, names: Iterable[str]) -> bool:
-    """Whether the reference makes a NaN, in its own dtype or the oracle's, from inputs that hold none."""
-    if any(_has_nan(tensor) for tensor in oracle.arguments.tensors.values()):
+def own_nan(oracle: Oracle, names: Iterable[str], *, exact: bool = True) -> bool:
+    """Whether the reference makes a NaN from inputs that hold none: in its own dtype, or the `exact` one."""
+    if not any(_has_nan(oracle.usual[name]) or (exact and _has_nan(oracle.exact[name])) for name in names):
         return False
-    return any(_has_nan(oracle.usual[name]) or _has_nan(oracle.exact[name]) for name in names)
+    return not any(_has_nan(tensor) for tensor in oracle.arguments.tensors.values())
 
 
 def _has_nan(value: Any) -> bool:
@@ -199,9 +199,4 @@ class Expected:
         contract.require_same_kind(name, actual, usual)
         if not isinstance(actual, Tensor):
             return False
-        if same_bits(actual, usual):
-            return True
-        if not is_real(actual) or self._rule.compare or self._rule.verify or self._rule.has_tolerances:
-            return False
-        floor = one_rounding(size_of(usual), usual.dtype)
-        return math.isfinite(floor.peak) and size_of(actual, usual).over(floor) <= CLOSE * self._rule.limit
+        return same_bits(actual, usual) or margin_if_near(actual, usual, self._rule) is not None

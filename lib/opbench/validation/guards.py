@@ -16,14 +16,18 @@ from opbench.jit.errors import BuildError, KernelFault, WrongDtype
 # Whoever raises these reports a fault, and rejects nothing.
 _NEVER = (MemoryError, OSError, ArithmeticError, ImportError, SystemError, KernelFault, BuildError)
 _OF_TORCH_CHECK = (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError)
+_TRITON_LIMITS = (
+    "Input shapes should have",
+    "exceeds triton maximum tensor numel",
+)  # of tl.dot; of any block
 _FRAMEWORKS = {"torch", "triton", "numpy", "opbench", *sys.stdlib_module_names}
 
 
 def is_guard(error: BaseException | None) -> bool:
-    """Whether `error` comes from the backend's `assert` or `raise`, TORCH_CHECK, or a static assertion."""
+    """Whether `error` comes from the backend's `assert`, `raise` or TORCH_CHECK, or Triton rejects a size."""
     if error is None or isinstance(error, _NEVER):
         return False
-    if isinstance(error, WrongDtype) or _is_static_assertion(error):
+    if isinstance(error, WrongDtype) or _is_rejected_by_triton(error):
         return True
     if error.__cause__ or error.__context__ or "CUDA error" in str(error):  # it passes on another error
         return False
@@ -34,11 +38,13 @@ def is_guard(error: BaseException | None) -> bool:
     return _only_checks_or_launches(_callee(place), error)
 
 
-def _is_static_assertion(error: BaseException | None) -> bool:
-    """Triton wraps it once for each call on the way."""
-    while error is not None and type(error).__name__ == "CompilationError":
+def _is_rejected_by_triton(error: BaseException) -> bool:
+    """Whether it is a static assertion, or a limit on a block's size. Triton wraps it once for each call."""
+    while type(error).__name__ == "CompilationError" and error.__cause__:
         error = error.__cause__
-    return type(error).__name__ == "CompileTimeAssertionFailure"
+    if type(error).__name__ in ("CompileTimeAssertionFailure", "OutOfResources"):
+        return True
+    return any(limit in str(error) for limit in _TRITON_LIMITS)
 
 
 def _innermost_own(place: TracebackType | None) -> TracebackType | None:
@@ -73,7 +79,7 @@ def _only_checks_or_launches(callee: Any, error: BaseException) -> bool:
         return True
     if type(error) not in _OF_TORCH_CHECK:
         return False
-    if module.startswith("torch._ops."):
-        return module not in ("torch._ops.aten", "torch._ops.prims")
+    if module.startswith("torch.") and hasattr(getattr(callee, "overloadpacket", callee), "overloads"):
+        return module.rpartition(".")[2] not in ("aten", "prims")  # the operator's namespace
     is_compiled = isinstance(inspect.unwrap(callee), BuiltinFunctionType)
     return is_compiled and bool(module) and module.partition(".")[0] not in _FRAMEWORKS

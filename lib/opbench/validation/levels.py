@@ -10,6 +10,7 @@ from opbench.targets.target import Target
 from opbench.validation import memory
 from opbench.validation.guards import is_guard
 from opbench.validation.plan import BEYOND_THE_FACTORY, PlannedCheck, matches
+from opbench.validation.probes import LOST_DIGITS
 from opbench.validation.rule import Fault
 from opbench.validation.trial import REUSES_BUFFERS
 
@@ -34,8 +35,16 @@ class Finding(NamedTuple):
     remedy: str
 
 
-def level_of_probe(probe: str) -> Level:
-    return Level.WARNING if matches(probe, BEYOND_THE_FACTORY) else Level.FAILURE
+def level_of(planned: PlannedCheck, cause: Cause) -> Level:
+    """The level of any finding but a refusal. On a size of 0 that is no batch, only silence is a failure."""
+    is_loud = cause in (Cause.CRASH, Cause.KERNEL_FAULT)
+    is_beyond = matches(planned.probe, BEYOND_THE_FACTORY) or (is_loud and _has_an_empty_width(planned))
+    return Level.WARNING if is_beyond else Level.FAILURE
+
+
+def _has_an_empty_width(planned: PlannedCheck) -> bool:
+    first, *others = planned.case.shape.values() or [1]
+    return first != 0 and 0 in others and not matches(planned.probe, _NEVER_REFUSED)
 
 
 def findings_of(
@@ -44,13 +53,14 @@ def findings_of(
     """One for each symptom, the gravest first. A symptom that is `on_base` too is a failure anywhere."""
     found: dict[str, tuple[Finding, Fault]] = {}
     for fault in faults:
-        symptom, cause, level = symptom_of(fault), _cause(fault), level_of_probe(planned.probe)
+        symptom, cause = symptom_of(fault), _cause(fault)
+        level = Level.WARNING if fault.kind == LOST_DIGITS else level_of(planned, cause)
         if symptom in on_base:
             level = Level.FAILURE
         elif cause in (Cause.EXCEPTION, Cause.BROKEN_SOURCE) and _is_refusal(fault, planned, target):
             level, cause = Level.REFUSAL, Cause.REFUSED
         line = line_of(fault.__cause__) if fault.__cause__ else ""
-        remedy = fault.remedy or _remedy(level, planned.probe)
+        remedy = fault.remedy or remedy_for(level, planned.probe)
         finding = Finding(level.value, fault.kind, cause.value, symptom, line, shorten(fault.reason), remedy)
         found.setdefault(symptom, (finding, fault))
     return sorted(found.values(), key=lambda pair: _gravity(pair[0]))
@@ -87,11 +97,11 @@ def _is_refusal(fault: Fault, planned: PlannedCheck, target: Target) -> bool:
     is_kernelbench = target.small_shape is not None
     if is_kernelbench and shape not in (target.probed_shape, target.dimensions):
         return True
-    first, *others = shape.values() or [1]
-    return first != 0 and (0 in others or is_guard(fault.__cause__))
+    is_empty_batch = next(iter(shape.values()), 1) == 0
+    return _has_an_empty_width(planned) or (is_guard(fault.__cause__) and not is_empty_batch)
 
 
-def _remedy(level: Level, probe: str) -> str:
-    if level == Level.REFUSAL:
+def remedy_for(level: Level, probe: str) -> str:
+    if level == Level.REFUSAL or (level == Level.WARNING and probe == "shape.empty"):
         return "a checker that declines these inputs"
     return f'deviations={{"{probe}": "why"}}' if level == Level.WARNING else ""

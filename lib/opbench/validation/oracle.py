@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opbench._compat import MissingFeature
 from opbench._compat.validation import version_of
 from opbench.errors import describe_error
-from opbench.targets.arguments import Arguments, is_real, same_bits
+from opbench.targets.arguments import Arguments, copy_tensors, is_real, same_bits
 from opbench.validation import state
 from opbench.validation.measures import Size, size_of
 from opbench.validation.memory import raise_if_out_of_memory
@@ -89,7 +89,7 @@ class Oracle:
                 if not upstream:
                     self.no_gradients = "the reference has no gradient"
                     return
-                self.usual |= run.backward({name: gradient.clone() for name, gradient in upstream.items()})
+                self.usual |= run.backward(copy_tensors(upstream))
         except Exception as error:
             raise_if_out_of_memory(error, "the reference's backward")
             self.no_gradients = f"the reference's backward raises {describe_error(error)}"
@@ -126,6 +126,10 @@ class Oracle:
             return unrounded or results
         self._dtype = None
         return self.usual
+
+    @property
+    def has_exact(self) -> bool:
+        return "exact" in vars(self)
 
     def steered(self, reference: Callable[..., Any]) -> "Oracle":
         """The oracle of this reference with its choices made for it, so that it leaves nothing to chance."""

@@ -151,6 +151,7 @@ class ProbeRunner:
             lambda case: self.run("base", case).trial.backend_seconds,
         )
         self._shrink = Shrinker(target.fixed, options.timeout)
+        self._judged: set[str] = set()  # the dtypes in which a row has named its oracle
         self._config_seconds = options.timeout * CONFIGS_SHARE
         self._reruns: dict[tuple[Any, ...], list[Fault]] = {}
 
@@ -197,7 +198,8 @@ class ProbeRunner:
             full=options.level == "full",
             backward=options.backward and self.backend.backward,
             poison=not self.backend.compiles_per_shape,  # the mode that poisons would change what is compiled
-            reuses_buffers=self.backend.reuses_buffers,
+            defers_oracle=case.dtype in self._judged and probe not in ("base", "shape.given"),
+            reuses_buffers=self.backend.reuses_buffers or options.reuses_buffers,
             parameters=argument_names(self._kernel) if self._kernel and probe.startswith("argument.") else (),
             before_call=before_call,
         )
@@ -240,6 +242,7 @@ class ProbeRunner:
             trial.observe(_ATOMICS)  # the emulator always takes the same order
         if trial.holds is False and (name := options.required.get(probe)):
             trial.faults.append(Fault(_LACKS[name], f"{name} is required, but {trial.remark}"))
+        self._judged |= {case.dtype} if trial.oracles else set()
         interpreting = (
             case.device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules
         )

@@ -1,6 +1,8 @@
 """The table of probes, and those that vary the inputs. A probe raises a Fault if the backend goes wrong."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -23,11 +25,14 @@ from opbench.validation.expected import Judge
 from opbench.validation.layouts import LAYOUTS, laid_out
 from opbench.validation.measures import size_of
 from opbench.validation.passes import GRADIENT
-from opbench.validation.rule import OutsideDomain
+from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial, each_then_all
 from opbench.validation.values import VALUES
 
 Probe = Callable[[Trial], None]
+
+LOST_DIGITS = "lost digits"  # a kind of fault, and only a warning
+_DIGIT = 10  # a margin
 
 
 def plain(trial: Trial) -> None:
@@ -41,11 +46,14 @@ def layout_probe(kind: str, trial: Trial) -> None:
     for description, layout in LAYOUTS[kind].items():
         changed = [name for name in names if laid_out(layout, t := arguments.tensors[name]) is not t]
         # One at a time finds a kernel that uses one argument's strides for another.
-        for chosen in each_then_all(changed, each=trial.full):
+        groups, known = list(each_then_all(changed, each=trial.full)), len(trial.faults)
+        for chosen in groups:
             with trial.attempt(f"{' and '.join(chosen)} {description}"):
                 trial.run(
                     trial.expect(partial(Arguments.map, change=partial(laid_out, layout), names=chosen))
                 )
+            if not trial.full and len(chosen) > 1 and any(fault.__cause__ for fault in trial.faults[known:]):
+                groups += [[name] for name in chosen]  # a guard on one must not hide the others
 
 
 def value_probe(kind: str, trial: Trial) -> None:
@@ -62,9 +70,24 @@ def value_probe(kind: str, trial: Trial) -> None:
                 judge = trial.expect(partial(Arguments.map, change=change, names=chosen), wanted=wanted)
                 if kind in ("large", "huge", "large_mean"):
                     _require_headroom(judge)
-                trial.run(judge)
+                with (
+                    _noting_lost_digits(trial) if kind in ("huge", "large_mean") else contextlib.nullcontext()
+                ):
+                    trial.run(judge)
         if not trial.full:
             return
+
+
+@contextlib.contextmanager
+def _noting_lost_digits(trial: Trial) -> Iterator[None]:
+    """At extreme values, sound formulas differ by a digit: a stored logsumexp is rounded at its own size."""
+    try:
+        yield
+    except Fault as fault:
+        if fault.kind != "value" or not (fault.margin or math.inf) < _DIGIT or trial.rule.has_tolerances:
+            raise
+        fault.kind = LOST_DIGITS
+        trial.faults.append(fault.with_traceback(None))
 
 
 def _require_headroom(judge: Judge) -> None:
@@ -72,6 +95,8 @@ def _require_headroom(judge: Judge) -> None:
     oracle = judge.oracle
     for name, usual in oracle.usual.items():
         if not (isinstance(usual, Tensor) and is_real(usual)):
+            continue
+        if size_of(usual).peak < torch.finfo(usual.dtype).max / 8:
             continue
         exact = oracle.exact[name]
         if (

@@ -20,7 +20,7 @@ from opbench.targets.cases import label, name_of_device
 from opbench.targets.error_locations import with_cell_names
 from opbench.targets.target import Target
 from opbench.validation import evidence
-from opbench.validation.levels import level_of_probe
+from opbench.validation.levels import level_of, remedy_for
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
 from opbench.validation.probe_runner import MAY_RETRY, Row, is_always_emulated, run_probes, run_saving_inputs
 from opbench.validation.shrinking import Shrinker
@@ -137,9 +137,10 @@ class _BackendRun:
         else:
             row = {"cause": death.cause.value, "reason": death.reason, "symptom": death.summary}
             row |= self._investigate_death(check, death)
-        level = level_of_probe(check.probe)
+        level = level_of(check, Cause(row["cause"]))
         fails = level == Level.FAILURE or self.options.strict
         row |= {"status": death.status.value if fails else "skipped", "level": level.value}
+        row["remedy"] = remedy_for(level, check.probe)
         command = evidence.reproduce(self.target, check, check.case.shape, self.options)
         return {"kind": death.status.value, "reproduce": command} | row
 

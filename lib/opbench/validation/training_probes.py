@@ -46,7 +46,7 @@ def second_derivatives(trial: Trial) -> None:
         reference=reference,
     )
     if judge.oracle.no_gradients:
-        raise OutsideDomain(f"second derivatives: {judge.oracle.no_gradients}")
+        return  # the op is linear, or the reference has no second derivatives
     _require_twice_differentiable(kernel, judge.oracle.arguments, wanted, list(judge.oracle.upstream))
     trial.kernel, trial.reuses_buffers = kernel, False
     try:
@@ -107,10 +107,20 @@ def under_autocast(trial: Trial) -> None:
 
         return call
 
-    judge = trial.expect(reference=autocast(trial.proxy._pytorch_fallback))
-    trial.kernel = autocast(trial.kernel)
-    with trial.attempt("under autocast"):
-        trial.run(judge)
+    reference, kernel = autocast(trial.proxy._pytorch_fallback), autocast(trial.kernel)
+    judge = trial.expect(reference=reference)
+
+    def faults_of(function: Function) -> list[Fault]:
+        trial.kernel, trial.faults = function, []
+        with trial.attempt("under autocast", go_on=True):
+            trial.run(judge)
+        return trial.faults
+
+    # Some modules take a path for inference that autocast does not reach, and another for training.
+    if (faults := faults_of(kernel)) and faults_of(reference):
+        trial.faults = []
+        raise OutsideDomain("under autocast, the reference's results depend on whether it is training")
+    trial.faults = faults
 
 
 def kept_memory(trial: Trial) -> None:

@@ -77,6 +77,7 @@ class Trial:
         full: bool,
         backward: bool,
         poison: bool,
+        defers_oracle: bool = False,
         reuses_buffers: bool = False,
         parameters: Sequence[str] = (),
         before_call: Callable[[Arguments], None] | None = None,
@@ -84,6 +85,7 @@ class Trial:
         self.proxy, self.kernel, self.case, self.rule, self.full = proxy, kernel, case, rule, full
         self.has_backward, self.poison, self._before_call = backward, poison, before_call
         self.reuses_buffers, self.parameters = reuses_buffers, list(parameters)  # the backend's
+        self.defers_oracle = defers_oracle  # until a result is not near the reference's
         self.faults: list[Fault] = []
         self.holds: bool | None = None  # the property that the probe reports, if it does
         self.seed = zlib.crc32(f"{seed} {label(case.shape)}".encode())
@@ -154,14 +156,14 @@ class Trial:
             raise OutsideDomain("the op's own rule judges plain calls only")
         set_phase(IN_REFERENCE)
         expected = oracle(draw)
-        expected.exact  # noqa: B018 - computing it may find the input outside the domain
-        if own_nan(expected, expected.outputs):
-            raise OutsideDomain("the reference makes a NaN of its own")
+        _require_within_domain(expected, exact=not self.defers_oracle)
         if expected.wanted and not all(
             all_finite(value) for value in expected.usual.values() if _real(value)
         ):
             expected.no_gradients = "the reference's results are not all finite"
-        elif expected.wanted and own_nan(expected, [GRADIENT + name for name in expected.wanted]):
+        elif expected.wanted and own_nan(
+            expected, [GRADIENT + name for name in expected.wanted], exact=expected.has_exact
+        ):
             expected.no_gradients = "the reference's gradient holds a NaN of its own"
         return Judge(expected, self.rule, redraws, self._sample, self.seed)
 
@@ -295,8 +297,11 @@ class Trial:
 
     def record(self, judge: Judge, results: Results, *, bias: bool = False, run: Pass | None = None) -> None:
         set_phase(IN_REFERENCE)
-        self.oracles[judge.oracle.name] = None
-        self.margin = max(judge.margin(results, bias=bias, run=run), self.margin or 0.0)
+        try:
+            self.margin = max(judge.margin(results, bias=bias, run=run), self.margin or 0.0)
+        finally:
+            if judge.oracle.has_exact:
+                self.oracles[judge.oracle.name] = None
         self.left_out |= judge.left_out
 
     def in_place(self, oracle: Oracle) -> list[str]:
@@ -345,16 +350,25 @@ class Trial:
 
     @contextlib.contextmanager
     def _evidence(self, oracle: Oracle) -> Iterator[None]:
-        """A block whose faults carry the arguments."""
+        """A block whose faults carry the arguments, and count only within the domain."""
         known, evidence = len(self.faults), {"args": oracle.arguments.args, "upstream": dict(oracle.upstream)}
         try:
             yield
         except Fault as fault:
+            set_phase(IN_REFERENCE)
+            _require_within_domain(oracle, exact=True)
             fault.tensors |= evidence
             raise
         finally:
             for noted in self.faults[known:]:
                 noted.tensors |= evidence
+
+
+def _require_within_domain(oracle: Oracle, *, exact: bool) -> None:
+    if exact:
+        oracle.exact  # noqa: B018 - computing it may find the input outside the domain
+    if own_nan(oracle, oracle.outputs, exact=exact):
+        raise OutsideDomain("the reference makes a NaN of its own")
 
 
 def _real(value: Any) -> bool:

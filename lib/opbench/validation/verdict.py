@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from opbench.targets.arguments import is_real
+from opbench.targets.arguments import is_real, same_bits
 from opbench.validation import own_rule
 from opbench.validation.measures import Size, all_finite, bias_of, one_rounding, shows_bias, size_of
 from opbench.validation.oracle import Oracle
@@ -17,6 +17,22 @@ from opbench.validation.rule import Fault, OutsideDomain, Rule
 CLOSE = 0.5
 FEW_ELEMENTS = 64
 _SURE = 1e5  # a margin m that survives k noise runs is luck with a chance of about m ** -k
+
+
+def margin_if_near(actual: Tensor, usual: Tensor, rule: Rule, *, bias: bool = False) -> float | None:
+    """A bound on the margin, where `actual` is so near the reference that no oracle could fail it.
+
+    Its error is at most the reference's own, which is a floor, plus its distance from the reference.
+    """
+    if rule.compare or rule.verify or rule.has_tolerances:
+        return None
+    if same_bits(actual, usual):
+        return min(1 / rule.limit, 1.0) if is_real(actual) and actual.numel() else 0.0
+    if not is_real(actual) or (bias and shows_bias(actual)):
+        return None
+    floor = one_rounding(size_of(usual), usual.dtype)
+    bound = (1 + size_of(actual, usual).over(floor)) / rule.limit
+    return bound if math.isfinite(floor.peak) and bound <= CLOSE else None
 
 
 class Verdict:

@@ -40,6 +40,10 @@ def with_weights(proxy: OpsProxy) -> OpsProxy:
         return proxy
     spec = proxy.spec
     factory = _Factory(spec.inputs, reference, candidate)
+    if factory.why_unpaired:
+        note = f"compared with the weights that it has, which are not cast or checked: {factory.why_unpaired}"
+        proxy.spec = dataclasses.replace(spec, note=note)
+        return proxy
     spec = dataclasses.replace(
         spec,
         inputs=factory,
@@ -73,7 +77,7 @@ def _without_weights(function: Any) -> Any:
 
 
 class _Factory:
-    """Puts the weights before what the `given` factory makes. Raises UsageError unless they can be paired."""
+    """Puts the weights before what the `given` factory makes."""
 
     def __init__(self, given: Any, reference: nn.Module, candidate: nn.Module) -> None:
         self.given, self.__wrapped__ = given, given
@@ -88,11 +92,12 @@ class _Factory:
             mine for mine, name in pairs.items() if weights.is_transpose(own[mine], theirs[name])
         }
         self._unpaired = [name for name in first_names.values() if name not in self._pairs.values()]
-        self._require_places(theirs, {name: each for name, each in own.items() if name not in pairs})
+        spare = {name: each for name, each in own.items() if name not in pairs}
+        self.why_unpaired = self._lacking_place(theirs, spare)
         self.takes_only_integers = isinstance(given, Examples) and not given.dtype.is_floating_point
         self._latest: tuple[Any, Pair] | None = None
 
-    def _require_places(self, theirs: Mapping[str, Tensor], spare: Mapping[str, Tensor]) -> None:
+    def _lacking_place(self, theirs: Mapping[str, Tensor], spare: Mapping[str, Tensor]) -> str:
         """A parameter needs a place, unless the candidate has its values already, as in a fused weight."""
         held = [each.detach().flatten() for each in held_tensors(self._candidate) if is_real(each)]
         for name in self._unpaired:
@@ -101,11 +106,9 @@ class _Factory:
                 len(each) >= weight.numel() and torch.isin(weight.to(each), each).all() for each in held
             ):
                 listed = ", ".join(f"{key} {tuple(each.shape)}" for key, each in spare.items()) or "none"
-                raise UsageError(
-                    f"the candidate has no place for the reference's weight {name} {tuple(weight.shape)}; "
-                    f"its spare weights are: {listed}. Give it a parameter of that shape. To compare the "
-                    "modules with the weights that they have, pass functions: lambda x: module(x)"
-                )
+                wanted = f"{name} {tuple(weight.shape)}"
+                return f"it has no place for the reference's weight {wanted}; its spare weights are: {listed}"
+        return ""
 
     def __call__(self, dtype: torch.dtype, device: str, /, **sizes: Any) -> Call:
         made = self.given(self.given.dtype if self.takes_only_integers else dtype, device, **sizes)
