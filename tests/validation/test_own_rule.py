@@ -43,14 +43,17 @@ def test_verify_judges_all_outputs_together(svd, check):
     assert "do not multiply" in expected.fault(one_side_flipped(*args))
 
 
-def test_gradients_are_compared_only_where_the_outputs_are_the_references(svd, check):
-    reference, inputs = svd["reference"], svd["inputs"]
-    options = {"rule": svd["rule"], "only": "gradient.all"}
-    other_signs = check(reference, svd["candidate"], inputs, **options).frame
-    assert list(other_signs.status) == ["skipped"]
-    assert "verify" in other_signs.reason.item()
-    assert check(reference, lambda a: reference(a * 1), inputs, **options).ok
-    assert not check(reference, lambda a: reference(2 * a - a.detach()), inputs, **options).ok
+def test_gradients_are_compared_only_where_the_outputs_are_the_references(check):
+    rule = opbench.Rule(verify=lambda args, actual, expected: torch.allclose(actual.abs(), expected.abs()))
+
+    def row(candidate):
+        return check(torch.sin, candidate, (torch.arange(9.0),), rule=rule, only="gradient.all").frame.iloc[0]
+
+    assert row(lambda x: x.sin()).status == "ok"
+    assert row(lambda x: (2 * x - x.detach()).sin()).status == "wrong"
+    other_sign = row(lambda x: -x.sin())
+    assert other_sign.status == "skipped"
+    assert "verify" in other_sign.reason
 
 
 @pytest.mark.parametrize(

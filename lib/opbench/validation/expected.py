@@ -108,8 +108,11 @@ class Judge:
             return False
         # Where the reference gives another answer in float64, that comparison lets any through.
         reals = [name for name, value in outputs.items() if isinstance(value, Tensor) and is_real(value)]
-        usual = self.oracle.usual
-        return all(size_of(outputs[n], usual[n]).rms <= size_of(usual[n]).rms / 4 for n in reals)
+        return all(
+            size_of(outputs[name], right[name]).rms <= size_of(right[name]).rms / 4
+            for right in (self.oracle.usual, self.oracle.exact)
+            for name in reals
+        )
 
 
 def own_nan(oracle: Oracle, names: Iterable[str], *, exact: bool = True) -> bool:
