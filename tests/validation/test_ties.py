@@ -153,6 +153,11 @@ FAULTY = {
     "mask by threshold": (mask(torch_top), lambda x: x >= x.topk(K).values[:, -1:], "differs"),
     "not renormalised": (routing(torch_top), lambda x: (top(x.softmax(-1))[0], top(x)[1].int()), "is off"),
     "gradient of another choice": (torch_top, with_gradient_through(lambda x: x.topk(K).indices), "gradient"),
+    "mixture of unsorted": (
+        lambda x: mixture(lambda x: x.topk(K, sorted=False))(x, x.T @ x),
+        lambda x: mixture(top)(x, x.T @ x) * 1.001,
+        "is off",
+    ),
     "stable": (lambda x: x.argsort(dim=-1, descending=True, stable=True), order, "differs"),
     "max": (lambda x: x.max(-1).indices, lambda x: order(x)[:, 0].clone(), "differs"),
 }
@@ -181,7 +186,9 @@ def test_any_valid_choice_passes_in_half_precision_and_on_zeros(name):
 @pytest.mark.parametrize("name", FAULTY)
 def test_an_invalid_choice_fails(name, tmp_path):
     reference, candidate, words = FAULTY[name]
-    report = check(reference, candidate, scores, artifacts=tmp_path)
+    report = check(
+        reference, candidate, scores, only="base" if "mixture" in name else "values.ties", artifacts=tmp_path
+    )
     assert report.failures.reason.str.contains(words).any(), report
 
 

@@ -76,18 +76,16 @@ class Comparison:
         )
 
 
-def differing(ours: Results, theirs: Results, like: Results | None = None) -> dict[str, Tensor]:
-    """The elements more than two roundings apart, by result. The dtypes are those of `like`, or of `ours`."""
+def differing(ours: Results, theirs: Results, usual: Results) -> dict[str, Tensor]:
+    """By result, the elements that are more than two roundings apart in the dtypes of `usual`."""
     found = {}
     for name, value in ours.items():
         other = theirs.get(name)
         if not (isinstance(value, Tensor) and isinstance(other, Tensor) and value.shape == other.shape):
             continue
         if is_real(value):
-            allowed = (
-                2 * one_rounding(size_of(value, where=value.isfinite()), (like or ours)[name].dtype).peak
-            )
-            apart = ~torch.isclose(value.double(), other.double(), rtol=0, atol=allowed, equal_nan=True)
+            allowed = 2 * one_rounding(size_of(value.nan_to_num(0.0, 0.0, 0.0)), usual[name].dtype).peak
+            apart = ((value - other).abs_() > allowed) | (value.isnan() != other.isnan())
         else:
             apart = value.float() != other.float() if value.is_floating_point() else value != other
         if apart.any():

@@ -31,6 +31,7 @@ class Masks:
         noise = torch.rand(draw.numbers.shape, generator=torch.Generator().manual_seed(0))
         self._mixed = (noise < 0.5).to(self._zeros.device)
         self._last: tuple[Tensor, Comparison] | None = None
+        self._doubts: tuple[Tensor, dict[str, Tensor]] | None = None
 
     def show_in(self, shown: Results) -> bool:
         return any(name in shown for name in self._telling)
@@ -41,11 +42,11 @@ class Masks:
         mask, sure = self._read({name: value for name, value in shown.items() if name not in gradients})
         in_backward, sure_in_backward = self._read(gradients)
         try:
-            return self._margin(results, mask.where(sure, in_backward), sure | sure_in_backward)
+            both = in_backward.where(sure_in_backward & ~sure, mask)
+            return self._margin(results, both, sure | sure_in_backward)
         except Fault as fault:
-            if fault.subject in gradients and (
-                count := int(((mask != in_backward) & sure_in_backward & sure).sum())
-            ):
+            count = int(((mask != in_backward) & sure_in_backward & sure).sum())
+            if count and fault.subject in gradients:
                 with contextlib.suppress(Fault):
                     self._margin({fault.subject: shown[fault.subject]}, in_backward, sure_in_backward)
                     fault.kind = "mask"
@@ -62,10 +63,22 @@ class Masks:
         exact, usual = steered.oracle.exact, steered.oracle.usual
         # A kernel may select zero where the reference multiplies a NaN by it.
         unjudged = {name: ~exact[name].isfinite() for name in results if _is_real(exact[name])}
-        for guess in () if sure.all() else (self._zeros, ~self._zeros, self._mixed, ~self._mixed):
-            for name, moved in differing(exact, self._under(mask.where(sure, guess)), usual).items():
+        if not sure.all() and results.keys() - self._telling:
+            for name, moved in self._in_doubt(exact, mask, sure).items():
                 unjudged[name] = unjudged.get(name, moved) | moved
         return steered.margin(with_expected(results, usual, unjudged))
+
+    def _in_doubt(self, exact: Results, mask: Tensor, sure: Tensor) -> dict[str, Tensor]:
+        """The elements of sums and other results that the mask's unread elements may change."""
+        known = mask.to(torch.int8).where(sure, -1)
+        if self._doubts is None or not torch.equal(self._doubts[0], known):
+            found: dict[str, Tensor] = {}
+            for guess in (self._zeros, ~self._zeros, self._mixed, ~self._mixed):
+                other = self._under(mask.where(sure, guess))
+                for name, moved in differing(exact, other, self._replayed.usual).items():
+                    found[name] = found.get(name, moved) | moved
+            self._doubts = known, found
+        return self._doubts[1]
 
     def _reference(self, mask: Tensor) -> Callable[..., Any]:
         return drawing(self._comparison.oracle.reference, lambda _, draw: draw.at_ends(mask))
@@ -116,19 +129,14 @@ class Masks:
         for name in (name for name in self._telling if name in shown):
             low, high, actual = (results[name].double() for results in (*self._outcomes, shown))
             rounding = self._rounding(name, low, high)
-            for total, part in (
-                (lean, (actual - low).abs() - (actual - high).abs()),
-                (gap, (high - low).abs()),
-            ):
-                part = (part / rounding).nan_to_num(0.0, 0.0, 0.0)
-                if total is gap:
-                    part = (part > _DISTINCT).double()
-                total += (
-                    part.reshape(total.shape)
-                    if part.numel() == total.numel()
-                    else part.sum_to_size(total.shape)
-                )
+            lean += self._gathered(((actual - low).abs() - (actual - high).abs()) / rounding)
+            gap += self._gathered((((high - low).abs() / rounding).nan_to_num(0, 0) > _DISTINCT).double())
         return lean > 0, gap > 0
+
+    def _gathered(self, values: Tensor) -> Tensor:
+        """The sum of the finite values that belong to each element of the mask."""
+        values, shape = values.nan_to_num(0.0, 0.0, 0.0), self._zeros.shape
+        return values.reshape(shape) if values.numel() == shape.numel() else values.sum_to_size(shape)
 
     def _rounding(self, name: str, low: Tensor, high: Tensor) -> float:
         usual, exact = self._replayed.usual[name], self._replayed.exact[name]

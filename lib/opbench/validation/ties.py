@@ -115,17 +115,19 @@ class Ties:
         return self._in_turn(read)
 
     def _other_answers(self, shuffles: int) -> Iterator[Results]:
-        """The reference's results with every tie reversed, and then with ties broken at random."""
+        """The oracle's results with every tie reversed, and then with ties broken at random."""
         chance = torch.Generator().manual_seed(0)
-        yield self._oracle.run(self._reference(self._by_rule(_last_of_each_tie)))
+        yield self._oracle.run(self._reference(self._by_rule(_last_of_each_tie)), exact=True)
         for _ in range(shuffles):
-            yield self._oracle.run(self._reference(self._by_rule(lambda each: each.shuffled(chance))))
+            yield self._oracle.run(
+                self._reference(self._by_rule(lambda each: each.shuffled(chance))), exact=True
+            )
 
     def _can_read(self, answer: Results, shown: Results) -> bool:
         """Whether reading works on the reference itself. Only then does a failed reading prove a fault."""
         given = {name: value for name, value in answer.items() if name in shown}
-        again = self._oracle.run(self._reference(self._read(given, validate=False)))
-        return bool(given and again) and not differing(given, again)
+        again = self._oracle.run(self._reference(self._read(given, validate=False)), exact=True)
+        return bool(given and again) and not differing(given, again, self._oracle.usual)
 
     @cached_property
     def _open_elements(self) -> dict[str, Tensor]:
@@ -135,7 +137,7 @@ class Ties:
         is_small = all(each.largest_tie <= _SMALL_TIE for each in selections)
         found: dict[str, Tensor] = {}
         for answer in self._other_answers(_SHUFFLES if is_cheap else 1):
-            for name, moved in differing(self._oracle.usual, answer).items():
+            for name, moved in differing(self._oracle.exact, answer, self._oracle.usual).items():
                 found[name] = found.get(name, moved) | moved
         for name, moved in found.items():
             rows = moved.any(-1, keepdim=True)
