@@ -291,3 +291,18 @@ def test_a_digit_lost_at_extreme_values_is_a_warning(check, error, level):
 def test_tritons_limits_on_a_block_count_as_guards():
     triton = pytest.importorskip("triton")
     assert is_guard(triton.OutOfResources(787456, 101376, "shared memory"))
+
+
+def test_an_overwritten_input_is_one_cause_in_every_probe(check):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x.detach()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.x.cos_()
+
+    rows = check(Sine.apply, ["base", "values.ties", "contract.repeat"], torch.sin, probes="full").frame
+    assert (set(rows.symptom), set(rows.also)) == ({"mutation: x"}, {""})

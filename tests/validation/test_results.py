@@ -180,9 +180,12 @@ SMALL = {"only": "base", "dtypes": "float32", "device": "cpu", "isolate": False}
 
 def test_the_reference_against_itself_passes_only_if_asked_for():
     alone = opbench.op(inputs=inputs, name="alone")(lambda x: x * 2)
-    for made in (opbench.check(alone, **SMALL), opbench.check(torch.sin, torch.sin, inputs=inputs, **SMALL)):
-        assert (made.ok, list(made.unchecked.cause)) == (False, ["against_itself"])
-        assert made.headline().startswith("NOT CHECKED: nothing was checked of")
+    made = opbench.check(alone, **SMALL)
+    assert (made.ok, list(made.unchecked.cause)) == (False, ["against_itself"])
+    assert made.headline().startswith("NOT CHECKED: nothing was checked of")
+    same = opbench.check(torch.sin, torch.sin, inputs=inputs, **SMALL)
+    assert (same.ok, list(same.unchecked.cause)) == (True, ["against_itself"])
+    assert "is the reference function itself, so no kernel was checked" in same.headline()
     asked = opbench.check(alone, backends="pytorch", **SMALL)
     assert asked.ok and "no kernel was checked" in asked.headline()
 

@@ -39,10 +39,10 @@ def is_guard(error: BaseException | None) -> bool:
 
 
 def _is_rejected_by_triton(error: BaseException) -> bool:
-    """Whether it is a static assertion, or a limit on a block's size. Triton wraps it once for each call."""
-    while type(error).__name__ == "CompilationError" and error.__cause__:
+    """Whether it is a static assertion, a limit on a block's size, or every configuration pruned."""
+    while type(error).__name__ == "CompilationError" and error.__cause__:  # one for each call on the way
         error = error.__cause__
-    if type(error).__name__ in ("CompileTimeAssertionFailure", "OutOfResources"):
+    if type(error).__name__ in ("CompileTimeAssertionFailure", "OutOfResources", "AutotunerError"):
         return True
     return any(limit in str(error) for limit in _TRITON_LIMITS)
 

@@ -32,6 +32,7 @@ from opbench.validation.values import VALUES
 Probe = Callable[[Trial], None]
 
 LOST_DIGITS = "lost digits"  # a kind of fault, and only a warning
+_EXTREME = ("large", "huge", "large_mean")
 _DIGIT = 10  # a margin
 
 
@@ -68,11 +69,9 @@ def value_probe(kind: str, trial: Trial) -> None:
                 # Where autograd puts NaN is an accident of how the reference is written.
                 wanted: list[str] | None = [] if kind == "nan" else None
                 judge = trial.expect(partial(Arguments.map, change=change, names=chosen), wanted=wanted)
-                if kind in ("large", "huge", "large_mean"):
+                if kind in _EXTREME:
                     _require_headroom(judge)
-                with (
-                    _noting_lost_digits(trial) if kind in ("huge", "large_mean") else contextlib.nullcontext()
-                ):
+                with _noting_lost_digits(trial) if kind in _EXTREME else contextlib.nullcontext():
                     trial.run(judge)
         if not trial.full:
             return

@@ -33,6 +33,7 @@ UpstreamTransform = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 IN_REFERENCE, IN_BACKEND = "reference", "backend"
 _IN_BACKWARD = "in backward"
+_IN_PLACE = "mutates=[...], if the op is in place"
 REUSES_BUFFERS = "reuses_buffers=True, if that is meant to save memory"
 FORWARD_ONLY = "If it is meant for inference only, register or check it with backward=False"
 
@@ -242,7 +243,7 @@ class Trial:
                 )
             contract.require_same_structure(run.returned, oracle.first.returned)
             results = self._comparable({name: run.outputs[name] for name in oracle.outputs}, oracle)
-            with self._noting(REUSES_BUFFERS if gradients else "mutates=[...], if the op is in place"):
+            with self._noting(REUSES_BUFFERS if gradients else _IN_PLACE):
                 self._require_inputs_untouched(oracle, run, "it", reusable=gradients)
             with self._noting():
                 contract.require_no_new_aliases(run, oracle.first, exempt=self.in_place(oracle))
@@ -258,8 +259,9 @@ class Trial:
                     f"{lost[0]} has no gradient, so training would silently stop there. {FORWARD_ONLY}",
                     remedy="backward=False",
                 )
+            held = detached(run.outputs).items()
             outputs = {
-                name: value for name, value in detached(run.outputs).items() if isinstance(value, Tensor)
+                name: value for name, value in held if isinstance(value, Tensor) and name in oracle.outputs
             }
             outputs_before, upstream = copy_tensors(outputs), copy_tensors(oracle.upstream)
             with self.calling(oracle, _IN_BACKWARD):
@@ -308,8 +310,8 @@ class Trial:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
 
     def _overwritten(self, oracle: Oracle) -> list[str]:
-        """Inputs that the backend may write to, although it should not. Autograd forbids that on a leaf."""
-        noted = [fault.subject for fault in self.faults if fault.kind == "mutation"]
+        """Inputs that the backend has written to, although it should not. Autograd forbids that on a leaf."""
+        noted = [fault.subject for fault in self.faults if fault.remedy == _IN_PLACE]
         return [name for name in oracle.wanted if name in noted]
 
     def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str, *, reusable: bool) -> None:
