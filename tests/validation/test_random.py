@@ -261,6 +261,23 @@ def test_fault_is_found(name, check, monkeypatch):
     assert list(report.failures.kind) == [kind], report
 
 
+def test_sampling_from_the_top_k_may_break_ties_in_any_way(check):
+    def top_k(select):
+        def sample(x):
+            indices = select(x)
+            return indices.gather(1, multinomial(x.gather(1, indices)))
+
+        return sample
+
+    def from_the_middle(x):
+        return (x.roll(-30, 1).argsort(dim=1, descending=True, stable=True)[:, :4] + 30) % 64
+
+    reference = top_k(lambda x: x.topk(4).indices)
+    report = check(reference, top_k(from_the_middle), (torch.zeros(8, 64),), only="base")
+    assert report.ok
+    assert "breaks ties" in report.frame.left_out.item()
+
+
 def test_the_probe_does_not_apply_to_other_ops(check):
     report = check(torch.sin, torch.sin, ONE, only="contract.random")
     assert list(report.frame.cause) == ["not_applicable"]

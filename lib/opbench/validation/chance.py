@@ -31,6 +31,7 @@ from opbench.validation.selections import Selection, choosing
 Sampler = Callable[[Oracle, int, bool], Samples]  # the backend's calls: how many, and whether with gradients
 
 FIXED_SEED = "the reference has a fixed seed, so there is no distribution to compare"
+_WIDE_TIES = "its distribution depends on how it breaks ties, so that is not judged"
 
 _FOR_MEAN, _FOR_SPREAD = 4, 8  # calls of the reference that one call of the backend is held against
 _DOUBTFUL, _GROSS = 5, 15  # standard deviations
@@ -127,38 +128,64 @@ class Chance:
         count = max(len(next(iter(backend.values()))), 2 * FEWEST_CALLS)
         found = None
         for reference in self._sound_versions():
-            both = self._reference_calls(2 * count, 2, gradients, reference)
-            training, held_out = ({n: t[at : at + count] for n, t in both.items()} for at in (0, count))
+            training, held_out = self._two_samples(reference, count, gradients)
             if found is None:
                 _require_fresh_draws(backend, held_out, seed_parameters(self._oracle.arguments))
-            kinds = {name: self._kind(name) for name in backend.keys() & self._oracle.usual.keys()}
-            again = distributions.differences(
-                backend, held_out, training, dict(sorted(kinds.items())), chance
-            )
+            again = distributions.differences(backend, held_out, training, self._kinds(backend), chance)
             found = again if found is None else _in_both(found, again)
             if not found:
                 return
         assert found
+        if self._depends_on_ties(count, gradients):
+            self._left_out[_WIDE_TIES] = Cause.NOT_APPLICABLE
+            return
         raise next(iter(found.values()))[0]
+
+    def _two_samples(self, reference: Callable[..., Any], count: int, gradients: bool) -> list[Samples]:
+        both = self._reference_calls(2 * count, 2, gradients, reference)
+        return [{name: rows[at : at + count] for name, rows in both.items()} for at in (0, count)]
+
+    def _kinds(self, samples: Samples) -> dict[str, Kind]:
+        return {name: self._kind(name) for name in self._oracle.usual if name in samples}
+
+    @cached_property
+    def _selections(self) -> list[Selection]:
+        seen: list[Selection] = []
+        self._oracle.run(choosing(self._oracle.reference, lambda _, each: seen.append(each)), gradients=False)
+        return seen
+
+    def _by_each_tie_rule(self) -> list[Callable[..., Any]]:
+        reference = self._oracle.reference
+        return [
+            choosing(reference, lambda _, each: each.lowest_first()),
+            choosing(reference, lambda _, each: each.highest_first()),
+        ]
+
+    def _depends_on_ties(self, count: int, gradients: bool) -> bool:
+        """Whether the distribution depends on ties that have more outcomes than the two rules give."""
+        if all(each.largest_tie <= 2 for each in self._selections):
+            return False
+        lowest, highest = self._by_each_tie_rule()
+        training, held_out = self._two_samples(lowest, count, gradients)
+        other = self._reference_calls(count, 3, gradients, highest)
+        return bool(distributions.differences(other, held_out, training, self._kinds(other), 1e-3))
 
     def _sound_versions(self) -> Iterator[Callable[..., Any]]:
         """The reference, and versions that round or break ties otherwise. A fault must differ from all."""
-        reference, selections = self._oracle.reference, []
+        reference = self._oracle.reference
         yield reference
-        self._oracle.run(choosing(reference, lambda _, each: selections.append(each)), gradients=False)
+        yield from self._by_each_tie_rule() if self._selections else ()
 
         def on_changed(
             function: Callable[..., Any], change: Callable[[Tensor], Tensor]
         ) -> Callable[..., Any]:
             return lambda *args: function(*map_tensors(lambda t: change(t) if is_real(t) else t, args))
 
-        for rule in (Selection.lowest_first, Selection.highest_first) if selections else ():
-            yield choosing(reference, lambda _, each, rule=rule: rule(each))  # type: ignore[misc]
         if self._oracle.mutated:
             return
         widened = on_changed(reference, lambda tensor: widen(tensor, torch.float32))
         has_halves = any(is_real(t) and t.itemsize == 2 for t in self._oracle.arguments.tensors.values())
-        for version in [widened] * has_halves + [on_changed(reference, _nudged)] * bool(selections):
+        for version in [widened] * has_halves + [on_changed(reference, _nudged)] * bool(self._selections):
             if self._oracle.run(version):
                 yield version
 

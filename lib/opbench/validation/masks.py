@@ -4,9 +4,9 @@ This needs a result in which each element has two outcomes, decided by one rando
 """
 
 import contextlib
-import math
 from collections.abc import Callable
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -41,10 +41,14 @@ class Masks:
         gradients = {name: value for name, value in shown.items() if name.startswith(GRADIENT)}
         mask, sure = self._read({name: value for name, value in shown.items() if name not in gradients})
         in_backward, sure_in_backward = self._read(gradients)
+        both, is_read = in_backward.where(sure_in_backward & ~sure, mask), sure | sure_in_backward
         try:
-            both = in_backward.where(sure_in_backward & ~sure, mask)
-            return self._margin(results, both, sure | sure_in_backward)
+            return self._margin(results, both, is_read)
         except Fault as fault:
+            # Two outcomes may be equal and round differently: a dropped element's zero is exact.
+            for guess in () if is_read.all() else (~self._zeros, self._zeros):
+                with contextlib.suppress(Fault):
+                    return self._margin(results, both.where(is_read, guess), is_read)
             count = int(((mask != in_backward) & sure_in_backward & sure).sum())
             if count and fault.subject in gradients:
                 with contextlib.suppress(Fault):
@@ -143,8 +147,9 @@ class Masks:
         if not is_real(usual):
             return 1e-30
         magnitude = size_of(low, where=low.isfinite()).at_least(size_of(high, where=high.isfinite()))
-        own = size_of(usual, exact, usual.isfinite() & exact.isfinite()).peak
-        return max(one_rounding(magnitude, usual.dtype).peak, own if math.isfinite(own) else 0.0)
+        finite = usual.isfinite() & exact.isfinite()
+        sizes = size_of(usual, exact, finite), *islice(self._replayed.spreads(name, finite), 1)
+        return max(size.peak for size in (one_rounding(magnitude, usual.dtype), *sizes))
 
 
 def _is_real(value: Any) -> bool:
