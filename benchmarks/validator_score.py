@@ -69,7 +69,7 @@ SYMPTOMS = {
     "output_aliasing": Symptom("base", "aliasing"),
     "output_metadata": Symptom("base", "metadata"),
     "overflow": Symptom("values.large values.huge values.large_mean", NUMERIC),
-    "random_op": Symptom("base contract.random", "random"),
+    "random_op": Symptom("base contract.random", "constant seed"),
     "reduced_precision": Symptom("base", "value"),
     "relative_error_in_tail": Symptom("argument.shift", "value"),
     "rounding_bias": Symptom("base shape values.ties", "bias mismatch"),

@@ -172,7 +172,7 @@ def plan_checks(target: Target, options: CheckOptions) -> list[PlannedCheck]:
     planned = []
     for backend, placement in placed.items():
         note = placement.note and f"checked on CPU tensors: {placement.note}"
-        note = "; ".join(filter(None, [note, backend != REFERENCE and target.note]))
+        note = "; ".join(filter(None, [note, "" if backend == REFERENCE else target.note]))
         for device in placement.devices:
             planned += [
                 replace(check, note=note) for check in _plan_backend(target, options, backend, device)
