@@ -155,6 +155,16 @@ CASES = {
         exp_with(lambda ctx, grad: grad * ctx.saved_tensors[0].detach().requires_grad_()),
         "the second derivative by x",
     ),
+    "one_gradient_has_no_graph": (
+        "gradient.second",
+        pair,
+        lambda a, b: a * b,
+        function(
+            lambda ctx, a, b: ctx.save_for_backward(a, b) or a * b,
+            lambda ctx, grad: (grad * ctx.saved_tensors[1], (grad * ctx.saved_tensors[0]).detach()),
+        ),
+        "the gradient of b has no graph",
+    ),
     "autocast_in_backward": (
         "contract.autocast",
         matrix,

@@ -304,5 +304,7 @@ def test_an_overwritten_input_is_one_cause_in_every_probe(check):
         def backward(ctx, grad):
             return grad * ctx.x.cos_()
 
-    rows = check(Sine.apply, ["base", "values.ties", "contract.repeat"], lambda x: x.sin(), probes="full").frame
-    assert (set(rows.symptom), set(rows.also)) == ({"mutation: x"}, {""})
+    rows = check(
+        Sine.apply, ["base", "values.ties", "contract.repeat"], lambda x: x.sin(), probes="full"
+    ).frame
+    assert (set(rows.symptom), set(rows.also)) == ({"mutation: inputs"}, {""})

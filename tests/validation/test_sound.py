@@ -215,3 +215,15 @@ def test_sound_code_passes_quick_probes(name):
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_code_passes_full_probes(name, seed, covering_checks):
     check(name, seed=seed)
+
+
+@pytest.mark.parametrize(("residue", "ok"), [(1e-7, True), (1e-3, False)])
+def test_a_gradient_of_zero_may_be_reached_by_cancellation(residue, ok):
+    def candidate(x, gate):
+        return 2 * x + residue * (gate - gate.detach())
+
+    examples = torch.linspace(-1, 1, 200).reshape(2, 100).unbind()
+    report = opbench.check(
+        lambda x, gate: 2 * x + 0 * gate, candidate, inputs=examples, only="base", isolate=False
+    )
+    assert report.ok == ok, report

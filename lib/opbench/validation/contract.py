@@ -47,22 +47,24 @@ def _show(value: Any) -> str:
 
 
 def require_untouched(
-    given: Mapping[str, Tensor], originals: Mapping[str, Tensor], by: str, *, exempt: Collection[str] = ()
+    given: Mapping[str, Tensor],
+    originals: Mapping[str, Tensor],
+    by: str,
+    *,
+    exempt: Collection[str] = (),
+    subject: str = "inputs",
 ) -> None:
     """Require that `given` still equals `originals`, its source, down to the memory around each view."""
-    for name, tensor in given.items():
-        original = originals[name]
-        if name in exempt:
-            continue
-        if tensor.layout == torch.strided and (tensor.shape, tensor.stride()) != (
-            original.shape,
-            original.stride(),
-        ):
+    kept = {name: (tensor, originals[name]) for name, tensor in given.items() if name not in exempt}
+    for name, (now, before) in kept.items():
+        if now.layout == torch.strided and (now.shape, now.stride()) != (before.shape, before.stride()):
             raise Fault("mutation", f"{by} changes the shape or strides of {name}", subject=name)
-        if not same_bits(tensor, original):
-            changed = (tensor.detach().float() != original.float()) * 10.0
-            reason = f"{by} overwrites {name}, which the reference leaves alone"
-            raise Fault("mutation", reason, excess=changed, subject=name)
+    if written := [name for name, pair in kept.items() if not same_bits(*pair)]:
+        now, before = kept[written[0]]
+        reason = f"{by} overwrites {' and '.join(written)}, which the reference leaves alone"
+        raise Fault(
+            "mutation", reason, excess=(now.detach().float() != before.float()) * 10.0, subject=subject
+        )
     _require_surroundings_untouched(given, originals, by, exempt)
 
 
@@ -96,7 +98,9 @@ def require_no_new_aliases(run: Pass, reference: Pass, *, exempt: Collection[str
     for first, second in _aliases(run):
         if (first, second) not in allowed and second not in exempt:
             reason = f"{first} shares memory with {second}, and the reference's does not"
-            raise Fault("aliasing", reason, subject=first)
+            raise Fault(
+                "aliasing", reason, subject="inputs" if second in run.arguments.tensors else "outputs"
+            )
 
 
 def _aliases(run: Pass) -> list[tuple[str, str]]:

@@ -57,7 +57,7 @@ def _call_on_live(trial: Trial, values: Arguments, live: Arguments) -> dict[str,
     """Call the backend on `live` itself, which holds `values`. Gives the results that own their memory."""
     judge = trial.expect(lambda _: values)
     results = detached(trial.forward(judge, live).outputs)
-    if judge.oracle.mutated or trial.proxy.spec.mutates:
+    if trial.in_place(judge.oracle) or any(fault.kind == "mutation" for fault in trial.faults):
         return {}
     trial.train(judge, live.map(Tensor.detach))
     inputs = {contract.address(tensor) for tensor in live.tensors.values()}

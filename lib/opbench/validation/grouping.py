@@ -132,10 +132,10 @@ def by_cause(rows: Iterable[Row]) -> list[CauseGroup]:
 
 
 def _cause_key(finding: Row) -> tuple[str, ...]:
-    """What the findings of one cause share. An exception is the same one under any probe."""
+    """What the findings of one cause share. An exception or a mutation is the same under any probe."""
     probe = _text(finding, "probe")
     family = probe.partition(".")[0] if probe.startswith(_FAMILIES) else probe
-    place = "" if finding["cause"] in (*_RAISED, Cause.REFERENCE_CRASH) else family
+    place = "" if finding["cause"] in (*_RAISED, Cause.REFERENCE_CRASH, Cause.MUTATES_INPUT) else family
     return finding["op"], finding["backend"], finding["level"], _symptom(finding), place
 
 

@@ -44,6 +44,8 @@ def layout_probe(kind: str, trial: Trial) -> None:
     arguments, spec = trial.draw(), trial.proxy.spec
     names = arguments.reals((*spec.pinned, *spec.mutates)) if kind == "expanded" else list(arguments.tensors)
     names = [name for name in names if name not in arguments.weights]  # a module lays out its own
+    if kind == "expanded" and trial.reuses_buffers:  # nothing can be written to an expanded tensor
+        trial.has_backward = False
     for description, layout in LAYOUTS[kind].items():
         changed = [name for name in names if laid_out(layout, t := arguments.tensors[name]) is not t]
         # One at a time finds a kernel that uses one argument's strides for another.

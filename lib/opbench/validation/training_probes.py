@@ -26,6 +26,7 @@ from opbench.validation.trial import Trial
 Function = Callable[..., Any]
 
 _UPSTREAM = "upstream"
+_REFUSE = "@torch.autograd.function.once_differentiable on its backward"
 _STEPS = ("without gradients", "with gradients", "and its backward")
 _LOOSER = 10  # the floors do not model the rounding in a first backward, and a missing term is gross
 
@@ -40,13 +41,11 @@ def second_derivatives(trial: Trial) -> None:
         _gradients_of(function, plain, wanted) for function in (trial.proxy._pytorch_fallback, trial.kernel)
     )
     trial.rule = replace(trial.rule, limit=trial.rule.limit * _LOOSER)
-    judge = trial.expect(
-        lambda arguments: arguments.appended(_UPSTREAM, dict(first.upstream)),
-        wanted=wanted,
-        reference=reference,
-    )
+    given = plain.appended(_UPSTREAM, dict(first.upstream))
+    wanted = [*wanted, *given.within([_UPSTREAM])]
+    judge = trial.expect(lambda _: given, wanted=wanted, reference=reference)
     if judge.oracle.no_gradients:
-        return  # the op is linear, or the reference has no second derivatives
+        return  # the reference has no second derivatives
     _require_twice_differentiable(kernel, judge.oracle.arguments, wanted, list(judge.oracle.upstream))
     trial.kernel, trial.reuses_buffers = kernel, False
     try:
@@ -54,7 +53,7 @@ def second_derivatives(trial: Trial) -> None:
             trial.train(judge, judge.oracle.arguments.copy())
     except Fault as fault:
         fault.reason = fault.reason.replace(f": {GRADIENT}", ": the second derivative by ", 1)
-        fault.remedy = "@torch.autograd.function.once_differentiable on its backward"
+        fault.remedy = _REFUSE
         raise
 
 
@@ -86,13 +85,32 @@ def _require_twice_differentiable(
     try:
         with state.Guard():
             run = Pass(gradients, arguments.copy(), wanted)
-            # `torch.autograd.grad` would pass over the node with which `once_differentiable` objects.
-            torch.autograd.backward([run.outputs[name].sum() for name in needed])
+            lost = [name for name in needed if not run.outputs[name].requires_grad]
+            total = torch.stack([run.outputs[name].sum().float() for name in needed]).sum()
+            torch.autograd.grad(total, list(run.leaves.values()), allow_unused=True)
+            if _is_once_differentiable(total):
+                raise Declined("it refuses second derivatives: its backward is once_differentiable")
     except Declined:
         raise
     except Exception as error:
         raise_if_out_of_memory(error, "a second backward")
         raise Declined(f"it refuses second derivatives: {describe_error(error)}") from None
+    if lost:
+        name = lost[0].removeprefix("output['").removesuffix("']")
+        reason = (
+            f"with create_graph, the gradient of {name} has no graph, and would silently count as constant"
+        )
+        raise Fault("no gradient", reason, subject=name, remedy=_REFUSE)
+
+
+def _is_once_differentiable(result: Tensor) -> bool:
+    """Whether its graph holds the node that raises in `backward()`. `torch.autograd.grad` passes it by."""
+    nodes, seen = [result.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return any(node.name().endswith("::Error") for node in seen)
 
 
 def under_autocast(trial: Trial) -> None:

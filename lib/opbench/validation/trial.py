@@ -271,7 +271,7 @@ class Trial:
             before = {named(name): value for name, value in oracle.upstream.items()} | outputs_before
             with self._noting(REUSES_BUFFERS):
                 exempt = written if self.reuses_buffers else ()
-                contract.require_untouched(written, before, "its backward", exempt=exempt)
+                contract.require_untouched(written, before, "its backward", exempt=exempt, subject="buffers")
             with self._noting(REUSES_BUFFERS):
                 self._require_inputs_untouched(oracle, run, "its backward", reusable=True)
             self.record(judge, gradients, bias=bias, run=run)
@@ -310,9 +310,8 @@ class Trial:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
 
     def _overwritten(self, oracle: Oracle) -> list[str]:
-        """Inputs that the backend has written to, although it should not. Autograd forbids that on a leaf."""
-        noted = [fault.subject for fault in self.faults if fault.remedy == _IN_PLACE]
-        return [name for name in oracle.wanted if name in noted]
+        """The inputs to pass as copies, since it writes to some, which autograd forbids on a leaf."""
+        return list(oracle.wanted) if any(fault.remedy == _IN_PLACE for fault in self.faults) else []
 
     def _require_inputs_untouched(self, oracle: Oracle, run: Pass, by: str, *, reusable: bool) -> None:
         """A backend that `reuses_buffers` may write to the inputs that it differentiates."""

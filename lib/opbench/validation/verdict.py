@@ -11,6 +11,7 @@ from opbench.targets.arguments import is_real, same_bits
 from opbench.validation import own_rule
 from opbench.validation.measures import Size, all_finite, bias_of, one_rounding, shows_bias, size_of
 from opbench.validation.oracle import Oracle
+from opbench.validation.passes import GRADIENT
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 
 # The cheap floors settle most cases. From this margin up, the dear ones are computed too.
@@ -126,6 +127,11 @@ class Verdict:
     def _cheap_floor(self, dtype: torch.dtype, where: Tensor | None) -> Size:
         magnitude = self._magnitude if where is None else size_of(self.exact, where=where)
         floor = one_rounding(magnitude, dtype).at_least(size_of(self.usual, self.exact, where))
+        if not magnitude.peak and self.name.startswith(GRADIENT):
+            # A backward may reach an exact zero by cancellation, of terms as large as the other gradients.
+            others = (size_of(t) for name, t in self.oracle.exact.items() if name.startswith(GRADIENT))
+            for size in (size for size in others if math.isfinite(size.peak)):
+                floor = floor.at_least(one_rounding(size, dtype))
         if not self.oracle.in_float64 or self.oracle.usual[self.name].is_complex():
             # The oracle's sums are not visible, so allow for one as long as the longest axis.
             longest = max(
