@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opbench.targets.arguments import Arguments
-from opbench.validation import samples, state
-from opbench.validation.distributions import FALSE_ALARMS
+from opbench.validation import state
+from opbench.validation.answers import samples
+from opbench.validation.answers.distributions import FALSE_ALARMS
 from opbench.validation.expected import Judge
 from opbench.validation.oracle import Oracle
 from opbench.validation.rule import Fault, Rule

@@ -103,7 +103,7 @@ def test_queries_that_nvml_refuses_are_done_without(install):
 def test_status_starts_with_the_build_the_driver_and_the_card(install, capsys, monkeypatch):
     monkeypatch.setattr("opbench.targets.availability.rows_of", lambda target: [])
     install()
-    direct.status(SimpleNamespace(targets=["conv2d"], kernels=[]))
+    direct.status(SimpleNamespace(targets=["conv2d"], kernels=[], json=False))
     assert capsys.readouterr().out.splitlines()[:4] == [
         f"torch   {torch.__version__}, CPU-only build",
         "driver  550.54.15, for CUDA up to 12.4",

@@ -96,9 +96,9 @@ def test_a_scripted_module():
     assert first_failure(torch.jit.script(nn.LayerNorm(8)), norm(lambda m, x: functional.layer_norm(x, [8])))
 
 
-def test_a_module_against_itself_is_no_pass():
+def test_a_module_against_itself_says_so():
     layer = nn.LayerNorm(8)
-    assert not opbench.check(layer, layer, **BASE).ok
+    assert "no kernel was checked" in opbench.check(layer, layer, **BASE).headline()
 
 
 def test_weights_in_another_form():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import opbench
 from opbench.errors import UsageError
-from opbench.validation import scalars
+from opbench.validation.probes import scalars
 
 
 def factory(make):

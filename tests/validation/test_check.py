@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import opbench
 from opbench.errors import UsageError
 from opbench.targets.resolving import resolve_targets
-from opbench.validation import CHECK_KEY, CheckOptions, budget, gpu_probes, plan_checks
+from opbench.validation import CHECK_KEY, CheckOptions, budget, plan_checks
+from opbench.validation.probes import gpu
 
 
 def inputs(dtype, device, rows=8, cols=64):
@@ -382,7 +383,7 @@ def test_the_huge_probe_grows_past_its_threshold(monkeypatch):
     def wraps_around(x):
         return square(x.flatten()[torch.arange(x.numel()) % 2**16].view(x.shape))
 
-    monkeypatch.setattr(gpu_probes, "HUGE_ELEMENTS", 2**16)
+    monkeypatch.setattr(gpu, "HUGE_ELEMENTS", 2**16)
     options = CheckOptions(device="cpu", dtypes="bfloat16")
     for candidate, faulty in ((square, False), (wraps_around, True)):
         (target,) = resolve_targets(square, candidate, inputs=inputs)

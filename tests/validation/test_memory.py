@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import opbench
-from opbench.validation import expected
+from opbench.validation import comparison
 
 OPTIONS = {"dtypes": "float32", "device": "cpu", "isolate": False}
 
@@ -83,7 +83,7 @@ def test_the_row_is_skipped_with_the_reason(run, reference, candidate, who):
 
 @pytest.mark.parametrize("run", [checked, timed])
 def test_so_is_a_comparison_that_does_not_fit(run, monkeypatch):
-    monkeypatch.setattr(expected, "Verdict", exhaust)
+    monkeypatch.setattr(comparison, "Verdict", exhaust)
     row = run(square, inexact)
     assert row["status"] == "skipped" and row["reason"].startswith("too large for memory: the comparison")
 

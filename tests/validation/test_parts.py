@@ -14,11 +14,11 @@ import opbench
 from opbench.targets.arguments import copy_tensors, same_bits
 from opbench.targets.cases import Case
 from opbench.validation import Expected, with_gradients
-from opbench.validation.layouts import LAYOUTS
 from opbench.validation.measures import size_of
+from opbench.validation.probes.layouts import LAYOUTS
+from opbench.validation.probes.values import VALUES, masked_row
 from opbench.validation.shrinking import shrink
 from opbench.validation.time_estimate import TimeEstimator
-from opbench.validation.values import VALUES, masked_row
 
 shapes = st.lists(st.integers(1, 5), max_size=4)
 floats = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])

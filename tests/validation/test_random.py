@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import opbench
 from opbench.validation import Expected
-from opbench.validation.rank_test import lies_above
+from opbench.validation.answers.rank_test import lies_above
 
 P = 0.25
 

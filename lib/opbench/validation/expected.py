@@ -12,13 +12,13 @@ from opbench.dispatch import OpsProxy
 from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.validation import contract, own_rule
-from opbench.validation.chance import Chance, Sampler
+from opbench.validation.answers.chance import Chance, Sampler
+from opbench.validation.answers.ties import Ties
 from opbench.validation.comparison import Comparison
 from opbench.validation.measures import all_finite, size_of
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Pass, Results, after_the_call, detached, named_leaves
 from opbench.validation.rule import Fault, OutsideDomain, Rule
-from opbench.validation.ties import Ties
 from opbench.validation.verdict import margin_if_near
 
 # The RMS error that TF32 may cause, over the result's RMS. A gradient moves far where a kink is crossed.

@@ -10,7 +10,7 @@ from opbench.targets.target import Target
 from opbench.validation import memory
 from opbench.validation.guards import is_guard
 from opbench.validation.plan import BEYOND_THE_FACTORY, PlannedCheck, matches
-from opbench.validation.probes import LOST_DIGITS
+from opbench.validation.probes.inputs import LOST_DIGITS
 from opbench.validation.rule import Fault
 from opbench.validation.trial import REUSES_BUFFERS
 

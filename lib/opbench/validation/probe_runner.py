@@ -1,13 +1,12 @@
-"""The worker's side of a check: run one backend's probes, and turn each outcome into a row."""
+"""Load one backend, run a probe on it, and shrink what fails."""
 
 import contextlib
-import json
 import math
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,22 +19,20 @@ from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.devices import has_card, virtual_device, virtual_operations
 from opbench.dispatch.spec import argument_names
-from opbench.errors import UsageError, describe_error, shorten
+from opbench.errors import UsageError, describe_error
 from opbench.jit.emulator import session
-from opbench.machine.allocator import steady_allocator
 from opbench.process.workers import set_phase
-from opbench.statuses import Cause, Level
+from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments
 from opbench.targets.cases import Case, label
-from opbench.targets.error_locations import is_compile_error
-from opbench.targets.gpu_code import Sign
 from opbench.targets.missing_dtypes import why_not_built_for
 from opbench.targets.target import Target
-from opbench.validation import autotuning, contract, evidence, memory, state
+from opbench.validation import autotuning, evidence, memory, state
 from opbench.validation.budget import RETRY_FACTOR, Budget
-from opbench.validation.levels import Finding, findings_of, symptom_of
-from opbench.validation.plan import BEYOND_THE_FACTORY, CheckOptions, PlannedCheck, Skip, matches
-from opbench.validation.probes import PROBES, plain
+from opbench.validation.levels import symptom_of
+from opbench.validation.plan import CheckOptions, PlannedCheck, Skip
+from opbench.validation.probes import PROBES
+from opbench.validation.probes.inputs import plain
 from opbench.validation.rule import Fault, OutsideDomain, Rule
 from opbench.validation.shrinking import Shrinker
 from opbench.validation.trial import IN_BACKEND, Trial, device_is_usable
@@ -43,7 +40,6 @@ from opbench.virtual.card import unsupported_in
 
 Row = dict[str, Any]
 
-MAY_RETRY = "may_retry"  # no column: it tells the caller that larger budgets may let this check run
 EMULATED_PROGRAMS = {"quick": 200, "full": 2000}
 CONFIGS_SHARE = 1 / 4  # of the timeout, for a backend's autotune configurations on all derived shapes
 _UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge", "gpu.overflow")  # they run few blocks, whatever the grid
@@ -58,77 +54,6 @@ class ProbeResult:
     emulated: bool
     launches: int  # of emulated kernels
     config: int | None  # the index of the autotune configuration that has the fault
-
-
-def is_always_emulated(devices: tuple[str, ...] | None, case: Case) -> bool:
-    """Whether all rows of a backend that serves `devices` are emulated, whatever it launches."""
-    return case.virtual or (devices == ("cuda",) and not has_card())
-
-
-def run_probes(
-    target: Target, checks: Sequence[PlannedCheck], options: CheckOptions
-) -> Iterator[tuple[Row, bool]]:
-    """Yields (row, is final). A failure is also sent before shrinking, which may kill the process."""
-    with steady_allocator():  # page faults would take a sixth of the time
-        yield from _run_each(ProbeRunner(target, checks[0].backend, checks[0].case.device, options), checks)
-
-
-def _run_each(runner: "ProbeRunner", checks: Sequence[PlannedCheck]) -> Iterator[tuple[Row, bool]]:
-    unbuilt: dict[tuple[str, str], Skip] = {}  # each further try would fail alike, some after a compile
-    on_base: dict[tuple[str, str], list[Finding]] = {}
-    leading: set[str] = set()
-    for planned in checks:
-        group = planned.case.dtype, label(planned.case.variant)
-        known = on_base.get(group, [])
-        skip = runner.unavailable or unbuilt.get(group) or _after_wrong_base(planned, known)
-        if skip := skip or runner.budget.skip(planned, planned.case):
-            kind = "unavailable" if runner.unavailable else ""
-            yield skip.row() | {"kind": kind, MAY_RETRY: skip.may_retry}, True
-            continue
-        outcome = runner.run(planned.probe, planned.case, each_config=True, is_retry=planned.is_retry)
-        if planned.probe == "base" and (skip := runner.missing_dtype(outcome)):
-            unbuilt[group] = skip
-            yield skip.row(), True
-            continue
-        found = findings_of(outcome.faults, planned, runner.target, [each.symptom for each in known])
-        # So that each cause leads a row, and is shrunk, one that has not yet done so goes first.
-        gravest = found[0][0].level if found else None
-        found.sort(key=lambda pair: (pair[0].level != gravest, pair[0].symptom in leading))
-        leading.update(finding.symptom for finding, _ in found[:1])
-        row = runner.row(planned, outcome, found)
-        if planned.probe == "base" and row.get("level"):
-            on_base[group] = [finding for finding, _ in found]
-        if PROBES[planned.probe] is plain and row["status"] in ("ok", "wrong"):
-            runner.budget.estimator.record(planned.case, outcome.trial.backend_seconds)
-        if found and is_compile_error(found[0][1].__cause__):
-            if planned.probe == "base" and row["status"] == "error":
-                unbuilt[group] = Skip(Cause.AFTER_FAILURE, "not run: it does not compile")
-        elif row["status"] in ("wrong", "error") and row["level"] != Level.REFUSAL:
-            yield row, False
-            if device_is_usable(runner.device):
-                row |= runner.investigate(planned, found[0][1], outcome.config)
-        yield row, True
-        if row["status"] != "ok" and not device_is_usable(runner.device):
-            return  # the caller starts a fresh process for the rest
-
-
-def _after_wrong_base(planned: PlannedCheck, on_base: Sequence[Finding]) -> Skip | None:
-    """Where the factory's own arguments go wrong, other arguments would only repeat that as warnings."""
-    if matches(planned.probe, BEYOND_THE_FACTORY) and any(f.kind not in contract.KINDS for f in on_base):
-        return Skip(Cause.AFTER_FAILURE, "not run: it fails on the factory's own arguments")
-    return None
-
-
-def run_saving_inputs(
-    target: Target, planned: PlannedCheck, options: CheckOptions, path: Path | None
-) -> Iterator[None]:
-    """Run a probe that is expected to kill the process, saving each call's arguments first."""
-    runner = ProbeRunner(target, planned.backend, planned.case.device, options)
-    if not runner.unavailable:
-        runner.run(
-            planned.probe, planned.case, (lambda a: evidence.save(path, {"args": a.args})) if path else None
-        )
-    yield None
 
 
 class ProbeRunner:
@@ -267,41 +192,6 @@ class ProbeRunner:
         why = why_not_built_for(trial.case.dtype, error, self.proxy, self.options.dtypes)
         return Skip(Cause.DECLINED, why) if why else None
 
-    def row(self, planned: PlannedCheck, outcome: ProbeResult, found: Sequence[tuple[Finding, Fault]]) -> Row:
-        """The first of the findings fills the columns, and the others go into `also`."""
-        trial = outcome.trial
-        deviation = "; ".join(
-            why for probe, why in self.backend.deviations.items() if matches(planned.probe, probe)
-        )
-        emulated = outcome.emulated or is_always_emulated(self.backend.devices, planned.case)
-        row: Row = {
-            "mode": "emulated" if emulated else "native",
-            "rule": str(self.rule),
-            "deviation": deviation,
-        }
-        if self.target.backends[self.backend.name].gpu_code == Sign.KERNEL and not planned.beside_card:
-            row["launches"] = outcome.launches
-        row["oracle"] = "; ".join(trial.oracles)
-        row["holds"] = {True: "yes", False: "no", None: ""}[trial.holds]
-        left_out = "; ".join(trial.left_out)
-        if not found and trial.margin is None:
-            cause = next(iter(trial.left_out.values()), Cause.NOT_APPLICABLE)
-            row[MAY_RETRY] = cause == Cause.OVER_BUDGET
-            return row | Skip(cause, left_out or "does not apply to this op").row()
-        row["left_out"] = _as_json({"cause": c, "reason": shorten(why)} for why, c in trial.left_out.items())
-        if not found:
-            note = trial.remark or (left_out and f"in part: {left_out}")
-            return row | {"status": "ok", "margin": trial.margin, "reason": shorten(note)}
-        (finding, fault), *others = found
-        row |= {"kind": fault.kind, "margin": fault.margin, "where": evidence.describe_location(fault)}
-        if deviation and finding.cause != Cause.DISK_FULL:
-            return row | Skip(Cause.KNOWN_DEVIATION, f"known deviation ({deviation}): {fault.reason}").row()
-        row |= finding._asdict() | {"also": _as_json(other._asdict() for other, _ in others)}
-        row["reproduce"] = evidence.reproduce(self.target, planned, planned.case.shape, self.options)
-        if finding.level != Level.FAILURE and not self.options.strict:
-            return row | {"status": "skipped"}
-        return row | {"status": "error" if fault.kind == "error" else "wrong"}
-
     def investigate(self, planned: PlannedCheck, fault: Fault, config: int | None) -> Row:
         """Shrink the failure and save its tensors."""
         case, symptom = planned.case, symptom_of(fault)
@@ -341,7 +231,3 @@ def _emulation(case: Case, programs: int | None) -> contextlib.AbstractContextMa
     if case.device == "cpu":
         return jit.emulate(programs)
     return session.budget(programs) if case.virtual else contextlib.nullcontext()
-
-
-def _as_json(items: Iterable[Mapping[str, str]]) -> str:
-    return json.dumps(listed) if (listed := list(items)) else ""

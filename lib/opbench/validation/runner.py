@@ -22,9 +22,10 @@ from opbench.targets.target import Target
 from opbench.validation import evidence
 from opbench.validation.levels import level_of, remedy_for
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
-from opbench.validation.probe_runner import MAY_RETRY, Row, is_always_emulated, run_probes, run_saving_inputs
+from opbench.validation.probe_runner import Row
 from opbench.validation.shrinking import Shrinker
 from opbench.validation.trial import IN_REFERENCE
+from opbench.validation.worker import MAY_RETRY, is_always_emulated, run_probes, run_saving_inputs
 
 # Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
 MOST_DEATHS = {"timeout": 2, "crashed": 8}

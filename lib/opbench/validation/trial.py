@@ -18,8 +18,9 @@ from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, copy_tensors, is_real
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import describe_located
-from opbench.validation import contract, memory, samples, state
-from opbench.validation.draws import is_random_op
+from opbench.validation import contract, memory, state
+from opbench.validation.answers import samples
+from opbench.validation.answers.draws import is_random_op
 from opbench.validation.expected import Judge, own_nan
 from opbench.validation.guards import is_guard
 from opbench.validation.measures import all_finite

@@ -17,9 +17,9 @@ from opbench.errors import describe_error
 from opbench.targets.arguments import Arguments
 from opbench.tensors import tensors_in
 from opbench.validation import state
-from opbench.validation.gradient_probes import with_gradients
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.passes import GRADIENT, Pass, named_leaves
+from opbench.validation.probes.gradients import with_gradients
 from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial
 
@@ -181,7 +181,7 @@ def _bytes_kept(call: Callable[[], None], device: str) -> tuple[int, int]:
             _wait_until_idle(device)
             if not (kept := made.bytes_alive()):
                 return 0, 0
-            gc.collect()
+            gc.collect(0)  # all that the call made is in the youngest generation
             return kept, made.bytes_alive()
 
 

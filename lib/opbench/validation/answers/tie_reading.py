@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from opbench.validation.answers.selections import Selection
 from opbench.validation.passes import GRADIENT, Results
-from opbench.validation.selections import Selection
 
 RunWith = Callable[[Tensor], Results]  # the reference's results under a choice
 

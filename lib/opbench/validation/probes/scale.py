@@ -20,9 +20,9 @@ from opbench.targets.cases import label
 from opbench.validation import state
 from opbench.validation.footprint import MAX_OPERATIONS, Footprint
 from opbench.validation.passes import Pass
+from opbench.validation.probes.unfilled import large_tensors_unfilled
 from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import IN_BACKEND, Trial
-from opbench.validation.unfilled import large_tensors_unfilled
 
 _PAST_GRID_LIMIT = 1 << 16
 _LIMITS = (2**31, 2**32)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from opbench.statuses import Cause
-from opbench.validation import tie_reading
+from opbench.validation.answers import tie_reading
+from opbench.validation.answers.selections import Selection, choosing
 from opbench.validation.comparison import Comparison, differing, with_expected
 from opbench.validation.passes import GRADIENT, Results
 from opbench.validation.rule import Fault
-from opbench.validation.selections import Selection, choosing
 
 Choices = list[Tensor]
 

@@ -1,35 +1,21 @@
-"""The table of probes, and those that vary the inputs. A probe raises a Fault if the backend goes wrong."""
+"""Probes of the factory's own arguments: as they are, in other layouts, and with hard values."""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from opbench.targets.arguments import Arguments, is_real
-from opbench.validation import (
-    argument_probes,
-    batch_probe,
-    contract_probes,
-    fake_probe,
-    gpu_probes,
-    gradient_probes,
-    random_probe,
-    scale_probes,
-    training_probes,
-    vmap_probes,
-)
 from opbench.validation.expected import Judge
-from opbench.validation.layouts import LAYOUTS, laid_out
 from opbench.validation.measures import size_of
 from opbench.validation.passes import GRADIENT
+from opbench.validation.probes.layouts import LAYOUTS, laid_out
+from opbench.validation.probes.values import VALUES
 from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial, each_then_all
-from opbench.validation.values import VALUES
-
-Probe = Callable[[Trial], None]
 
 LOST_DIGITS = "lost digits"  # a kind of fault, and only a warning
 _EXTREME = ("large", "huge", "large_mean")
@@ -107,40 +93,3 @@ def _require_headroom(judge: Judge) -> None:
             if not name.startswith(GRADIENT):
                 raise OutsideDomain(f"the reference's {name} nears the end of its dtype's range")
             oracle.no_gradients = "the reference's gradient nears the end of its dtype's range"
-
-
-SHAPE_KINDS = ("empty", "one", "odd", "block", "long", "mixed", "given")
-
-PROBES: dict[str, Probe] = {
-    "base": plain,
-    **{f"shape.{kind}": plain for kind in SHAPE_KINDS},
-    **{f"layout.{kind}": partial(layout_probe, kind) for kind in LAYOUTS},
-    **{f"values.{kind}": partial(value_probe, kind) for kind in VALUES},
-    **{
-        f"argument.{kind}": partial(argument_probes.argument_probe, kind)
-        for kind in argument_probes.ARGUMENTS
-    },
-    "gradient.all": gradient_probes.all_gradients,
-    "gradient.partial": gradient_probes.partial_gradients,
-    "gradient.two_forwards": gradient_probes.two_forwards,
-    "gradient.twice": gradient_probes.backward_twice,
-    "gradient.second": training_probes.second_derivatives,
-    **{f"upstream.{kind}": partial(gradient_probes.upstream_probe, kind) for kind in LAYOUTS},
-    "contract.repeat": contract_probes.repeat,
-    "contract.stale": contract_probes.stale,
-    "contract.state": contract_probes.other_settings,
-    "contract.random": random_probe.many_draws,
-    "contract.fake": fake_probe.fakes,
-    "contract.autocast": training_probes.under_autocast,
-    "contract.memory": training_probes.kept_memory,
-    "contract.batch": batch_probe.batch_invariance,
-    "vmap.in_dims": vmap_probes.each_in_dims,
-    "vmap.nested": vmap_probes.nested,
-    "gpu.stream": gpu_probes.side_stream,
-    "gpu.huge": gpu_probes.huge,
-    "gpu.stride": scale_probes.far_rows,
-    "gpu.grid": scale_probes.long_grid,
-    "gpu.overflow": scale_probes.huge_tensors,
-    "gpu.masked_load": gpu_probes.masked_loads,
-    "gpu.emulated": plain,
-}

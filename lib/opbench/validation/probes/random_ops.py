@@ -10,9 +10,10 @@ from opbench._compat import MissingFeature
 from opbench.dispatch import Declined
 from opbench.statuses import Cause
 from opbench.targets.cases import label
-from opbench.validation import samples, state
-from opbench.validation.chance import FIXED_SEED
-from opbench.validation.draws import draws_of
+from opbench.validation import state
+from opbench.validation.answers import samples
+from opbench.validation.answers.chance import FIXED_SEED
+from opbench.validation.answers.draws import draws_of
 from opbench.validation.expected import Judge
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import Pass, Results

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opbench.dispatch import Declined
 from opbench.validation.expected import Judge
-from opbench.validation.layouts import LAYOUTS, Layout, laid_out, scalar_expanded
+from opbench.validation.probes.layouts import LAYOUTS, Layout, laid_out, scalar_expanded
 from opbench.validation.rule import Fault, NoBackward, OutsideDomain
 from opbench.validation.trial import REUSES_BUFFERS, Trial, each_then_all
 

@@ -14,19 +14,20 @@ from opbench.errors import describe_error
 from opbench.statuses import Cause
 from opbench.targets.arguments import is_real
 from opbench.tensors import map_tensors
-from opbench.validation import distributions, state
+from opbench.validation import state
+from opbench.validation.answers import distributions
+from opbench.validation.answers.distributions import Kind
+from opbench.validation.answers.draws import Draw, drawing, draws_of
+from opbench.validation.answers.masks import Masks
+from opbench.validation.answers.samples import FEWEST_CALLS, PEAK, Samples, calls, collected, seed_parameters
+from opbench.validation.answers.selections import Selection, choosing
 from opbench.validation.comparison import Comparison
-from opbench.validation.distributions import Kind
-from opbench.validation.draws import Draw, drawing, draws_of
-from opbench.validation.masks import Masks
 from opbench.validation.measures import Size, one_rounding, size_of
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.oracle import Oracle
 from opbench.validation.passes import GRADIENT, Pass, Results
 from opbench.validation.promotion import widen
 from opbench.validation.rule import Fault, OutsideDomain
-from opbench.validation.samples import FEWEST_CALLS, PEAK, Samples, calls, collected, seed_parameters
-from opbench.validation.selections import Selection, choosing
 
 Sampler = Callable[[Oracle, int, bool], Samples]  # the backend's calls: how many, and whether with gradients
 

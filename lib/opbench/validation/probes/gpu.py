@@ -13,8 +13,8 @@ from opbench.jit.emulator import session
 from opbench.jit.errors import KernelFault
 from opbench.targets.arguments import Arguments, is_real, same_bits, storage_bytes
 from opbench.targets.cases import label
-from opbench.validation import scale_probes
 from opbench.validation.footprint import Footprint
+from opbench.validation.probes import scale
 from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial
 
@@ -124,7 +124,7 @@ def masked_loads(trial: Trial) -> None:
 def huge(trial: Trial) -> None:
     """Grows the first dimension until an offset overflows 32 bits. No float64 copy of that would fit."""
     if trial.case.virtual:
-        return scale_probes.huge_tensors(trial)
+        return scale.huge_tensors(trial)
     shape = Footprint(trial.proxy, trial.case).shape_above(HUGE_ELEMENTS)
     trial.resize(replace(trial.case, shape=shape))
     trial.remark = f"at {label(shape)}"

@@ -10,12 +10,13 @@ from torch import Tensor
 from opbench.dispatch.signatures import signature_of
 from opbench.targets.arguments import Arguments, is_real, same_bits
 from opbench.targets.cases import value_label
-from opbench.validation import scalars, state
+from opbench.validation import state
 from opbench.validation.guards import is_guard
 from opbench.validation.passes import Pass, Results
+from opbench.validation.probes import scalars
+from opbench.validation.probes.values import moved
 from opbench.validation.rule import Fault, OutsideDomain
 from opbench.validation.trial import Trial, device_is_usable, each_then_all
-from opbench.validation.values import moved
 
 _INDEX_DTYPES = {torch.int64: torch.int32, torch.int32: torch.int64}
 _ASSUMED_OF_ALL = ("broadcast", "dtype")  # one missing check, which shows once for each argument

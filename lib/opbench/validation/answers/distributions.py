@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opbench.validation.answers.rank_test import lies_above
+from opbench.validation.answers.samples import PEAK, Samples
 from opbench.validation.measures import Size
 from opbench.validation.passes import GRADIENT
-from opbench.validation.rank_test import lies_above
 from opbench.validation.rule import Fault
-from opbench.validation.samples import PEAK, Samples
 
 FALSE_ALARMS = 1e-9  # at most, in one comparison
 

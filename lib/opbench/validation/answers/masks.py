@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from opbench.targets.arguments import is_real
+from opbench.validation.answers.draws import Draw, drawing
 from opbench.validation.comparison import Comparison, differing, with_expected
-from opbench.validation.draws import Draw, drawing
 from opbench.validation.measures import one_rounding, size_of
 from opbench.validation.passes import GRADIENT, Results
 from opbench.validation.rule import Fault

@@ -1,0 +1,1 @@
+"""Ops with more than one right answer: ties in a selection, and random numbers."""
