@@ -142,7 +142,7 @@ def test_other_names_go_by_position_or_by_abbreviation():
         torch.Tensor,
         float,
     ]
-    assert borrowed_call("w, hidden, eps", "rmsnorm")["w"].ndim > 1
+    assert borrowed_call("w, hidden, eps", "rmsnorm")["w"].ndim == 1
     assert borrowed_call("weight, hidden, eps", "rmsnorm")["weight"].ndim == 1
     found = borrowed_call("grid, win, merge, patch", "get_window_index")
     assert found["merge"] < found["patch"] < found["win"]

@@ -195,3 +195,11 @@ def test_equal_weights_pair_up_by_their_layers_names():
         for names in (["norm1.weight", "norm2.weight"], ["gain_2", "gain_1"])
     )
     assert weights.pair_up(own, theirs) == {"gain_1": "norm1.weight", "gain_2": "norm2.weight"}
+
+
+@pytest.mark.parametrize("spare", [{}, {"scratch": torch.zeros(32)}])
+def test_a_module_that_lacks_a_constant_weight_is_wrong(spare):
+    no_bias = Custom(lambda m, x: nn.functional.layer_norm(x, (8,), m.weight), weight=torch.ones(8), **spare)
+    report = opbench.check(nn.LayerNorm(8), no_bias, **BASE)
+    assert not report.ok
+    assert "no place for the reference's weight bias" in str(report)

@@ -294,6 +294,8 @@ def test_a_property_is_reported_and_can_be_required(check, name, probe, lacking)
 def test_batch_invariance_does_not_apply_where_the_reference_mixes_rows(check):
     pair = (lambda x: x.softmax(0)), (lambda x: x.T.softmax(1).T)
     assert check(*pair, inputs=matrix, only="contract.batch").frame.cause.tolist() == ["not_applicable"]
+    required = check(*pair, inputs=matrix, only="base", require="batch_invariant")
+    assert "cannot be observed" in required.failures.reason.item()
 
 
 def test_an_unknown_property_is_refused(check):
@@ -322,3 +324,13 @@ def test_autocast_is_left_out_where_the_reference_disagrees_with_itself(check):
 
     report = check(two_paths, lambda x: two_paths(x), inputs=matrix, only="contract.autocast", strict=True)
     assert report.frame.cause.tolist() == ["outside_domain"]
+
+
+def test_a_library_call_that_rejects_an_operand_refuses_it(check):
+    pair = (lambda x, w: (x * w).sum(1)), (lambda x, w: x @ w)
+    assert check(*pair, inputs=with_vector, only="argument.broadcast").frame.level.tolist() == ["refusal"]
+
+
+def test_a_wrong_answer_on_a_part_of_the_batch_fails(check):
+    report = check(lambda x: 2 * x, lambda x: 2 * x + (len(x) == 8), inputs=matrix, only="contract.batch")
+    assert report.failures.reason.item().startswith("on 8 of its rows alone")

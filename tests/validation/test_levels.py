@@ -308,3 +308,87 @@ def test_an_overwritten_input_is_one_cause_in_every_probe(check):
         Sine.apply, ["base", "values.ties", "contract.repeat"], lambda x: x.sin(), probes="full"
     ).frame
     assert (set(rows.symptom), set(rows.also)) == ({"mutation: inputs"}, {""})
+
+
+def test_a_guard_may_replace_a_failed_lookup():
+    def candidate():
+        try:
+            {}[64]
+        except KeyError:
+            raise ValueError("unsupported width") from None
+
+    with pytest.raises(ValueError, match="width") as raised:
+        candidate()
+    assert is_guard(raised.value)
+
+
+EXTENSION = """
+extern void *PyExc_RuntimeError;
+void PyErr_Format(void *, const char *, ...);
+void check(int width) { PyErr_Format(PyExc_RuntimeError, "width %d is not a multiple of eight", width); }
+void pass_on(const char *text) { PyErr_Format(PyExc_RuntimeError, "%s", text); }
+"""
+
+
+def test_an_extensions_own_check_is_a_guard_and_an_error_that_it_passes_on_is_not(tmp_path):
+    compiler = ["c++", "-x", "c", "-shared", "-fPIC", "-o", tmp_path / "extension.so", "-"]
+    subprocess.run(compiler, input=EXTENSION, text=True, check=True)
+    extension = ctypes.PyDLL(tmp_path / "extension.so")
+    with pytest.raises(RuntimeError) as own:
+        extension.check(12)
+    with pytest.raises(RuntimeError) as passed_on:
+        extension.pass_on(b"mat1 and mat2 shapes cannot be multiplied (8x3 and 4x4)")
+    assert (is_guard(own.value), is_guard(passed_on.value)) == (True, False)
+
+
+def unimplemented(unless):
+    def backward(grad):
+        if not unless(grad):
+            raise NotImplementedError
+        return 2 * grad
+
+    return with_backward(backward)
+
+
+def test_a_backward_that_is_not_implemented_is_a_refusal_unless_only_for_some_gradients(check):
+    probes = ["base", "gradient.all", "upstream.transposed"]
+    never = check(unimplemented(lambda grad: False), probes)
+    assert outcomes(never) == [["ok", ""], ["skipped", "refusal"], ["skipped", ""]]
+    assert outcomes(check(unimplemented(torch.Tensor.is_contiguous), probes))[2] == ["error", "failure"]
+
+
+def test_faults_on_different_dimensions_are_different_causes(check):
+    def candidate(x):
+        return 2 * x + (x.shape[1] == 1) + (len(x) > 2000)
+
+    summary = check(candidate, ["base", "shape.one", "shape.long"], backward=False).summary()
+    assert "wrong on shape.one" in summary
+    assert "wrong on shape.long" in summary
+
+
+def test_a_fault_that_needs_an_earlier_call_gets_the_command_of_the_whole_check(check):
+    widths = []
+
+    def candidate(x):
+        widths.append(x.shape[1])
+        return 2 * x + (widths[0] != widths[-1])
+
+    row = check(candidate, ["base", "shape.odd"], isolate=True).failures.iloc[0]
+    assert "only=['base', 'shape.odd']" in row.reproduce
+    assert "an earlier call" in row.reason
+
+
+def test_a_reference_that_crashes_on_other_arguments_fails_the_check(check):
+    def reference(x, scale=2.0):
+        return scale * x if scale else ctypes.string_at(0)
+
+    report = check(lambda x, scale=2.0: scale * x, ["base", "argument.scalar"], reference, isolate=True)
+    assert report.failures.cause.tolist() == ["reference_crash"]
+
+
+def test_a_sparse_input_is_checked(check):
+    def sparse(dtype, device):
+        return (torch.eye(4).to_sparse(),)
+
+    report = check(lambda x: x.to_dense() * 2, ["base", "values"], lambda x: 2 * x.to_dense(), inputs=sparse)
+    assert report.ok, report

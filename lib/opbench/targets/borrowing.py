@@ -105,14 +105,15 @@ def _match(theirs: list[str], defaults: dict[str, Any]) -> dict[str, str]:
     left, spare = ([name for name in names if name not in pairs] for names in (theirs, own))
     alike = [(a, b) for a in left for b in spare if _abbreviates(a, b) or _abbreviates(b, a)]
     sure = {a: b for a, b in alike if sum(a == c or b == d for c, d in alike) == 1}
-    # A letter or two, as in `w` or `c`, may confirm a name that has moved, and cannot show that one has.
-    telling = pairs | {a: b for a, b in sure.items() if min(len(a), len(b)) > 2}
-    if all(theirs.index(a) == own.index(b) for a, b in telling.items()):
-        return dict(zip(theirs, own, strict=False))
-    pairs |= sure
-    left = [name for name in left if name not in pairs]
-    spare = [name for name in spare if name not in pairs.values() and defaults[name] is Parameter.empty]
-    return pairs | ({left[0]: spare[0]} if len(left) == len(spare) == 1 else {})
+    by_name = pairs | sure
+    left = [name for name in left if name not in by_name]
+    spare = [name for name in spare if name not in by_name.values() and defaults[name] is Parameter.empty]
+    by_name |= {left[0]: spare[0]} if len(left) == len(spare) == 1 else {}
+    # A letter or two, as in `w` or `c`, shows that a name has moved only if all the others then pair up.
+    is_whole = len(by_name) == len(theirs)
+    telling = pairs | {a: b for a, b in sure.items() if is_whole or min(len(a), len(b)) > 2}
+    is_in_place = all(theirs.index(a) == own.index(b) for a, b in telling.items())
+    return dict(zip(theirs, own, strict=False)) if is_in_place else by_name
 
 
 def _abbreviates(short: str, name: str) -> bool:

@@ -134,6 +134,8 @@ def _why(row: Row) -> str:
 
 def _given(rows: list[Row]) -> str:
     shapes = _distinct(row["shape"] for row in rows)
+    if all(row["probe"] == "base" for row in rows):
+        return "the factory's own input"
     return f"the given {'shape' if len(shapes) == 1 else 'shapes'} {listed(shapes, 2)}"
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from opbench._compat.trees import pytree
 from opbench.targets.calls import CallCase
-from opbench.targets.cases import label
+from opbench.targets.cases import as_list, expand_shapes, label, value_label
 from opbench.targets.objects import held_tensors, is_copied, leaves
 from opbench.targets.target import Target
 from opbench.tensors import total_bytes
@@ -22,6 +22,14 @@ from opbench.validation.plan import CheckOptions, PlannedCheck
 from opbench.validation.rule import Fault
 
 MAX_SAVED_BYTES = 64 << 20
+_FLAGS = {
+    "backends": "--backend",
+    "dtypes": "--dtype",
+    "variants": "--variant",
+    "only": "--probe",
+    "shapes": "--shape",
+}
+_SWITCHES = {"backward": False, "strict": True, "reuses_buffers": True}  # the values that need saying
 _MAP_SIZE = (64, 128)
 
 
@@ -95,35 +103,60 @@ def _only_here(target: Target, backend: str) -> bool:
 
 def reproduce(target: Target, planned: PlannedCheck, shape: Mapping[str, int], options: CheckOptions) -> str:
     """The command, or else the call, that runs this check alone, at `shape`."""
-    case, required = planned.case, options.required.get(planned.probe)
-    timeout = options.timeout if options.timeout != CheckOptions.timeout else None
+    case = planned.case
     if isinstance(case, CallCase) and case.changes and shape == case.shape:
         return f"# no option gives these arguments ({case.changes}): run the params file again"
+    chosen = {
+        "dtypes": case.dtype,
+        "variants": dict(case.variant),
+        "only": planned.probe,
+        "shapes": dict(shape),
+    }
+    return _command(target, planned, options, chosen | {"require": options.required.get(planned.probe)})
+
+
+def reproduce_all(target: Target, planned: PlannedCheck, options: CheckOptions) -> str:
+    """The same for all of this backend's checks, where the fault needs the calls that came before it."""
+    chosen = {
+        "dtypes": options.dtypes and target.select_dtypes(options.dtypes),
+        "variants": {
+            name: list(map(value_label, as_list(v))) for name, v in (options.variants or {}).items()
+        },
+        "only": options.only,
+        "shapes": options.shapes and expand_shapes(target.dimensions, options.shapes),
+    }
+    return _command(target, planned, options, chosen | {"require": list(options.required.values())})
+
+
+def _command(target: Target, planned: PlannedCheck, options: CheckOptions, chosen: dict[str, Any]) -> str:
+    case, timeout = planned.case, options.timeout != CheckOptions.timeout and options.timeout
+    keywords = {
+        "backends": planned.backend,
+        "dtypes": chosen["dtypes"],
+        "device": case.place,
+        "probes": options.level,
+    }
+    keywords |= chosen | {"seed": options.seed, "timeout": timeout}
+    keywords = {name: value for name, value in keywords.items() if value or name == "seed"}
+    switches = {name: value for name, value in _SWITCHES.items() if getattr(options, name) == value}
     if target.source is None or options.rule is not None or _only_here(target, planned.backend):
-        keywords: dict[str, Any] = {"backends": planned.backend, "dtypes": case.dtype, "device": case.place}
-        keywords |= {"variants": dict(case.variant)} if case.variant else {}
-        keywords |= {
-            "only": planned.probe,
-            "shapes": dict(shape),
-            "probes": options.level,
-            "seed": options.seed,
-        }
-        keywords |= {} if options.backward else {"backward": False}
-        further = {"strict": options.strict, "require": required, "timeout": timeout}
-        further["reuses_buffers"] = options.reuses_buffers
-        keywords |= {name: value for name, value in further.items() if value}
-        return f"opbench.check(..., {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
-    words = ["opbench", "check", target.source, "--backend", planned.backend, "--dtype", case.dtype]
-    words += ["--device", case.place, "--probes", options.level, "--probe", planned.probe]
-    for name, value in case.variant.items():
-        words += ["--variant", f"{name}={value}"]
-    words += ["--shape", label(shape).replace(" ", ",")] if shape else []
-    words += ["--seed", str(options.seed)] + ([] if options.backward else ["--no-backward"])
-    words += ["--strict"] * options.strict + (["--require", required] if required else [])
-    words += ["--reuses-buffers"] * options.reuses_buffers
-    words += ["--timeout", f"{timeout:g}"] if timeout else []
+        listed = (f"{name}={value!r}" for name, value in (keywords | switches).items())
+        return f"opbench.check(..., {', '.join(listed)})"
+    words = ["opbench", "check", target.source]
+    for name, value in keywords.items():
+        words += [word for text in _spelled(name, value) for word in (_FLAGS.get(name, f"--{name}"), text)]
+    words += [f"--{'' if on else 'no-'}{name.replace('_', '-')}" for name, on in switches.items()]
     command = shlex.join(words)
     if case.device == "cpu" or case.virtual:
         return command
     # The caching allocator would hide an overrun inside its own large blocks.
     return f"{command}\nPYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes all {command}"
+
+
+def _spelled(keyword: str, value: Any) -> list[str]:
+    """The values of the keyword's flag, one for each time that it is given."""
+    if keyword == "variants":
+        return [f"{name}={each}" for name, values in value.items() for each in as_list(values)]
+    if keyword == "shapes":
+        return [label(shape).replace(" ", ",") for shape in as_list(value) if shape]
+    return [f"{each:g}" if keyword == "timeout" else str(each) for each in as_list(value)]

@@ -11,6 +11,7 @@ from opbench.dispatch import REFERENCE
 from opbench.statuses import FAILURES, Cause, Level, Status
 from opbench.targets.cases import parse_shape
 from opbench.text import listed
+from opbench.validation.shapes import stressed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -126,9 +127,23 @@ def by_cause(rows: Iterable[Row]) -> list[CauseGroup]:
         CauseGroup(own, _refused_shapes(own, of_backend[backend(own[0])]))
         if own[0]["level"] == Level.REFUSAL
         else CauseGroup(own)
-        for own in groups.values()
+        for alike in groups.values()
+        for own in _by_dimension(alike, of_backend.get(backend(alike[0]), []))
     ]
     return sorted(found, key=lambda group: _gravity(group.first))
+
+
+def _by_dimension(findings: list[Row], rows: list[Row]) -> list[list[Row]]:
+    """Split wrong results on shapes by the dimension that they try, unless they shrink to one shape."""
+    first = findings[0]
+    usual = next((parse_shape(row["shape"]) for row in rows if row.get("probe") == "base"), None)
+    if not (usual and _text(first, "probe").startswith("shape.") and first["cause"] == Cause.WRONG_RESULT):
+        return [findings]
+    by_dimension = grouped(findings, lambda each: stressed(parse_shape(each["shape"]), usual))
+    several = by_dimension.pop("", [])
+    parts = grouped(by_dimension.values(), lambda own: _text(own[0], "shrunk_shape")).values()
+    split = [[finding for own in part for finding in own] for part in parts] or [[]]
+    return [split[0] + several, *split[1:]]
 
 
 def _cause_key(finding: Row) -> tuple[str, ...]:

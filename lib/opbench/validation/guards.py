@@ -1,15 +1,12 @@
 """Tell a backend's own guard, which rejects an input on purpose, from any other exception."""
 
-import ast
 import dis
 import functools
-import inspect
-import itertools
-import linecache
+import mmap
+import re
 import sys
-import textwrap
-from types import BuiltinFunctionType, TracebackType
-from typing import Any
+from pathlib import Path
+from types import TracebackType
 
 from opbench.jit.errors import BuildError, KernelFault, WrongDtype
 
@@ -20,6 +17,9 @@ _TRITON_LIMITS = (
     "Input shapes should have",
     "exceeds triton maximum tensor numel",
 )  # of tl.dot; of any block
+_PHRASE, _SHORTEST = 4, 10  # words; characters
+_NO_EXTENSION = re.compile(r"/torch/(lib/|_C)|-packages/(triton|nvidia)/|virtual.GPU|PTX.emulator")
+_USES_TORCH = frozenset([b"_ZN3c10"])  # a symbol of its C++ library
 _FRAMEWORKS = {"torch", "triton", "numpy", "opbench", *sys.stdlib_module_names}
 
 
@@ -29,13 +29,16 @@ def is_guard(error: BaseException | None) -> bool:
         return False
     if isinstance(error, WrongDtype) or _is_rejected_by_triton(error):
         return True
-    if error.__cause__ or error.__context__ or "CUDA error" in str(error):  # it passes on another error
+    passes_on = error.__cause__ or (error.__context__ and not error.__suppress_context__)
+    if passes_on or "CUDA error" in str(error):
         return False
     if (place := _innermost_own(error.__traceback__)) is None:
         return False
     if dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "RAISE_VARARGS":
         return True
-    return _only_checks_or_launches(_callee(place), error)
+    if place.tb_next and place.tb_next.tb_frame.f_code.co_name.startswith(("_check", "_assert")):
+        return place.tb_next.tb_frame.f_globals.get("__name__") == "torch"
+    return type(error) in _OF_TORCH_CHECK and _is_worded_in_an_extension(str(error).partition("\n")[0])
 
 
 def _is_rejected_by_triton(error: BaseException) -> bool:
@@ -57,29 +60,31 @@ def _innermost_own(place: TracebackType | None) -> TracebackType | None:
     return own
 
 
-def _callee(place: TracebackType) -> Any:
-    """The function that this frame was calling, if the source spells it as a dotted name."""
-    frame = place.tb_frame
-    first, last, start, _ = next(itertools.islice(frame.f_code.co_positions(), place.tb_lasti // 2, None))
-    if first is None or last is None:
-        return None
-    lines = linecache.getlines(frame.f_code.co_filename, frame.f_globals)[first - 1 : last]
-    spelled = textwrap.dedent("".join(lines).encode()[start:].decode()).partition("(")[0]
-    try:
-        root, *attributes = ast.unparse(ast.parse(spelled)).split(".")
-        return functools.reduce(getattr, attributes, (frame.f_globals | dict(frame.f_locals))[root])
-    except (SyntaxError, KeyError, AttributeError):
-        return None
+def _is_worded_in_an_extension(message: str) -> bool:
+    """Whether a compiled extension holds a phrase of `message`. An error that it passes on is PyTorch's."""
+    words = message.split()
+    phrases = {" ".join(words[at : at + _PHRASE]) for at in range(max(len(words) - _PHRASE, 0) + 1)}
+    phrases |= {part.strip() for part in re.split(r"[\d\[\]()]", message) if len(part.split()) > 1}
+    phrases = {phrase for phrase in phrases if len(phrase) >= _SHORTEST}
+    # A short message must be a whole string literal, up to its first number if it has one.
+    phrases |= {f"{text}\0" for text in (message, re.split(r"\d", message)[0]) if len(text) > 3}
+    telling = frozenset(phrase.encode(errors="replace") for phrase in phrases)
+    return bool(telling) and any(_holds(library, telling) for library in _extensions())
 
 
-def _only_checks_or_launches(callee: Any, error: BaseException) -> bool:
-    """Whether `callee` is one of torch's assertions or a compiled extension, and raised as a check does."""
-    module, name = getattr(callee, "__module__", None) or "", getattr(callee, "__name__", "")
-    if module == "torch" and name.startswith(("_check", "_assert")):
-        return True
-    if type(error) not in _OF_TORCH_CHECK:
-        return False
-    if module.startswith("torch.") and hasattr(getattr(callee, "overloadpacket", callee), "overloads"):
-        return module.rpartition(".")[2] not in ("aten", "prims")  # the operator's namespace
-    is_compiled = isinstance(inspect.unwrap(callee), BuiltinFunctionType)
-    return is_compiled and bool(module) and module.partition(".")[0] not in _FRAMEWORKS
+def _extensions() -> list[str]:
+    """The shared libraries of this process that the user built, and installed ones that link to torch."""
+    loaded = set(re.findall(r" (/.*\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE))
+    installed = ("/usr/lib", "/lib", f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")
+    return [
+        path
+        for path in loaded
+        if not _NO_EXTENSION.search(path)
+        and (_holds(path, _USES_TORCH) if path.startswith(installed) or "-packages/" in path else True)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _holds(library: str, phrases: frozenset[bytes]) -> bool:
+    with Path(library).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        return any(contents.find(phrase) >= 0 for phrase in phrases)

@@ -12,10 +12,12 @@ from opbench.validation.guards import is_guard
 from opbench.validation.plan import BEYOND_THE_FACTORY, PlannedCheck, matches
 from opbench.validation.probes.inputs import LOST_DIGITS
 from opbench.validation.rule import Fault
-from opbench.validation.trial import REUSES_BUFFERS
+from opbench.validation.trial import FORWARD_ONLY_REMEDY, REUSES_BUFFERS
 
 # The factory's own input, the user's shapes, and whatever autograd itself sends to a backward.
 _NEVER_REFUSED = ("base", "shape.given", "gradient", "upstream", "contract", "vmap")
+# Here a library call that rejects an operand serves as the backend's guard.
+_LOUDLY_REFUSED = ("argument.broadcast", "argument.dtype", "argument.index")
 _CAUSES_OF_KINDS = {
     "mutation": Cause.MUTATES_INPUT,
     "global state": Cause.CHANGES_STATE,
@@ -35,8 +37,10 @@ class Finding(NamedTuple):
     remedy: str
 
 
-def level_of(planned: PlannedCheck, cause: Cause) -> Level:
+def level_for(planned: PlannedCheck, cause: Cause) -> Level:
     """The level of any finding but a refusal. On a size of 0 that is no batch, only silence is a failure."""
+    if cause == Cause.REFERENCE_CRASH:
+        return Level.FAILURE
     is_loud = cause in (Cause.CRASH, Cause.KERNEL_FAULT)
     is_beyond = matches(planned.probe, BEYOND_THE_FACTORY) or (is_loud and _has_an_empty_width(planned))
     return Level.WARNING if is_beyond else Level.FAILURE
@@ -54,7 +58,7 @@ def findings_of(
     found: dict[str, tuple[Finding, Fault]] = {}
     for fault in faults:
         symptom, cause = symptom_of(fault), _cause(fault)
-        level = Level.WARNING if fault.kind == LOST_DIGITS else level_of(planned, cause)
+        level = Level.WARNING if fault.kind == LOST_DIGITS else level_for(planned, cause)
         if symptom in on_base:
             level = Level.FAILURE
         elif cause in (Cause.EXCEPTION, Cause.BROKEN_SOURCE) and _is_refusal(fault, planned, target):
@@ -90,6 +94,10 @@ def _cause(fault: Fault) -> Cause:
 def _is_refusal(fault: Fault, planned: PlannedCheck, target: Target) -> bool:
     """Whether the backend may raise this exception on this input."""
     probe, shape = planned.probe, dict(planned.case.shape)
+    if fault.remedy == FORWARD_ONLY_REMEDY:
+        return True
+    if matches(probe, _LOUDLY_REFUSED) and type(fault.__cause__) in (RuntimeError, IndexError, ValueError):
+        return "it raises in backward" not in fault.reason
     if matches(probe, BEYOND_THE_FACTORY):
         return is_guard(fault.__cause__)
     if matches(probe, _NEVER_REFUSED):

@@ -252,7 +252,11 @@ def _validate(target: Target, options: CheckOptions) -> None:
 
 def _probes(target: Target, options: CheckOptions, device: str) -> Iterator[tuple[str, Mapping[str, int]]]:
     given = expand_shapes(target.dimensions, options.shapes) if options.shapes else []
-    names = [name for name in PROBES if options.only is None or matches(name, options.only)]
+    names = [
+        name
+        for name in PROBES
+        if options.only is None or matches(name, options.only) or name in options.required
+    ]
     names = [name for name in names if name not in _IN_THE_EMULATOR]
     if not target.has_batch_rule:  # vmap then runs the reference, whatever the backend
         names = [name for name in names if not name.startswith("vmap.")]

@@ -34,6 +34,7 @@ from opbench.validation.plan import CheckOptions, PlannedCheck, Skip
 from opbench.validation.probes import PROBES
 from opbench.validation.probes.inputs import plain
 from opbench.validation.rule import Fault, OutsideDomain, Rule
+from opbench.validation.shapes import stressed
 from opbench.validation.shrinking import Shrinker
 from opbench.validation.trial import IN_BACKEND, Trial, device_is_usable
 from opbench.virtual.card import unsupported_in
@@ -44,6 +45,7 @@ EMULATED_PROGRAMS = {"quick": 200, "full": 2000}
 CONFIGS_SHARE = 1 / 4  # of the timeout, for a backend's autotune configurations on all derived shapes
 _UNLIMITED = ("gpu.stride", "gpu.grid", "gpu.huge", "gpu.overflow")  # they run few blocks, whatever the grid
 _LACKS = {"deterministic": "not deterministic", "batch_invariant": "not batch-invariant"}
+_NO_BATCH = "the factory's first dimension is no batch of independent rows"
 _ATOMICS = "it adds floats atomically, in an order that a GPU does not fix"
 
 
@@ -165,6 +167,9 @@ class ProbeRunner:
                 trial.faults.remove(fault)
         if trial.holds and emulation and emulation.adds_floats_atomically:
             trial.observe(_ATOMICS)  # the emulator always takes the same order
+        is_taken = not trial.faults and set(trial.left_out.values()) <= {Cause.OUTSIDE_DOMAIN}
+        if trial.holds is None and is_taken and probe in options.required:
+            trial.observe(f"it cannot be observed: {'; '.join(trial.left_out) or _NO_BATCH}")
         if trial.holds is False and (name := options.required.get(probe)):
             trial.faults.append(Fault(_LACKS[name], f"{name} is required, but {trial.remark}"))
         self._judged |= {case.dtype} if trial.oracles else set()
@@ -205,7 +210,16 @@ class ProbeRunner:
             return bool(alike)
 
         if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
-            shape = self._shrink(case.shape, fails, (PROBES[planned.probe], label(case.variant), symptom))
+            shape = self._shrink(
+                case.shape,
+                fails,
+                (
+                    PROBES[planned.probe],
+                    label(case.variant),
+                    symptom,
+                    stressed(case.shape, self.target.probed_shape),
+                ),
+            )
         assert self.options.artifacts is not None
         path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)
         return {

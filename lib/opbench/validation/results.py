@@ -64,7 +64,8 @@ class CheckReport:
     """What `opbench.check` returns. `frame` has a row for each backend, case and probe."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
-        self.frame = frame
+        newer = {name: "" for name, kind in CHECK_COLUMNS.items() if kind is str and name not in frame}
+        self.frame = frame.assign(**newer) if newer else frame  # it may come from an earlier release
         self._unusable_gpu = cards.unusable_gpu()
 
     @property

@@ -16,19 +16,20 @@ from opbench.dispatch import REFERENCE
 from opbench.errors import UsageError
 from opbench.process.workers import WorkerDied, run_in_worker
 from opbench.statuses import Cause, Level
-from opbench.targets.cases import label, name_of_device
+from opbench.targets.cases import label, name_of_device, parse_shape
 from opbench.targets.error_locations import with_cell_names
 from opbench.targets.target import Target
 from opbench.validation import evidence
-from opbench.validation.levels import level_of, remedy_for
+from opbench.validation.levels import level_for, remedy_for
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
 from opbench.validation.probe_runner import Row
 from opbench.validation.shrinking import Shrinker
 from opbench.validation.trial import IN_REFERENCE
-from opbench.validation.worker import MAY_RETRY, is_always_emulated, run_probes, run_saving_inputs
+from opbench.validation.worker import MAY_RETRY, is_always_emulated, run_alone, run_probes
 
 # Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
 MOST_DEATHS = {"timeout": 2, "crashed": 8}
+_NOT_ALONE = "It does not show on this probe alone: an earlier call may have set it up."
 
 
 def run_checks(target: Target, planned: Sequence[PlannedCheck], options: CheckOptions) -> Iterator[Row]:
@@ -60,6 +61,7 @@ class _BackendRun:
         self.left_out = [(check, check.left_out.row()) for check in checks if check.left_out]
         self.queue = deque(check for check in checks if not check.left_out)
         self.deaths_in_a_row = 0
+        self.fails_alone: dict[tuple[str, str], bool] = {}  # by symptom and family of probes
         self.shrink = Shrinker(target.fixed, options.timeout)
 
     def rows(self) -> Generator[tuple[PlannedCheck, Row], None, None]:
@@ -115,7 +117,8 @@ class _BackendRun:
                     unshrunk = None if final else row
                     if final:
                         self.deaths_in_a_row = 0
-                        yield self.queue.popleft(), row
+                        check = self.queue.popleft()
+                        yield check, self._confirmed(check, row)
         except WorkerDied as death:
             if not self.queue:
                 return
@@ -125,6 +128,21 @@ class _BackendRun:
             if row.get("kind") in MOST_DEATHS:
                 yield from self._skip_after(check, death)
 
+    def _confirmed(self, check: PlannedCheck, row: Row) -> Row:
+        """`row`, with the command for the whole check if its own does not fail in a fresh process."""
+        if not (row.get("shrunk_shape") and row["cause"] == Cause.WRONG_RESULT and self.options.isolate):
+            return row
+        cause = row["symptom"], check.probe.partition(".")[0]
+        if check.probe == "base" and row["shrunk_shape"] == label(check.case.shape):
+            self.fails_alone[cause] = True
+        elif cause not in self.fails_alone:
+            shrunk = replace(check, case=replace(check.case, shape=parse_shape(row["shrunk_shape"])))
+            self.fails_alone[cause] = self._alone(shrunk) is not False
+        if self.fails_alone[cause]:
+            return row
+        command = evidence.reproduce_all(self.target, check, self.options)
+        return row | {"reason": f"{row['reason']}\n{_NOT_ALONE}", "shrunk_shape": "", "reproduce": command}
+
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
         # A backend can corrupt memory for the reference to trip over, so try the reference alone.
         if death.phase == IN_REFERENCE and (
@@ -133,12 +151,14 @@ class _BackendRun:
             if death.cause != Cause.CRASH:
                 cause = Cause.OVER_BUDGET if death.cause == Cause.TIMEOUT else death.cause
                 return Skip(cause, f"the reference failed: {death.reason}").row()
+            if "killed by" not in death.summary and 'File "' in death.reason:  # an exception of opbench's
+                return Skip(Cause.UNSUPPORTED, f"the probe cannot run on this op: {death.reason}").row()
             reason = f"the reference or the input factory crashes, so nothing was checked: {death.reason}"
             row = {"cause": Cause.REFERENCE_CRASH.value, "reason": reason, "symptom": "the reference crashes"}
         else:
             row = {"cause": death.cause.value, "reason": death.reason, "symptom": death.summary}
             row |= self._investigate_death(check, death)
-        level = level_of(check, Cause(row["cause"]))
+        level = level_for(check, Cause(row["cause"]))
         fails = level == Level.FAILURE or self.options.strict
         row |= {"status": death.status.value if fails else "skipped", "level": level.value}
         row["remedy"] = remedy_for(level, check.probe)
@@ -156,8 +176,8 @@ class _BackendRun:
             shape = self.shrink(shape, lambda smaller: self._dies(check, smaller), group)
         path = evidence.artifact_path(Path(self.options.artifacts or ""), check, self.options.seed)
         if not self._dies(check, shape, path):
-            hint = "It does not die on this probe alone: an earlier call may have set this up."
-            return {"reason": f"{death.reason}\n{hint}"}
+            command = evidence.reproduce_all(self.target, check, self.options)
+            return {"reason": f"{death.reason}\n{_NOT_ALONE}", "reproduce": command}
         return {
             "shrunk_shape": label(shape),
             "artifact": str(path) if path.exists() else "",
@@ -169,21 +189,19 @@ class _BackendRun:
     ) -> bool:
         if shape is not None:
             check = replace(check, case=replace(check.case, shape=shape))
+        death = self._alone(check, path)
+        return isinstance(death, WorkerDied) and death.status == "crashed"
+
+    def _alone(self, check: PlannedCheck, path: Path | None = None) -> bool | WorkerDied:
+        """Whether this check finds a fault in a fresh process, or else how that process died."""
+        options = self.options
+        job = run_in_worker(
+            run_alone, self.target, check, options, path, timeout=options.timeout, virtual=self.virtual
+        )
         try:
-            list(
-                run_in_worker(
-                    run_saving_inputs,
-                    self.target,
-                    check,
-                    self.options,
-                    path,
-                    timeout=self.options.timeout,
-                    virtual=self.virtual,
-                )
-            )
+            return any(list(job))
         except WorkerDied as death:
-            return death.status == "crashed"
-        return False
+            return death
 
     def _skip_after(self, check: PlannedCheck, death: WorkerDied) -> Iterator[tuple[PlannedCheck, Row]]:
         self.deaths_in_a_row += 1

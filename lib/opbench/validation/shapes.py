@@ -71,5 +71,12 @@ def _mixed(defaults: Mapping[str, int], level: str, seed: int) -> Iterator[Shape
     yield {name: default * chance.randint(2, 3) for name, default in defaults.items()}
 
 
+def stressed(shape: Mapping[str, int], defaults: Mapping[str, int]) -> str:
+    """The one dimension that a derived shape tries, or "". As one grows large, the others are halved."""
+    changed = [name for name, size in shape.items() if size != defaults.get(name)]
+    tried = [name for name in changed if shape[name] > defaults.get(name, 0)] or changed
+    return tried[0] if len(tried) == 1 else ""
+
+
 def volume(shape: Mapping[str, int]) -> int:
     return math.prod(max(size, 1) for size in shape.values())

@@ -36,6 +36,7 @@ IN_REFERENCE, IN_BACKEND = "reference", "backend"
 _IN_BACKWARD = "in backward"
 _IN_PLACE = "mutates=[...], if the op is in place"
 REUSES_BUFFERS = "reuses_buffers=True, if that is meant to save memory"
+FORWARD_ONLY_REMEDY = "backward=False"
 FORWARD_ONLY = "If it is meant for inference only, register or check it with backward=False"
 
 
@@ -258,7 +259,7 @@ class Trial:
                 raise Fault(
                     "no gradient",
                     f"{lost[0]} has no gradient, so training would silently stop there. {FORWARD_ONLY}",
-                    remedy="backward=False",
+                    remedy=FORWARD_ONLY_REMEDY,
                 )
             held = detached(run.outputs).items()
             outputs = {
@@ -310,6 +311,17 @@ class Trial:
     def in_place(self, oracle: Oracle) -> list[str]:
         return list(dict.fromkeys([*oracle.mutated, *oracle.arguments.within(self.proxy.spec.mutates)]))
 
+    def _lacks_backward(self, oracle: Oracle) -> bool:
+        """Whether its backward raises NotImplementedError on the factory's arguments and plain gradients."""
+        try:
+            with state.Guard():
+                drawn = self._drawn.get(0, oracle.arguments)
+                run = Pass(self.kernel, drawn.copy(), self.differentiable(), self.in_place(oracle))
+                run.backward({name: out.new_ones(out.shape) for name, out in run.differentiable().items()})
+        except Exception as error:
+            return isinstance(error, NotImplementedError)
+        return False
+
     def _overwritten(self, oracle: Oracle) -> list[str]:
         """The inputs to pass as copies, since it writes to some, which autograd forbids on a leaf."""
         return list(oracle.wanted) if any(fault.remedy == _IN_PLACE for fault in self.faults) else []
@@ -335,7 +347,11 @@ class Trial:
         except Exception as error:
             if memory.allocation_failed(error):
                 raise memory.too_large(error, "the backend") from None
-            if when == _IN_BACKWARD and isinstance(error, NotImplementedError):
+            if (
+                when == _IN_BACKWARD
+                and isinstance(error, NotImplementedError)
+                and self._lacks_backward(oracle)
+            ):
                 raise NoBackward(f"it refuses a backward: {describe_error(error)}") from error
             raise Fault(
                 "error", f"it raises {when}{': ' if when else ''}{describe_located(error)}"

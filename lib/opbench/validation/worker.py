@@ -83,16 +83,15 @@ def _after_wrong_base(planned: PlannedCheck, on_base: Sequence[Finding]) -> Skip
     return None
 
 
-def run_saving_inputs(
+def run_alone(
     target: Target, planned: PlannedCheck, options: CheckOptions, path: Path | None
-) -> Iterator[None]:
-    """Run a probe that is expected to kill the process, saving each call's arguments first."""
+) -> Iterator[bool]:
+    """Yield whether one probe finds a fault. Each call's arguments go to `path` first, in case it crashes."""
     runner = ProbeRunner(target, planned.backend, planned.case.device, options)
-    if not runner.unavailable:
-        runner.run(
-            planned.probe, planned.case, (lambda a: evidence.save(path, {"args": a.args})) if path else None
-        )
-    yield None
+    save = (lambda arguments: evidence.save(path, {"args": arguments.args})) if path else None
+    yield not runner.unavailable and bool(
+        runner.run(planned.probe, planned.case, save, each_config=True).faults
+    )
 
 
 def _row(

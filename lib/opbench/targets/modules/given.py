@@ -40,10 +40,11 @@ def with_weights(proxy: OpsProxy) -> OpsProxy:
         return proxy
     spec = proxy.spec
     factory = _Factory(spec.inputs, reference, candidate)
-    if factory.why_unpaired:
-        note = f"compared with the weights that it has, which are not cast or checked: {factory.why_unpaired}"
+    if factory.lacking and not factory.lacks_only_constants:  # it may hold them in a form of its own
+        note = f"compared with the weights that it has, which are not cast or checked: {factory.lacking}"
         proxy.spec = dataclasses.replace(spec, note=note)
         return proxy
+    proxy.spec = dataclasses.replace(spec, note=factory.lacking and f"incomplete: {factory.lacking}")
     spec = dataclasses.replace(
         spec,
         inputs=factory,
@@ -93,22 +94,25 @@ class _Factory:
         }
         self._unpaired = [name for name in first_names.values() if name not in self._pairs.values()]
         spare = {name: each for name, each in own.items() if name not in pairs}
-        self.why_unpaired = self._lacking_place(theirs, spare)
+        lost = [name for name in self._unpaired if not self._is_provided_for(name, theirs[name])]
+        self.lacking = _no_place_for(lost[0], theirs[lost[0]], spare) if lost else ""
+        # A weight that is left out agrees while it is all ones or zeros, so it gets telling values too.
+        self.lacks_only_constants = all(theirs[name].unique().numel() == 1 for name in lost)
+        self._unchanged = [name for name in self._unpaired if name not in lost]
         self.takes_only_integers = isinstance(given, Examples) and not given.dtype.is_floating_point
         self._latest: tuple[Any, Pair] | None = None
 
-    def _lacking_place(self, theirs: Mapping[str, Tensor], spare: Mapping[str, Tensor]) -> str:
-        """A parameter needs a place, unless the candidate has its values already, as in a fused weight."""
+    def _is_provided_for(self, name: str, weight: Tensor) -> bool:
+        """A buffer needs no place, nor does a parameter whose values are part of a fused weight."""
+        if name not in dict(self._reference.named_parameters()):
+            return True
         held = [each.detach().flatten() for each in held_tensors(self._candidate) if is_real(each)]
-        for name in self._unpaired:
-            weight = theirs[name].detach()
-            if name in dict(self._reference.named_parameters()) and not any(
-                len(each) >= weight.numel() and torch.isin(weight.to(each), each).all() for each in held
-            ):
-                listed = ", ".join(f"{key} {tuple(each.shape)}" for key, each in spare.items()) or "none"
-                wanted = f"{name} {tuple(weight.shape)}"
-                return f"it has no place for the reference's weight {wanted}; its spare weights are: {listed}"
-        return ""
+        return any(
+            len(each) >= weight.numel()
+            and each.unique().numel() > 1
+            and torch.isin(weight.detach().to(each), each).all()
+            for each in held
+        )
 
     def __call__(self, dtype: torch.dtype, device: str, /, **sizes: Any) -> Call:
         made = self.given(self.given.dtype if self.takes_only_integers else dtype, device, **sizes)
@@ -126,7 +130,7 @@ class _Factory:
             reference = _private_copy(self._reference)
             theirs = weights.weights_of(reference)
             for name, values in weights.telling_values(reference).items():
-                if name not in self._unpaired:
+                if name not in self._unchanged:
                     theirs[name].copy_(values)
             _place(reference, dtype, device)
         counters = [name for name in self._unpaired if name.endswith(weights.COUNTER)]
@@ -142,6 +146,12 @@ class _Factory:
                     theirs[name].t() if mine in self._transposed else theirs[name].view_as(own[mine])
                 )
             return Side(candidate, self._pairs, theirs, self._transposed)
+
+
+def _no_place_for(name: str, weight: Tensor, spare: Mapping[str, Tensor]) -> str:
+    listed = ", ".join(f"{key} {tuple(each.shape)}" for key, each in spare.items()) or "none"
+    wanted = f"{name} {tuple(weight.shape)}"
+    return f"it has no place for the reference's weight {wanted}; its spare weights are: {listed}"
 
 
 def _on_copies(pair: Pair, reference: nn.Module) -> Callable[..., Any]:

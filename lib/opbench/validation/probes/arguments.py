@@ -169,7 +169,10 @@ def none_for_optional(trial: Trial, arguments: Arguments) -> Iterator[Change]:
     signature = signature_of(trial.proxy._pytorch_fallback)
     optional = [p.name for p in signature.parameters.values() if p.default is None] if signature else []
     given = {name: value for name, value in _by_parameter(arguments).items() if value is not None}
-    names = [name for name in list(given)[1:] if name in optional or isinstance(given[name], Tensor)]
+    tensors = [
+        n for n, value in given.items() if isinstance(value, Tensor) and value.dtype not in _INDEX_DTYPES
+    ]
+    names = [name for name in list(given)[1:] if name in optional or name in tensors]
     together = [name for name in names if name in optional]
     for chosen in [*([name] for name in names), *[together] * (len(together) > 1)]:
         yield Change(chosen, "set to None", _setting(dict.fromkeys(chosen)))

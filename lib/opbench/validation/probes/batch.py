@@ -33,7 +33,7 @@ def batch_invariance(trial: Trial) -> None:
             rows = {n: arguments.tensors[n].narrow(axis, start, count).clone() for n, axis in batched.items()}
             return arguments.replace(rows)
 
-        with trial.attempt():
+        with trial.attempt(f"on {count} of its {dimension} alone"):
             smaller = trial.expect(part, wanted=[])
             exact, axes = judge.oracle.exact, _grown(judge.oracle.exact, smaller.oracle.exact, size, count)
             shared = [
@@ -53,7 +53,10 @@ def batch_invariance(trial: Trial) -> None:
 def _outputs(trial: Trial, judge: Judge) -> Results:
     try:
         return detached(trial.forward(judge, judge.oracle.arguments.copy()).outputs)
-    except Fault as fault:  # whether that is a failure is for the shape probes to say
+    except Fault as fault:
+        if fault.__cause__ is None:
+            raise
+        # Whether an exception is a failure is for the shape probes to say.
         raise Declined(f"it does not take this batch size: {fault.reason}") from None
 
 

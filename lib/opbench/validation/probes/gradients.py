@@ -9,7 +9,7 @@ from opbench.dispatch import Declined
 from opbench.validation.expected import Judge
 from opbench.validation.probes.layouts import LAYOUTS, Layout, laid_out, scalar_expanded
 from opbench.validation.rule import Fault, NoBackward, OutsideDomain
-from opbench.validation.trial import REUSES_BUFFERS, Trial, each_then_all
+from opbench.validation.trial import FORWARD_ONLY_REMEDY, REUSES_BUFFERS, Trial, each_then_all
 
 # What code raises on purpose. A TypeError or a KeyError is state that the first backward used up.
 _REFUSALS = (RuntimeError, AssertionError, ValueError)
@@ -36,7 +36,13 @@ def _differentiate(trial: Trial, judge: Judge) -> None:
 
 
 def all_gradients(trial: Trial) -> None:
-    _differentiate(trial, trial.expect())
+    """A backward that is not implemented skips the other probes, and is a refusal here."""
+    try:
+        _differentiate(trial, trial.expect())
+    except NoBackward as error:
+        if error.__cause__ is None:
+            raise
+        raise Fault("error", str(error), remedy=FORWARD_ONLY_REMEDY) from error.__cause__
 
 
 def partial_gradients(trial: Trial) -> None:

@@ -48,7 +48,11 @@ def layout_probe(kind: str, trial: Trial) -> None:
 def value_probe(kind: str, trial: Trial) -> None:
     arguments = trial.draw()
     names = [name for name in arguments.reals(trial.proxy.spec.pinned) if arguments.tensors[name].numel()]
-    names = [name for name in names if name not in arguments.weights]
+    names = [
+        name
+        for name in names
+        if name not in arguments.weights and arguments.tensors[name].layout == torch.strided
+    ]
     for number, (description, change) in enumerate(VALUES[kind].items()):
         # The most extreme scales, multiplied together, leave the range where float32 means anything.
         together = kind != "nan" and not (kind in ("huge", "tiny") and number > 0)

@@ -74,7 +74,10 @@ def _gradients_of(function: Function, plain: Arguments, wanted: Sequence[str]) -
                 allow_unused=True,
             )
         pairs = zip(wanted, found, strict=True)
-        return {name: torch.zeros_like(given.tensors[name]) if g is None else g.clone() for name, g in pairs}
+        return {
+            name: torch.zeros_like(given.tensors[name]) if g is None else g.to_dense().clone()
+            for name, g in pairs
+        }
 
     return gradients
 
