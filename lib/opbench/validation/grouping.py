@@ -141,8 +141,10 @@ def _by_dimension(findings: list[Row], rows: list[Row]) -> list[list[Row]]:
         return [findings]
     by_dimension = grouped(findings, lambda each: stressed(parse_shape(each["shape"]), usual))
     several = by_dimension.pop("", [])
-    parts = grouped(by_dimension.values(), lambda own: _text(own[0], "shrunk_shape")).values()
-    split = [[finding for own in part for finding in own] for part in parts] or [[]]
+    by_shrunk_shape: dict[str, list[Row]] = {}
+    for own in by_dimension.values():
+        by_shrunk_shape.setdefault(_text(own[0], "shrunk_shape"), []).extend(own)
+    split = list(by_shrunk_shape.values()) or [[]]
     return [split[0] + several, *split[1:]]
 
 
