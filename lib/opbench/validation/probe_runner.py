@@ -78,6 +78,7 @@ class ProbeRunner:
             lambda case: self.run("base", case).trial.backend_seconds,
         )
         self._shrink = Shrinker(target.fixed, options.timeout)
+        self._on_base: set[str] = set()  # symptoms
         self._judged: set[str] = set()  # the dtypes in which a row has named its oracle
         self._config_seconds = options.timeout * CONFIGS_SHARE
         self._reruns: dict[tuple[Any, ...], list[Fault]] = {}
@@ -210,16 +211,11 @@ class ProbeRunner:
             return bool(alike)
 
         if not self.backend.compiles_per_shape and not planned.probe.startswith("gpu."):
-            shape = self._shrink(
-                case.shape,
-                fails,
-                (
-                    PROBES[planned.probe],
-                    label(case.variant),
-                    symptom,
-                    stressed(case.shape, self.target.probed_shape),
-                ),
-            )
+            # Each dimension may have a fault of its own, unless this one shows on the default shape too.
+            self._on_base |= {symptom} if planned.probe == "base" else set()
+            dimension = "" if symptom in self._on_base else stressed(case.shape, self.target.probed_shape)
+            group = PROBES[planned.probe], label(case.variant), symptom, dimension
+            shape = self._shrink(case.shape, fails, group)
         assert self.options.artifacts is not None
         path = evidence.artifact_path(Path(self.options.artifacts), planned, self.options.seed)
         return {
