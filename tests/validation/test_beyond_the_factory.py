@@ -114,7 +114,7 @@ CASES = {
     ),
     "negative_index": (
         "argument.index",
-        indexed,
+        factory(lambda new, rows, cols: (new(rows, cols), torch.arange(rows))),
         lambda x, index: x[index],
         lambda x, index: x[index.clamp(min=0)],
         "index holding -1",

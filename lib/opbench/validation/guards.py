@@ -13,10 +13,8 @@ from opbench.jit.errors import BuildError, KernelFault, WrongDtype
 # Whoever raises these reports a fault, and rejects nothing.
 _NEVER = (MemoryError, OSError, ArithmeticError, ImportError, SystemError, KernelFault, BuildError)
 _OF_TORCH_CHECK = (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError)
-_TRITON_LIMITS = (
-    "Input shapes should have",
-    "exceeds triton maximum tensor numel",
-)  # of tl.dot; of any block
+# Triton's messages for the least size of tl.dot, and for the largest block.
+_TRITON_LIMITS = ("Input shapes should have", "exceeds triton maximum tensor numel")
 _PHRASE, _SHORTEST = 4, 10  # words; characters
 _NO_EXTENSION = re.compile(r"/torch/(lib/|_C)|-packages/(triton|nvidia)/|virtual.GPU|PTX.emulator")
 _USES_TORCH = frozenset([b"_ZN3c10"])  # a symbol of its C++ library

@@ -97,7 +97,7 @@ def _is_refusal(fault: Fault, planned: PlannedCheck, target: Target) -> bool:
     if fault.remedy == FORWARD_ONLY_REMEDY:
         return True
     if matches(probe, _LOUDLY_REFUSED) and type(fault.__cause__) in (RuntimeError, IndexError, ValueError):
-        return "it raises in backward" not in fault.reason
+        return not fault.in_backward
     if matches(probe, BEYOND_THE_FACTORY):
         return is_guard(fault.__cause__)
     if matches(probe, _NEVER_REFUSED):

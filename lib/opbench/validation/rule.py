@@ -76,6 +76,7 @@ class Fault(Exception):
     excess: Tensor | None = None  # each element's error over its allowance: above 1 is wrong
     tensors: dict[str, Any] = field(default_factory=dict)
     subject: str = ""  # the result or argument at fault, which tells faults of one kind apart
+    in_backward: bool = False  # it is an exception that the backward raised
     remedy: str = ""  # the declaration that would settle it, if not a deviation
 
     def __str__(self) -> str:

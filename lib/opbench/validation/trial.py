@@ -353,9 +353,8 @@ class Trial:
                 and self._lacks_backward(oracle)
             ):
                 raise NoBackward(f"it refuses a backward: {describe_error(error)}") from error
-            raise Fault(
-                "error", f"it raises {when}{': ' if when else ''}{describe_located(error)}"
-            ) from error
+            reason = f"it raises {when}{': ' if when else ''}{describe_located(error)}"
+            raise Fault("error", reason, in_backward=when == _IN_BACKWARD) from error
         # A busy machine inflates the first, and many threads the second.
         self.backend_seconds += min(time.perf_counter() - wall, time.process_time() - cpu)
         changed = [name for name in guard.changed if name not in oracle.changes_state]

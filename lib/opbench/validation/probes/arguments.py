@@ -227,7 +227,11 @@ def other_indices(trial: Trial, arguments: Arguments) -> Iterator[Change]:
 
 
 def _is_offsets(tensor: Tensor) -> bool:
-    return tensor.ndim == 1 and len(tensor) > 2 and int(tensor[0]) == 0 and bool((tensor.diff() >= 0).all())
+    """Whether it rises from 0, as cumulative lengths do. An `arange` is a list of indices."""
+    if tensor.ndim != 1 or len(tensor) < 3 or int(tensor[0]) != 0:
+        return False
+    steps = tensor.diff()
+    return bool((steps >= 0).all() and (steps != 1).any())
 
 
 def _with_repeats(tensor: Tensor) -> Tensor:
