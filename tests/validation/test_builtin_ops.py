@@ -52,4 +52,4 @@ def inapplicable_families(op, backend):
     results = tensors_in(op.__wrapped__(*with_gradients(op, args)))
     is_trained = backend.backward and any(result.requires_grad for result in results)
     has_values = Arguments.of(op, args).reals(op.spec.pinned)
-    return ["gradient", "upstream"] * (not is_trained) + ["values"] * (not has_values)
+    return ["gradient", "upstream"] * (not is_trained) + ["values", "argument"] * (not has_values)

@@ -77,7 +77,7 @@ _NO_NEW_GRAPH = (
     "layout.offset",
     "values.*",
     "argument.shift",
-    "upstream.transposed",
+    "upstream.offset",
     "gradient.all",
     "gradient.two_forwards",
     "contract.repeat",

@@ -10,7 +10,13 @@ from torch.nn import functional
 from opbench.dispatch import op
 from opbench.ops.activations.silu_and_mul_host import accepts, gradient, run
 from opbench.ops.common.arguments import is_trained, require_floating, require_sizes, widened
-from opbench.ops.common.backends import register_backends, register_liger, register_native, too_wide_for_liger
+from opbench.ops.common.backends import (
+    refuse_create_graph,
+    register_backends,
+    register_liger,
+    register_native,
+    too_wide_for_liger,
+)
 from opbench.ops.common.batching import batch_first, fold_rows
 from opbench.ops.common.layout import contiguous_copy
 
@@ -86,6 +92,7 @@ def _liger(liger: Any, gate: Tensor, up: Tensor | None = None) -> Tensor:
     passes = itertools.count()
 
     def refuse_a_second_pass(upstream: Any) -> None:
+        refuse_create_graph()
         if next(passes):
             raise RuntimeError(
                 "Liger's SwiGLU writes its gradients over its inputs, so backward can run only once"

@@ -139,6 +139,12 @@ def register_liger(
     )
 
 
+def refuse_create_graph() -> None:
+    """For a backward that works in place: its gradients would keep the graph of what they overwrote."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("this Liger kernel has no second derivatives, so create_graph must be False")
+
+
 def too_wide_for_liger(first: Tensor, *rest: Any) -> str | None:
     """The objection of an op that works on the rows of its first tensor."""
     return f"Liger takes at most {LIGER_MAX_COLS} columns" if first.shape[-1] > LIGER_MAX_COLS else None

@@ -9,7 +9,7 @@ from torch import Size, Tensor
 
 from opbench.dispatch import op
 from opbench.ops.common.arguments import require_floating, require_sizes, widened
-from opbench.ops.common.backends import LIGER_MAX_COLS, register_backends, register_liger
+from opbench.ops.common.backends import LIGER_MAX_COLS, refuse_create_graph, register_backends, register_liger
 from opbench.ops.common.batching import batch_first
 from opbench.ops.common.layout import contiguous_copy
 from opbench.ops.positions import rope_host
@@ -131,8 +131,13 @@ def rotate_by_liger(rotate: Callable[..., Any], q: Tensor, k: Tensor, *rest: Any
     q, k = (result.transpose(1, 2) for result in results)
     for result in (q, k):
         if result.requires_grad:
-            result.register_hook(lambda gradient: None if gradient is None else contiguous_copy(gradient))
+            result.register_hook(_own_copy)
     return q, k
+
+
+def _own_copy(gradient: Tensor | None) -> Tensor | None:
+    refuse_create_graph()
+    return None if gradient is None else contiguous_copy(gradient)
 
 
 def liger_objection(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False) -> str | None:
