@@ -178,7 +178,12 @@ def test_beside_a_card_only_the_emulators_own_findings_count(write):
             plan_checks(target, CheckOptions(device="cuda", probes=level)) for level in ("quick", "full")
         )
     emulated = [check for check in full if check.case.virtual]
-    assert {check.probe for check in emulated} == {"gpu.emulated", "gpu.stride", "gpu.grid"}
+    assert {check.probe for check in emulated} == {
+        "gpu.emulated",
+        "gpu.stride",
+        "gpu.grid",
+        "gpu.masked_load",
+    }
     assert not any(check.case.virtual for check in quick)
     assert len({tuple(check.key().values()) for check in full}) == len(full)
     first = [next(check for check in emulated if check.backend == name) for name in ("races", "needs_a_card")]

@@ -89,7 +89,7 @@ def test_the_tutorial(open_notebook):
     page = open_notebook("tutorial", 7000)
     run_all(page)
     outputs = page.locator(".jp-OutputArea")
-    verdicts = outputs.locator(".headline.good, .headline.bad").all_inner_texts()
+    verdicts = outputs.locator(".headline", has_text=re.compile("^(OK|FAILED)")).all_inner_texts()
     assert [verdict.partition(" (")[0] for verdict in verdicts] == ["FAILED: standardize/triton", "OK", "OK"]
     assert "shrunk to: rows=1 cols=3" in outputs.filter(has_text="FAILED:").inner_text()
     expect(outputs.locator("img")).to_have_count(3)  # the heat map, the matrix and the speed-ups
