@@ -49,3 +49,14 @@ def distinct_bytes(tree: Any) -> int:
 def _own_bytes(tensor: Tensor) -> int:
     size = tensor.numel() * tensor.element_size()
     return min(size, tensor.untyped_storage().nbytes()) if is_dense(tensor) else size
+
+
+def graph_nodes(tensors: Iterable[Tensor]) -> set[Any]:
+    """Every node of the autograd graphs behind these tensors."""
+    nodes: set[Any] = set()
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes

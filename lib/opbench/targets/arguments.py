@@ -118,6 +118,14 @@ class Arguments:
     def copy(self) -> "Arguments":
         return self.replace(copy_tensors(self.tensors))
 
+    def by_parameter(self) -> dict[str, Any]:
+        return dict(zip(self.parameters, self.args, strict=False))
+
+    def with_values(self, values: Mapping[str, Any]) -> "Arguments":
+        """The same arguments, with other values for these parameters."""
+        pairs = zip(self.parameters, self.args, strict=False)
+        return Arguments([values.get(name, value) for name, value in pairs], self.parameters)
+
     def appended(self, parameter: str, value: Any) -> "Arguments":
         return Arguments((*self.args, value), (*self.parameters[: len(self.args)], parameter))
 

@@ -99,7 +99,7 @@ class Oracle:
     @cached_property
     def exact(self) -> Results:
         """The best results that this reference can give. `name` then says how they were made."""
-        if not self._is_steered and any(map(state.is_random_state, self.changes_state)):
+        if not self._is_steered and self.advances_random_state:
             self.name = RANDOM
             return self.usual
         for dtype in (torch.float64, torch.float32) if self.precise else ():
@@ -126,6 +126,10 @@ class Oracle:
             return unrounded or results
         self._dtype = None
         return self.usual
+
+    @property
+    def advances_random_state(self) -> bool:
+        return any(map(state.is_random_state, self.changes_state))
 
     @property
     def has_exact(self) -> bool:

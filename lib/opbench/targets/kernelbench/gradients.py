@@ -17,6 +17,7 @@ from opbench.errors import describe_error
 from opbench.targets.arguments import Arguments, is_real
 from opbench.targets.modules.pair import CANDIDATE_SIDE, REFERENCE_SIDE, SELF, Pair
 from opbench.targets.objects import held_tensors
+from opbench.tensors import graph_nodes
 
 _KERNELS = re.compile(r"load_inline|cpp_extension|triton|ctypes|torch\.ops\.|opbench\.jit")
 _WRITTEN_BY_HAND = "torch::autograd::CppNode"
@@ -73,12 +74,7 @@ def _graph(model: Callable[..., Any], arguments: Arguments) -> _Graph:
         outputs = [
             out for out in held_tensors(model(*given.map(torch.clone, inputs).args)) if out.requires_grad
         ]
-    nodes: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [following for following, _ in node.next_functions]
+    nodes = graph_nodes(outputs)
     ends = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     by_hand = any(
         isinstance(node, torch.autograd.function.BackwardCFunction) or _WRITTEN_BY_HAND in node.name()

@@ -32,7 +32,7 @@ def seed_parameters(arguments: Arguments) -> list[str]:
 
     return [
         name
-        for name, value in zip(arguments.parameters, arguments.args, strict=False)
+        for name, value in arguments.by_parameter().items()
         if isinstance(value, torch.Generator) or (_SEED.search(name) and is_integer(value))
     ]
 
@@ -44,10 +44,8 @@ def _with_other_seeds(arguments: Arguments, names: list[str], chance: random.Ran
             return torch.Generator(value.device).manual_seed(seed)
         return torch.full_like(value, seed) if isinstance(value, Tensor) else seed
 
-    pairs = zip(arguments.parameters, arguments.args, strict=False)
-    return Arguments(
-        [other(value) if name in names else value for name, value in pairs], arguments.parameters
-    )
+    given = arguments.by_parameter()
+    return arguments.with_values({name: other(given[name]) for name in names})
 
 
 def calls(

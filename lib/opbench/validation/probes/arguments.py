@@ -129,19 +129,11 @@ def _with_defaults(trial: Trial, arguments: Arguments) -> Arguments:
 
 
 def _setting(values: dict[str, Any]) -> Callable[[Arguments], Arguments]:
-    def apply(arguments: Arguments) -> Arguments:
-        pairs = zip(arguments.parameters, arguments.args, strict=False)
-        return Arguments([values.get(name, value) for name, value in pairs], arguments.parameters)
-
-    return apply
+    return lambda arguments: arguments.with_values(values)
 
 
 def _mapping(names: Sequence[str], description: str, change: Callable[[Tensor], Tensor]) -> Change:
     return Change(names, description, lambda arguments: arguments.map(change, names))
-
-
-def _by_parameter(arguments: Arguments) -> dict[str, Any]:
-    return dict(zip(arguments.parameters, arguments.args, strict=False))
 
 
 def _operands(arguments: Arguments) -> dict[str, Tensor]:
@@ -158,7 +150,7 @@ def _indices(trial: Trial, arguments: Arguments) -> dict[str, Tensor]:
 def other_scalars(trial: Trial, arguments: Arguments) -> Iterator[Change]:
     rank = max((tensor.ndim for tensor in arguments.tensors.values()), default=0)
     labels = [int(tensor.flatten()[0]) for tensor in _indices(trial, arguments).values()]
-    for name, value in _by_parameter(arguments).items():
+    for name, value in arguments.by_parameter().items():
         if name not in trial.proxy.spec.pinned:
             for other in scalars.others(name, value, rank, labels)[: None if trial.full else 2]:
                 yield Change([name], f"set to {other}", _setting({name: other}))
@@ -168,7 +160,7 @@ def none_for_optional(trial: Trial, arguments: Arguments) -> Iterator[Change]:
     """A tensor is optional if the reference takes None for it; any other argument, by its default."""
     signature = signature_of(trial.proxy._pytorch_fallback)
     optional = [p.name for p in signature.parameters.values() if p.default is None] if signature else []
-    given = {name: value for name, value in _by_parameter(arguments).items() if value is not None}
+    given = {name: value for name, value in arguments.by_parameter().items() if value is not None}
     tensors = [
         n for n, value in given.items() if isinstance(value, Tensor) and value.dtype not in _INDEX_DTYPES
     ]
@@ -215,7 +207,7 @@ def another_dtype(trial: Trial, arguments: Arguments) -> Iterator[Change]:
 
 def other_indices(trial: Trial, arguments: Arguments) -> Iterator[Change]:
     """Repeats, -1, and the call's integers, such as `ignore_index`. Offsets, which are sorted, stay so."""
-    integers = {value: name for name, value in _by_parameter(arguments).items() if type(value) is int}
+    integers = {value: name for name, value in arguments.by_parameter().items() if type(value) is int}
     for name, tensor in _indices(trial, arguments).items():
         if tensor.numel() > 2:
             yield _mapping([name], "with repeats", _with_repeats)

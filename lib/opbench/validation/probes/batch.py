@@ -24,7 +24,7 @@ def batch_invariance(trial: Trial) -> None:
     trial.resize(case)
     judge = trial.expect(wanted=[])
     batched = _grown(doubled, judge.oracle.arguments.tensors, 2 * size, size)
-    if not batched or any("random state" in name for name in judge.oracle.changes_state):
+    if not batched or judge.oracle.advances_random_state:
         return
     whole = _outputs(trial, judge)
     for start, count in dict.fromkeys([(0, 1), (size - 1, 1), (1, min(8, size - 1)), (0, size // 2)]):

@@ -15,7 +15,7 @@ from opbench._compat.dispatcher import DispatchMode
 from opbench.dispatch import Declined
 from opbench.errors import describe_error
 from opbench.targets.arguments import Arguments
-from opbench.tensors import tensors_in
+from opbench.tensors import graph_nodes, tensors_in
 from opbench.validation import state
 from opbench.validation.memory import raise_if_out_of_memory
 from opbench.validation.passes import GRADIENT, Pass, named_leaves
@@ -34,7 +34,7 @@ _LOOSER = 10  # the floors do not model the rounding in a first backward, and a 
 def second_derivatives(trial: Trial) -> None:
     """Differentiate the gradients. A backend may refuse, by raising or by giving them no graph."""
     first = with_gradients(trial, trial.expect()).oracle
-    if any("random state" in name for name in first.changes_state) or first.mutated:
+    if first.advances_random_state or first.mutated:
         raise OutsideDomain("second derivatives of a random or in-place op are not checked")
     wanted, plain = first.wanted, first.arguments
     reference, kernel = (
@@ -108,12 +108,7 @@ def _require_twice_differentiable(
 
 def _is_once_differentiable(result: Tensor) -> bool:
     """Whether its graph holds the node that raises in `backward()`. `torch.autograd.grad` passes it by."""
-    nodes, seen = [result.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return any(node.name().endswith("::Error") for node in seen)
+    return any(node.name().endswith("::Error") for node in graph_nodes([result]))
 
 
 def under_autocast(trial: Trial) -> None:
