@@ -66,6 +66,7 @@ nav:
       - runs.md
       - params.md
       - nightly.md
+      - slurm.md
       - pull-requests.md
       - history.md
   - Reference:
