@@ -71,6 +71,8 @@ def make_repository(folder: Path, threads: int, budget: float) -> None:
     git(folder, "init", "--initial-branch=main")
     git(folder, "add", ".")
     git(folder, "commit", "--no-gpg-sign", "-m", "Add the op")
+    git(folder, "switch", "--create", "topic")  # a commit is not compared with itself
+    git(folder, "commit", "--no-gpg-sign", "--allow-empty", "-m", "Change nothing")
 
 
 def attempt(folder: Path, planted: bool) -> tuple[int, Outcome, float]:

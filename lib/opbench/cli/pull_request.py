@@ -54,7 +54,7 @@ def _add_where(parser: ArgumentParser) -> None:
 def pr(given: Namespace) -> int:
     """Check and time the working tree against a base revision, side by side."""
     from opbench.changes.unpaired import read_threshold
-    from opbench.pr import git, launch
+    from opbench.pr import git, launch, same_commit
     from opbench.report import pr as report
 
     threshold = read_threshold("--threshold", given.threshold)
@@ -63,9 +63,10 @@ def pr(given: Namespace) -> int:
     file = launch.find_params(given.params)
     repository = git.repository_of(file)
     base = git.find_base(repository, given.base)
+    results = given.results.expanduser().resolve()
+    notes = [*filter(None, [base.note]), *same_commit.check(repository, base, results)]
     where = _destination(given, repository) if given.post else None  # found out now, not after the work
-    places = str(file), str(repository), str(given.results.expanduser().resolve())
-    notes = [base.note] if base.note else []
+    places = str(file), str(repository), str(results)
     request = launch.Request(*places, base.name, base.commit, threshold, given.build, notes, given.strict)
     ending = launch.measure(request)
     if ending.code > 128 and ending.folder is None:

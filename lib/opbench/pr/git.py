@@ -14,6 +14,13 @@ _SUBMODULE = "160000"
 _SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
 _IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard")
 _READ_ONLY = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
+_NO_CHANGE = ("__pycache__", "*.egg-info", ".ipynb_checkpoints")
+_MARKS = ("pyvenv.cfg", "conda-meta", "latest/run.json")  # of an environment, or of other results
+# A shallow clone has one branch, so `--unshallow` alone would not bring the base.
+DEEPEN = (
+    "This clone is shallow: run `git fetch --unshallow origin '+refs/heads/*:refs/remotes/origin/*'`, "
+    "or give actions/checkout `fetch-depth: 0`."
+)
 
 
 class GitError(UsageError):
@@ -23,7 +30,8 @@ class GitError(UsageError):
 @dataclass(frozen=True)
 class Base:
     name: str
-    commit: str
+    commit: str  # the merge base
+    tip: str  # the commit that `name` names
     note: str = ""
 
 
@@ -65,39 +73,71 @@ def repository_of(params: Path) -> Path:
         raise UsageError(f"`opbench pr` compares two revisions, so it needs a repository; {error}") from None
 
 
+def commit_of(repository: Path, name: str) -> str:
+    """The commit that a revision names, or "" if this clone lacks it."""
+    # In two steps, since ":/text" would swallow the suffix.
+    found = ask(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", name)
+    return found and ask(repository, "rev-parse", "--verify", "--quiet", f"{found}^{{commit}}")
+
+
+def is_shallow(repository: Path) -> bool:
+    return ask(repository, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def usual_bases(repository: Path) -> list[str]:
+    """The names that the pull request's branch may have, or else the default branch."""
+    if target := os.environ.get("GITHUB_BASE_REF"):
+        return [f"origin/{target}", target]
+    default = ask(repository, "symbolic-ref", "--short", "refs/remotes/origin/HEAD")
+    return list(dict.fromkeys(filter(None, (default, "main", "origin/main", "master", "origin/master"))))
+
+
 def find_base(repository: Path, given: str | None) -> Base:
     """The merge base of HEAD and `given`, which defaults to the pull request's or the default branch."""
-    if not ask(repository, "rev-parse", "--verify", "--quiet", "HEAD"):
+    if not commit_of(repository, "HEAD"):
         raise UsageError(f"{repository} has no commit yet, so there is nothing to compare with")
-    if given is not None:
-        names = [given, f"origin/{given}"]
-    elif target := os.environ.get("GITHUB_BASE_REF"):
-        names = [f"origin/{target}", target]
-    else:
-        default = ask(repository, "symbolic-ref", "--short", "refs/remotes/origin/HEAD")
-        names = [name for name in (default, "main", "origin/main", "master", "origin/master") if name]
-    is_shallow = ask(repository, "rev-parse", "--is-shallow-repository") == "true"
-    deepen = "This clone is shallow: run `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
+    names = usual_bases(repository) if given is None else [given, f"origin/{given}"]
     for name in names:
-        # In two steps, since ":/text" would swallow the suffix.
-        found = ask(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", name)
-        if tip := found and ask(repository, "rev-parse", "--verify", "--quiet", f"{found}^{{commit}}"):
+        if tip := commit_of(repository, name):
             if fork := ask(repository, "merge-base", tip, "HEAD"):
-                return Base(name, fork)
+                return Base(name, fork, tip)
+            # A shallow clone hides the parents, but the commit still names them.
+            if f"\nparent {tip}\n" in git(repository, "cat-file", "commit", "HEAD").partition("\n\n")[0]:
+                return Base(name, tip, tip)
             note = f"No common ancestor with {name} was found, so its tip is the base."
-            return Base(name, tip, f"{note} {deepen}" if is_shallow else note)
-    advice = deepen if is_shallow else "Fetch it, or name another with --base."
+            return Base(name, tip, tip, f"{note} {DEEPEN}" if is_shallow(repository) else note)
+    advice = DEEPEN if is_shallow(repository) else "Fetch it, or name another with --base."
+    if os.environ.get("GITHUB_REF", "").endswith("/merge") and commit_of(repository, "HEAD^2"):
+        advice += " For the merge commit of a pull request, `--base HEAD~1` will do."
     raise UsageError(f"{repository} has no revision {' or '.join(map(repr, names))}. {advice}")
+
+
+def uncommitted(repository: Path, results: Path) -> tuple[list[str], list[str]]:
+    """The changed files that git tracks, and the untracked ones but for results, caches and environments."""
+    apart = [f":(exclude,glob)**/{folder}/**" for folder in _NO_CHANGE]
+    if repository in results.parents:
+        apart.append(f":(exclude,literal){results.relative_to(repository)}")
+    options = (
+        "--porcelain",
+        "-z",
+        "--no-renames",
+        "--untracked-files=normal",
+        "--ignore-submodules=untracked",
+    )
+    entries = list(filter(None, git(repository, "status", *options, "--", ".", *apart).split("\0")))
+    untracked = [entry[3:] for entry in entries if entry.startswith("??")]
+    return (
+        [entry[3:] for entry in entries if not entry.startswith("??")],
+        [name for name in untracked if not any(os.path.lexists(repository / name / m) for m in _MARKS)],
+    )
 
 
 def describe_head(repository: Path, results: Path) -> dict[str, object]:
     """The commit, branch and dirtiness for run.json. Untracked files count, since ops may import them."""
-    is_inside = repository in results.parents
-    apart = [f":(exclude,literal){results.relative_to(repository)}"] if is_inside else []
     return {
         "commit": git(repository, "rev-parse", "HEAD"),
         "branch": ask(repository, "branch", "--show-current") or None,
-        "dirty": bool(ask(repository, "status", "--porcelain", "--", ".", *apart)),
+        "dirty": any(uncommitted(repository, results)),
     }
 
 
