@@ -15,6 +15,7 @@ import opbench
 from opbench.dispatch.devices import device_name, has_card, proc_field, torch_cuda_release, virtual_device
 from opbench.errors import UsageError
 from opbench.jit import BuildError, host_compiler
+from opbench.machine import cgroups
 
 _PACKAGES = (
     "triton",
@@ -27,7 +28,6 @@ _PACKAGES = (
     "papermill",
 )
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def cpu_count() -> int:
@@ -83,7 +83,7 @@ def free_memory(device: str) -> int:
         free = torch.cuda.mem_get_info(device)[0]
         return min(free, free_memory("cpu")) if virtual_device() else free
     available = proc_field("/proc/meminfo", "MemAvailable")
-    limit = min(_total_memory(), _memory_setting() or _total_memory())
+    limit = min(_total_memory(), _memory_setting() or _total_memory(), *cgroups.memory_left())
     return min(limit, int(available.split()[0]) * 1024) if available else limit
 
 
@@ -110,11 +110,8 @@ def _memory_setting() -> int | None:
 
 
 def _total_memory() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """That of the machine or container. Not a job's share of it, which a resume may change."""
+    return min([os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES, *cgroups.container_limits()])
 
 
 def busy_cpu_seconds() -> float:
