@@ -95,22 +95,37 @@ def point_latest(folder: Path) -> None:
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
     """Yields whether the lock was got. It ends with this process, however that ends."""
+    descriptor = _open_lock(path)
     try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except PermissionError:  # another user made it
-        descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield _lock(descriptor, wait)
+        yield _lock(descriptor, fcntl.LOCK_EX, wait)
     finally:
         os.close(descriptor)
 
 
-def _lock(descriptor: int, wait: bool) -> bool:
+def _open_lock(path: Path) -> int:
+    """Open the file for writing if possible, as NFS gives an exclusive lock only then."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        try:
+            return os.open(path, os.O_RDWR)
+        except PermissionError:  # another user made it
+            return os.open(path, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # not every file system has modes
+        os.fchmod(descriptor, 0o666)  # for other users, whatever the umask; the file stays empty
+    return descriptor
+
+
+def _lock(descriptor: int, kind: int, wait: bool) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
-    except OSError as error:  # some cluster file systems have no locks; go on without
+    except OSError as error:
+        if error.errno == errno.EBADF and kind == fcntl.LOCK_EX:
+            # NFS, and a file that we may only read. A shared lock still keeps out all who may write it.
+            return _lock(descriptor, fcntl.LOCK_SH, wait)
+        # Some cluster file systems have no locks; go on without.
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
     return True
