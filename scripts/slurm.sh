@@ -14,7 +14,7 @@ pid_of() { cat "$state/$1.pid" 2>/dev/null || true; }
 # A stale id may by now be a stranger's, so the process's name must match too.
 is_running() { [ "$(cat "/proc/$(pid_of "$1")/comm" 2>/dev/null)" = "$1" ]; }
 inside() { nsenter --target "$(pid_of slurmctld)" --net --uts "$@"; }
-node_is_idle() { is_running slurmctld && [ "$(inside sinfo --noheader --format=%T 2>/dev/null)" = idle ]; }
+node_is_idle() { is_running slurmctld && [ "$(inside sinfo --noheader --partition=test --format=%T 2>/dev/null)" = idle ]; }
 queue_is_empty() { [ -z "$(inside squeue --noheader 2>/dev/null)" ]; }
 has_ended() { ! is_running "$1"; }
 
@@ -33,11 +33,12 @@ configure() {
   mknod "$state/gpu0" c 1 3
   mknod "$state/gpu1" c 1 5
   echo "Name=gpu File=$state/gpu[0-1]" >"$state/gres.conf"
+  # A requeued job waits for cred_expire. The tests need arrays to be split, and ended jobs forgotten.
   cat >"$SLURM_CONF" <<CONF
 ClusterName=opbench
 SlurmctldHost=localhost
 SlurmUser=root
-AuthInfo=socket=$state/munge.socket
+AuthInfo=socket=$state/munge.socket,cred_expire=20
 StateSaveLocation=$state/saved
 SlurmdSpoolDir=$state/spool
 SlurmctldPidFile=$state/slurmctld.pid
@@ -48,12 +49,18 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=2
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+MaxArraySize=2
+MinJobAge=30
 MpiDefault=none
 KillWait=5
 GresTypes=gpu
 NodeName=localhost CPUs=8 RealMemory=65536 Gres=gpu:2
-PartitionName=test Nodes=localhost Default=YES MaxTime=INFINITE State=UP
+PartitionName=test Nodes=localhost Default=YES GraceTime=120
+PartitionName=urgent Nodes=localhost PriorityTier=2
+PartitionName=short Nodes=localhost MaxTime=1
 CONF
 }
 
@@ -83,7 +90,7 @@ start() {
 
 stop() {
   if is_running slurmctld; then
-    inside scancel --partition=test || true
+    inside scancel --user=root || true
     wait_until queue_is_empty || true
   fi
   for daemon in slurmd slurmctld munged; do

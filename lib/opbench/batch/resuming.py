@@ -56,7 +56,9 @@ def changed_code(run: Run) -> list[str]:
 
 def stored_config(run: Run) -> RunConfig:
     stored = run.meta["params"]
-    slurm = stored["slurm"] | {"time": f"{stored['slurm']['time']}s"}
+    slurm = {
+        key: f"{value}s" if key in ("time", "max_wait") else value for key, value in stored["slurm"].items()
+    }
     return resolving.resolve(RawParams(str(run.path / "run.json"), stored | {"slurm": slurm}), run.path)
 
 

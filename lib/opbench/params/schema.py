@@ -129,6 +129,7 @@ class Slurm(_Section):
     memory: Text | None = None
     gpus: Annotated[int, Field(le=1), BeforeValidator(parsers.size)] | None = None
     max_parallel: Positive = 64
+    max_wait: Annotated[float, BeforeValidator(_wall_time)] = 86400.0
     setup: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list)
     sbatch: Passed = Field(default_factory=dict)
 
