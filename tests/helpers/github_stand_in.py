@@ -1,10 +1,12 @@
 """A server on the loopback interface that answers as GitHub's REST documentation says."""
 
 import hashlib
+import io
 import itertools
 import json
 import re
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -20,6 +22,10 @@ class GitHub:
     def __init__(self):
         self.comments, self.requests, self.objects, self.refs = [], [], {}, {}
         self.pulls = [self.pull(7, "team", "faster", "a" * 40)]
+        self.artifacts = {}  # for each run of a workflow, the files of each name
+        self.storage = self  # the server to which downloads are redirected
+        self.tokens = []  # that of each request
+        self.forbids_force = False
         self._faults, self._ids = [], itertools.count(1)
         self._server = HTTPServer(("127.0.0.1", 0), self._handler())
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -53,6 +59,13 @@ class GitHub:
         tree = self.objects[self.objects[self.refs[branch]]["tree"]]
         return {path: self.objects[sha] for path, sha in tree.items()}
 
+    def history(self, branch):
+        """The commits that a clone of the branch would get."""
+        commits = [self.refs[branch]]
+        for commit in commits:
+            commits += self.objects[commit]["parents"]
+        return commits
+
     def _handler(self):
         answer = self._answer
 
@@ -64,7 +77,7 @@ class GitHub:
                 for name, value in headers.items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(json.dumps(data).encode())
+                self.wfile.write(data if isinstance(data, bytes) else json.dumps(data).encode())
 
             do_GET = do_POST = do_PATCH = respond
 
@@ -76,12 +89,14 @@ class GitHub:
     def _answer(self, method, url, headers, body):
         request = f"{method} {urlsplit(url).path}"
         self.requests.append(request)
+        self.tokens.append(token := headers.get("authorization", "").removeprefix("Bearer "))
+        if request.startswith("GET /storage/"):
+            return 200, self.objects[request.rpartition("/")[2]], {}
         fault = next((each for each in self._faults if re.search(each[0], request)), None)
         if fault:
             self._faults.remove(fault)
             if not fault[2]:
                 return fault[1]
-        token = headers.get("authorization", "").removeprefix("Bearer ")
         if token not in USERS:
             return 401, {"message": f"Bad credentials {token}"}, {}  # as a careless proxy might
         if not headers.get("user-agent") or (token == FORK_TOKEN and method != "GET"):
@@ -110,7 +125,20 @@ class GitHub:
             if request == f"PATCH issues/comments/{comment['id']}":
                 comment["body"] = body["body"]
                 return 200, comment, {}
-        return self._git(request, body)
+        return self._artifact(request, url) or self._git(request, url, body)
+
+    def _artifact(self, request, url):
+        if found := re.fullmatch(r"GET actions/runs/(\d+)/artifacts", request):
+            (name,), run = parse_qs(urlsplit(url).query)["name"], int(found[1])
+            return 200, {"artifacts": [{"id": run, "name": name}] if name in self.artifacts[run] else []}, {}
+        if found := re.fullmatch(r"GET actions/artifacts/(\d+)/zip", request):
+            (files,) = self.artifacts[int(found[1])].values()
+            with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+                for name, data in files.items():
+                    archive.writestr(name, data)
+            self.storage.objects[found[1]] = buffer.getvalue()
+            return 302, {}, {"Location": f"{self.storage.url}/storage/{found[1]}"}
+        return None
 
     def _page(self, url, items):
         query = parse_qs(urlsplit(url).query)
@@ -122,7 +150,7 @@ class GitHub:
             {"Link": following} if page * size < len(items) else {},
         )
 
-    def _git(self, request, body):
+    def _git(self, request, url, body):
         name = request.rpartition("/")[2]
         if request == "POST git/blobs":
             return self._store(body["content"])
@@ -133,6 +161,12 @@ class GitHub:
             return self._store(body)
         if request.startswith("GET git/commits/"):
             return 200, {"tree": {"sha": self.objects[name]["tree"]}}, {}
+        if request.startswith("GET git/trees/"):
+            files = self.objects[name] if "recursive" in url else {}
+            entries = [{"path": path, "mode": "100644", "type": "blob", "sha": files[path]} for path in files]
+            folders = {path.partition("/")[0] for path in self.objects[name]}
+            entries += [{"path": path, "mode": "040000", "type": "tree", "sha": "0" * 40} for path in folders]
+            return 200, {"tree": entries}, {}
         if request.startswith("GET git/ref/heads/") and name in self.refs:
             return 200, {"object": {"sha": self.refs[name]}}, {}
         if request == "POST git/refs":
@@ -141,7 +175,10 @@ class GitHub:
         elif not request.startswith("PATCH git/refs/heads/"):
             return NOT_FOUND
         elif self.refs[name] not in self.objects[body["sha"]]["parents"]:
-            return 422, {"message": "Update is not a fast forward"}, {}
+            if not body.get("force"):
+                return 422, {"message": "Update is not a fast forward"}, {}
+            if self.forbids_force:
+                return 422, {"message": "Cannot force-push to this branch"}, {}
         self.refs[name] = body["sha"]
         return 200, {}, {}
 

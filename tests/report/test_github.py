@@ -1,6 +1,7 @@
 """Posting, against a stand-in on the loopback interface."""
 
 import base64
+import contextlib
 import json
 import os
 import re
@@ -21,13 +22,14 @@ from opbench.report.pr.outcome import NEW_FAILURE, Finding
 from opbench.store import Run
 
 PNG = b"\x89PNG\r\n\x1a\n"
+META = {"format_version": 1, "kind": "pr", "state": "complete", "tables": {}, "jobs": []}
 
 
 @pytest.fixture
 def post(github, outcome_of, tmp_path):
     """Posts a comparison whose plot holds its ratios. `post.waits` has the seconds it would have slept."""
 
-    def post(ratios=(1.2,), number=7, label="", branch=None, **more):
+    def post(ratios=(1.2,), number=7, label="", branch=None, sleep=None, **more):
         outcome = outcome_of(ratios, **more)
         outcome.save(tmp_path)
         for file in outcome.plot_files(tmp_path).values():
@@ -35,7 +37,7 @@ def post(github, outcome_of, tmp_path):
             if not file.is_symlink():
                 file.write_bytes(PNG + repr(ratios).encode())
         where = Destination.from_environment(None, number, "")
-        return posting.post(Run(tmp_path, {"branch": branch}), where, label, post.waits.append)
+        return posting.post(Run(tmp_path, {"branch": branch}), where, label, sleep or post.waits.append)
 
     post.waits = []
     return post
@@ -50,7 +52,29 @@ def test_one_comment_is_made_and_then_updated_with_its_plot(github, post, monkey
         assert words in comment["body"]
         (path,) = re.findall(rf"!\[.*\]\(.*/blob/{images.BRANCH}/(.*)\?raw=true\)", comment["body"])
         assert base64.b64decode(github.files(images.BRANCH)[path]) == PNG + repr([ratio]).encode()
-    assert len(github.files(images.BRANCH)) == 2
+
+
+def plot_folders(github):
+    return sorted(path.rpartition("/")[0] for path in github.files(images.BRANCH))
+
+
+def test_the_plots_branch_stops_growing(github, post):
+    for ratio in (1.2, 1.3, 1.4):
+        post([ratio])
+        post([ratio], label="h100")
+    assert (plot_folders(github), len(github.history(images.BRANCH))) == (["7", "7/h100"], 1)
+    for number in range(10, 34):  # each is closed before the next is opened, while 7 stays open
+        github.pulls[1:] = [github.pull(number, "team", "topic", "c" * 40)]
+        post(number=number)
+    assert plot_folders(github) == [*map(str, range(13, 34)), "7", "7/h100"]
+    assert len(github.history(images.BRANCH)) == 1
+
+
+def test_plots_are_posted_where_force_pushes_are_forbidden(github, post):
+    github.forbids_force = True
+    post([1.2])
+    (address,) = post([1.3]).plots.values()
+    assert [path in address for path in github.files(images.BRANCH)] == [True]
 
 
 def test_our_comment_is_found_on_a_later_page_among_imitations(github, post):
@@ -113,9 +137,17 @@ def test_a_server_error_neither_loses_nor_doubles_the_comment(github, post, afte
 
 def test_a_race_for_the_plots_branch_is_run_again(github, post):
     post([1.2])
-    github.fail("PATCH .*/git/refs", 422, "Update is not a fast forward")
-    assert post([1.3]).plots
-    assert len(github.files(images.BRANCH)) == 2
+    stale = github.refs[images.BRANCH]
+    github.pulls.append(github.pull(8, "team", "topic", "c" * 40))
+
+    def overwrite_once(seconds):  # as a job would that looked at the branch before our write
+        if len(plot_folders(github)) == 2 and not post.waits:
+            github.refs[images.BRANCH] = stale
+            post.waits.append(seconds)
+
+    post.waits.clear()
+    post([1.3], number=8, sleep=overwrite_once)
+    assert post.waits and plot_folders(github) == ["7", "8"]
 
 
 def test_plots_that_cannot_be_uploaded_do_not_cost_the_comment(github, post):
@@ -160,6 +192,45 @@ def test_the_token_does_not_follow_a_redirect_to_another_server(github, post):
         other.close()
 
 
+def test_the_token_for_this_machine_goes_through_no_proxy(github, post, monkeypatch):
+    proxy = GitHub()
+    try:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        with contextlib.suppress(PostError):
+            post()
+        assert (proxy.requests, len(github.comments)) == ([], 1)
+    finally:
+        proxy.close()
+
+
+@pytest.mark.parametrize(
+    ("result", "left", "pushed", "words"),
+    [
+        ("failure", None, "a", "No result for aaaaaaaaaa.** The job failed"),
+        ("timed_out", None, "a", "ran out of time"),
+        ("success", "damaged", "a", "could not be read"),
+        ("cancelled", "a pass", "a", "was cancelled"),  # the artifact of an earlier attempt
+        ("failure", "a regression", "a", "+20.0%"),
+        ("cancelled", None, "b", "Passed"),  # by a newer push, whose own job will post
+    ],
+)
+def test_a_job_that_dies_replaces_the_old_comment(
+    github, post, outcome_of, tmp_path, monkeypatch, result, left, pushed, words
+):
+    post([1])
+    (folder := tmp_path / "run").mkdir()
+    if left:
+        (folder / "run.json").write_text("{" if left == "damaged" else json.dumps(META))
+        outcome_of([1.2 if left == "a regression" else 1]).save(folder)
+    event = {"id": 5, "head_repository": {"owner": {"login": "team"}}, "head_branch": "faster"}
+    (tmp_path / "event.json").write_text(json.dumps({"workflow_run": event | {"head_sha": pushed * 40}}))
+    monkeypatch.setenv("GITHUB_EVENT_PATH", str(tmp_path / "event.json"))
+    posting.post_job(folder, result, Destination.from_environment(None, None, ""), sleep=post.waits.append)
+    (comment,) = github.comments
+    assert words in comment["body"]
+
+
 def test_the_pull_request_is_found_by_commit_or_by_our_own_branch(github, post):
     github.pulls += [github.pull(8, "fork", "topic", "c" * 40), github.pull(9, "team", "topic", "d" * 40)]
     post(number=None)
@@ -175,8 +246,7 @@ def test_a_forks_run_is_posted_where_the_event_says_with_no_package_installed(
 ):
     github.pulls.append(github.pull(8, "fork", "topic", pushed))
     outcome_of([1]).save(tmp_path)  # it claims the commit of pull request 7
-    meta = {"format_version": 1, "kind": "pr", "state": "complete", "tables": {}, "jobs": []}
-    (tmp_path / "run.json").write_text(json.dumps(meta))
+    (tmp_path / "run.json").write_text(json.dumps(META))
     event = {"head_repository": {"owner": {"login": "fork"}}, "head_branch": "topic", "head_sha": "c" * 40}
     (tmp_path / "event.json").write_text(json.dumps({"workflow_run": event}))
     env = {

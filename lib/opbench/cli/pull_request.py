@@ -46,7 +46,7 @@ def pr_options(parser: ArgumentParser) -> None:
 
 def _add_where(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--repo", metavar="OWNER/NAME", help="default: GITHUB_REPOSITORY, or the remote `origin`")
+    add("--repo", metavar="[HOST/]OWNER/NAME", help="default: GITHUB_REPOSITORY, or the remote `origin`")
     add("--pr", type=int, metavar="NUMBER", help="default: the Actions event's, or the branch's open one")
     add("--label", metavar="NAME", help="each label has a comment of its own, as for a matrix of GPUs")
 
@@ -86,10 +86,17 @@ def pr(given: Namespace) -> int:
 def post_options(parser: ArgumentParser) -> None:
     report_options(parser)
     _add_where(parser)
+    parser.add_argument(
+        "--job-result",
+        metavar="RESULT",
+        help="in a workflow: how the job that measured ended; if it left no run, the comment says so",
+    )
 
 
 def post(given: Namespace) -> int:
     """Post a run of `opbench pr` on its pull request, without measuring again."""
+    if given.job_result is not None:
+        return _post_job(given)
     run = load_run(given.run)
     if run.meta.get("kind") != "pr":
         raise UsageError(f"{run.path} was not made by `opbench pr`")
@@ -97,14 +104,34 @@ def post(given: Namespace) -> int:
 
 
 def _destination(given: Namespace, repository: Path) -> "Destination":
-    from opbench.pr import git
     from opbench.report.github.destination import Destination
 
     if given.pr is not None and given.pr < 1:
         raise UsageError(f"--pr: a pull request's number is 1 or more, not {given.pr}")
-    return Destination.from_environment(
-        given.repo, given.pr, git.ask(repository, "remote", "get-url", "origin")
+    return Destination.from_environment(given.repo, given.pr, remote_url(repository))
+
+
+def remote_url(folder: Path) -> str:
+    """The URL of the remote `origin`, or else of the first remote. Empty if there is none."""
+    from opbench.pr import git
+
+    names = git.ask(folder, "remote").splitlines()
+    return git.ask(
+        folder, "remote", "get-url", "--", names[0] if names and "origin" not in names else "origin"
     )
+
+
+def _post_job(given: Namespace) -> int:
+    from opbench.report.github import posting
+    from opbench.report.github.client import PostError
+
+    where = _destination(given, Path.cwd())
+    try:
+        print(posting.post_job(Path(given.run), given.job_result, where, given.label or "").message)
+    except PostError as error:
+        print(f"error: the comment was not posted: {error}", file=sys.stderr)
+        return _EXIT_NOT_POSTED
+    return 0
 
 
 def _post(run: Run, where: "Destination", given: Namespace) -> "Posted | None":
@@ -114,7 +141,7 @@ def _post(run: Run, where: "Destination", given: Namespace) -> "Posted | None":
     try:
         posted = posting.post(run, where, given.label or "")
     except PostError as error:
-        chosen = {"repo": where.repository, "pr": where.number, "label": given.label}
+        chosen = {"repo": where.full_name, "pr": where.number, "label": given.label}
         options = [word for name, value in chosen.items() if value for word in (f"--{name}", str(value))]
         again = shlex.join(["opbench", "post", str(run.path), *options])
         print(

@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from opbench import __version__
+from opbench.report.github.hosts import LOOPBACK
 from opbench.text import printable
 
 ATTEMPTS = 4
@@ -67,7 +68,9 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class Client:
     def __init__(self, api: str, token: str, sleep: Callable[[float], None] = time.sleep) -> None:
         self.api, self.sleep, self._token = api, sleep, token
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        # Only loopback may be plain http, in which a proxy would read the token.
+        proxies = urllib.request.ProxyHandler({} if urlsplit(api).hostname in LOOPBACK else None)
+        self._opener = urllib.request.build_opener(_NoRedirects, proxies)
         self._waited = self._quota_returns_in = 0.0
         self._has_written = False
 

@@ -6,14 +6,31 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 from opbench.errors import UsageError
+from opbench.report.github import hosts
 from opbench.report.github.client import Client, PostError
+from opbench.report.github.hosts import TOKEN_VARIABLES as TOKEN_VARIABLES
 
-TOKEN_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_NAME = r"(?!\.\.?(?:/|$))[\w.-]+/(?!\.\.?$)[\w.-]+"
+
+@dataclass(frozen=True)
+class Push:
+    """The push that a workflow measured. It is from the event, since a fork could name any in its run."""
+
+    label: str  # owner:branch
+    commit: str
+    run_id: str
+
+    @classmethod
+    def of(cls, event: dict[str, Any]) -> "Push | None":
+        if run := event.get("workflow_run"):
+            owner = ((run.get("head_repository") or {}).get("owner") or {}).get("login")
+            return cls(f"{owner}:{run.get('head_branch')}", run.get("head_sha", ""), str(run.get("id", "")))
+        head = (event.get("pull_request") or {}).get("head") or {}
+        if "label" in head and "sha" in head:
+            return cls(head["label"], head["sha"], os.environ.get("GITHUB_RUN_ID", ""))
+        return None
 
 
 @dataclass(frozen=True)
@@ -23,35 +40,38 @@ class Destination:
     repository: str  # owner/name
     number: int | None  # None: it is looked up
     token: str = field(repr=False)
-    finished_workflow: dict[str, Any] | None = None  # the workflow_run event that started this job
+    push: Push | None = None
 
     @classmethod
     def from_environment(cls, repository: str | None, number: int | None, remote: str) -> "Destination":
         """From the arguments, else from what Actions sets, else from the URL of the git remote."""
-        api = _address("GITHUB_API_URL", "https://api.github.com")
-        server = _address("GITHUB_SERVER_URL", "https://github.com")
-        repository = repository or os.environ.get("GITHUB_REPOSITORY") or _of_remote(remote, server)
-        if not re.fullmatch(_NAME, repository, re.ASCII):
-            raise UsageError(f"the repository must be given as OWNER/NAME, not {repository!r}")
-        event = _event()
+        found = hosts.find_repository(repository, hosts.Remote.parse(remote), os.environ)
+        token, event = hosts.find_token(found.server, os.environ), _event()
         ref = re.fullmatch(r"refs/pull/(\d+)/\w+", os.environ.get("GITHUB_REF", ""))
         number = number or (event.get("pull_request") or {}).get("number") or (int(ref[1]) if ref else None)
-        return cls(api, server, repository, number, _token(), event.get("workflow_run"))
+        return cls(found.api, found.server, found.name, number, token, Push.of(event))
+
+    @property
+    def full_name(self) -> str:
+        """The repository, as `--repo` takes it."""
+        return f"{self.server.removeprefix('https://')}/{self.repository}"
+
+    def open_pull_requests(self, client: Client, **query: str) -> list[dict[str, Any]]:
+        return list(client.pages(f"/repos/{self.repository}/pulls?{urlencode({'state': 'open'} | query)}"))
+
+    def still_at(self, client: Client, push: Push) -> int | None:
+        """The open pull request that is still at this push. None when a newer push has overtaken it."""
+        pulls = self.open_pull_requests(client, head=push.label)
+        numbers = [pull["number"] for pull in pulls if pull["head"]["sha"] == push.commit]
+        return next((number for number in numbers if self.number in (None, number)), None)
 
     def find_pull_request(self, client: Client, commit: str, branch: str | None) -> int | None:
         """The pull request's number. None when a newer push has overtaken the workflow that measured."""
         if self.number:
             return self.number
-        listing = f"/repos/{self.repository}/pulls?state=open"
-        if workflow := self.finished_workflow:
-            # From the event, never from the run folder: a fork could name any pull request in that.
-            owner = ((workflow.get("head_repository") or {}).get("owner") or {}).get("login")
-            query = urlencode({"head": f"{owner}:{workflow['head_branch']}"})
-            pulls = client.pages(f"{listing}&{query}")
-            return next(
-                (pull["number"] for pull in pulls if pull["head"]["sha"] == workflow["head_sha"]), None
-            )
-        everything = list(client.pages(listing))
+        if self.push:
+            return self.still_at(client, self.push)
+        everything = self.open_pull_requests(client)
         own = [
             pull
             for pull in everything
@@ -63,42 +83,6 @@ class Destination:
             count = "several open pull requests" if found else "no open pull request"
             raise PostError(f"{self.repository} has {count} for {branch or commit[:10]}; name one with --pr")
         return found[0]["number"]
-
-
-def _token() -> str:
-    for name in TOKEN_VARIABLES:
-        if token := os.environ.get(name, "").strip():
-            if not re.fullmatch(r"[!-~]+", token):
-                raise UsageError(f"{name} holds characters that no token has")
-            return token
-    raise UsageError("posting needs a token in GITHUB_TOKEN or GH_TOKEN, such as that of `gh auth token`")
-
-
-def _address(variable: str, default: str) -> str:
-    address = (os.environ.get(variable) or default).strip().rstrip("/")
-    try:
-        parts = urlsplit(address)
-        is_safe = parts.scheme == "https" or (parts.scheme == "http" and parts.hostname in _LOOPBACK)
-        if (
-            is_safe
-            and parts.hostname
-            and parts.port != 0
-            and re.fullmatch(r"[\w:/.\[\]-]+", address, re.ASCII)
-        ):
-            return address
-    except ValueError:
-        pass
-    raise UsageError(f"{variable} must be a plain https address, such as {default}")
-
-
-def _of_remote(remote: str, server: str) -> str:
-    # The URL stays out of the message, since it may hold a password.
-    host = re.escape(urlsplit(server).hostname or "")
-    if found := re.search(rf"(?:^|[@/]){host}(?::\d+/|[:/])([^/]+/[^/]+?)(?:\.git)?/?$", remote):
-        return found[1]
-    raise UsageError(
-        f"the git remote `origin` is not on {server}; name the repository with --repo OWNER/NAME"
-    )
 
 
 def _event() -> dict[str, Any]:
