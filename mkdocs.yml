@@ -68,6 +68,7 @@ nav:
       - nightly.md
       - slurm.md
       - pull-requests.md
+      - github.md
       - history.md
   - Reference:
       - api.md

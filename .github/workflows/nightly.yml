@@ -16,9 +16,14 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 360
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
+
+      - uses: actions/setup-python@v7
+        continue-on-error: true # it has no build for some self-hosted systems, whose own python3 then serves
+        with:
+          python-version: "3.11"
 
       # Checkout cleans the workspace, so the history and the environment live beside it.
       - name: Find the history
@@ -56,7 +61,7 @@ jobs:
             echo "folder=$run" >> "$GITHUB_OUTPUT"
           fi
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always() && steps.tonight.outputs.folder != ''
         with:
           name: opbench-nightly

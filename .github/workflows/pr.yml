@@ -17,20 +17,24 @@ jobs:
     runs-on: ${{ github.event.pull_request.head.repo.full_name == github.repository && vars.OPBENCH_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
+      # GitHub's merge of the branch into its base, which is the merge's first parent.
+      - uses: actions/checkout@v7
         with:
-          ref: ${{ github.event.pull_request.head.sha }}
           fetch-depth: 0
           persist-credentials: false
 
-      - name: Compare with the base
-        env:
-          BASE: ${{ github.event.pull_request.base.sha }}
-        run: make pr BASE="$BASE" RESULTS="$RUNNER_TEMP/results"
+      - uses: actions/setup-python@v7
+        continue-on-error: true # it has no build for some self-hosted systems, whose own python3 then serves
+        with:
+          python-version: "3.11"
 
-      - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+      - name: Compare with the base
+        run: make pr BASE="$(git rev-parse HEAD^1)" RESULTS="$RUNNER_TEMP/results"
+
+      - uses: actions/upload-artifact@v7
+        if: always()
         with:
           name: opbench-pr
           path: ${{ runner.temp }}/results/latest/
           retention-days: 14
+          overwrite: true

@@ -1,39 +1,41 @@
-"""`opbench init`, and the way from an empty folder to a pull request's comment."""
+"""What `opbench init` writes. test_github_workflows.py runs its workflows."""
 
-import base64
-import json
+import functools
 import subprocess
+import zipfile
 from argparse import Namespace
-from types import SimpleNamespace
+from email import message_from_bytes
 
 import nbformat
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
-from opbench.cli import init
+from opbench.cli import init, wheel
 from opbench.errors import UsageError
 from opbench.params import resolving
 
-OWN_OP = """\
-import torch, opbench
-
-def inputs(dtype, device, rows=64, cols=64):
-    return (torch.randn(rows, cols, dtype=dtype, device=device),)
-
-@opbench.op(inputs=inputs)
-def softsign(x):
-    return x / (1 + x.abs())
-
-@softsign.register("mine")
-def _(x):
-    return torch.stack([row / (1 + row.abs()) for row in x]) if len(x) else x * 1
-"""
-FASTER = "    return torch.nn.functional.softsign(x)\n"
-OWN_PARAMS = "ops: ../kernels/softsign.py\n"
+ADDRESS = "opbench @ git+https://example.invalid/opbench@abc"
+pack = functools.cache(wheel.pack)
 
 
-def start(folder, requirement=None):
-    return init.init(Namespace(folder=folder, requirement=requirement))
+@pytest.fixture(autouse=True)
+def _pack_once(monkeypatch):
+    monkeypatch.setattr(wheel, "pack", pack)
+
+
+def start(folder, requirement=None, host=None):
+    return init.init(Namespace(folder=folder, requirement=requirement, host=host))
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def workflows_in(folder):
+    return {file.stem: yaml.safe_load(file.read_text()) for file in folder.glob(".github/workflows/*")}
 
 
 def contents(folder):
@@ -41,16 +43,12 @@ def contents(folder):
 
 
 def test_what_it_writes_is_usable(tmp_path):
-    start(tmp_path / "new folder", "opbench @ git+https://example.invalid/opbench@abc")
+    start(tmp_path / "new folder", ADDRESS)
     folder = tmp_path / "new folder"
     for name in ("quick", "pr", "nightly"):
         assert list(resolving.load(folder / f"params/{name}.yaml").params["shapes"]) == ["relu2"]
-    workflows = {file.stem: file.read_text() for file in folder.glob(".github/workflows/*.yml")}
-    assert set(workflows) == {"pr", "pr-comment", "nightly"}
-    for text in workflows.values():
-        assert yaml.safe_load(text)["jobs"]
-        assert "-r .github/opbench.txt" in text
-        assert "make " not in text
+    assert set(workflows_in(folder)) == {"opbench-pr", "opbench-comment", "opbench-nightly"}
+    assert not list(folder.rglob("*.whl"))
     assert (folder / ".github/opbench.txt").read_text().endswith("opbench@abc\n")
     for file in folder.glob("notebooks/*"):
         nbformat.validate(notebook := nbformat.read(file, 4))
@@ -75,66 +73,73 @@ def test_it_never_overwrites(tmp_path, capsys):
         start(tmp_path / "params/pr.yaml")
 
 
+def test_its_workflows_take_names_that_are_free(tmp_path):
+    theirs = {"pr.yml": "name: pr", "opbench-pr.yml": "name: lint", "tests.yaml": "name: 'opbench-pr-2'"}
+    write(tmp_path / ".github/workflows", theirs)
+    start(tmp_path)
+    start(tmp_path)
+    found = workflows_in(tmp_path)
+    assert len(found) == 6 and found["opbench-pr"] == {"name": "lint"}
+    on = found["opbench-comment"][True]  # YAML 1.1 reads `on` so
+    assert on["workflow_run"]["workflows"] == [found["opbench-pr-3"]["name"]] == ["opbench-pr-3"]
+
+
+def test_the_workflows_of_an_earlier_release_are_not_doubled(tmp_path, capsys):
+    earlier = "run: pip install -r .github/opbench.txt && opbench pr params/pr.yaml"
+    write(tmp_path / ".github", {"workflows/pr.yml": earlier, "opbench.txt": "# For example\n"})
+    start(tmp_path)
+    assert set(workflows_in(tmp_path)) == {"pr", "opbench-nightly"}
+    line = capsys.readouterr().out.partition("add this line to .github/opbench.txt: ")[2].splitlines()[0]
+    assert zipfile.is_zipfile(tmp_path / line)
+
+
 @pytest.mark.parametrize(
-    ("url", "line"),
+    ("remote", "host", "is_server"),
     [
-        ("https://name:secret@example.invalid/o.git", "opbench @ git+https://example.invalid/o.git@abc"),
-        ("ssh://git@example.invalid/o.git", "opbench @ git+ssh://git@example.invalid/o.git@abc"),
-        ("file:///somewhere", "# For example"),
+        ("git@github.com:team/kernels.git", None, False),
+        ("https://acme.ghe.com/team/kernels", None, False),
+        ("https://git.example.invalid/team/kernels", None, True),
+        ("https://git.example.invalid/team/kernels", "github.com", False),
     ],
 )
-def test_the_workflows_install_what_is_installed_here(tmp_path, monkeypatch, url, line):
-    origin = json.dumps({"url": url, "vcs_info": {"vcs": "git", "commit_id": "abc"}})
-    monkeypatch.setattr(
-        init.metadata, "distribution", lambda name: SimpleNamespace(read_text=lambda _: origin)
-    )
+def test_an_enterprise_server_gets_actions_that_run_there(tmp_path, remote, host, is_server):
+    for words in (["init"], ["remote", "add", "upstream", remote]):
+        subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True)
+    start(tmp_path, ADDRESS, host)
+    text = "".join(file.read_text() for file in tmp_path.glob(".github/workflows/*"))
+    assert text.count("upload-artifact@v3" if is_server else "upload-artifact@v7") == 2
+    assert ("ubuntu-latest" in text) != is_server
+
+
+def test_it_says_what_would_stop_the_workflows(tmp_path, capsys):
+    subprocess.run(["git", "init"], cwd=tmp_path, check=True, capture_output=True)
+    write(tmp_path, {".gitignore": "*.whl", "pyproject.toml": "[project]\nname = 'flat'"})
     start(tmp_path)
-    assert (tmp_path / ".github/opbench.txt").read_text().splitlines()[-1].startswith(line)
+    output = capsys.readouterr().out
+    assert "git add --force .github/opbench/opbench-" in output and "setuptools cannot tell" in output
+    start(tmp_path, "opbench")
+    output = capsys.readouterr().out
+    assert "not this project" in output and "names another opbench" in output
 
 
 @pytest.mark.slow
-def test_from_an_empty_folder_to_a_comment_with_plots_in_under_20_lines(project, github, installed_site):
-    project.env |= github.environment | {"PYTHONPATH": str(installed_site)}
-    project.folder /= "repository"
-    project.folder.mkdir()
+def test_a_checkouts_wheel_holds_what_pip_installs_from_it(tmp_path, installed_site):
+    start(tmp_path)
+    with zipfile.ZipFile(tmp_path / (tmp_path / ".github/opbench.txt").read_text().split()[-1]) as archive:
+        packed = {name: archive.read(name) for name in archive.namelist()}
+    installed = {
+        str(path.relative_to(installed_site)): data for path, data in contents(installed_site).items()
+    }
 
-    def git(*words):
-        identity = [
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.invalid",
-            "-c",
-            "commit.gpgsign=false",
-        ]
-        subprocess.run(["git", *identity, *words], cwd=project.folder, check=True, capture_output=True)
+    def package(files):
+        return {name for name in files if name.startswith("opbench/") and not name.endswith(".pyc")}
 
-    def opbench(*words):
-        code, output = project.run(*words)
-        assert code == 0, output
+    def needs(files):
+        (fields,) = (message_from_bytes(files[name]) for name in files if name.endswith("/METADATA"))
+        return set(map(Requirement, fields.get_all("Requires-Dist"))), set(fields.get_all("Provides-Extra"))
 
-    opbench("init")
-    opbench("check", "kernels/relu2.py", "--probes", "quick")
-    git("init", "--initial-branch=main")
-    git("add", "-A")
-    git("commit", "-m", "Start")
-    git("switch", "-c", "softsign")
-    project.write("kernels/softsign.py", OWN_OP)
-    project.write("params/pr.yaml", OWN_PARAMS)
-    opbench("pr", "--base", "main", "--post", "--pr", "7")
-    assert "![softsign" in github.comments[0]["body"]
-
-    git("add", "-A")
-    git("commit", "-m", "Add softsign")
-    git("switch", "-c", "faster")
-    project.write("kernels/softsign.py", "".join(OWN_OP.splitlines(True)[:-1]) + FASTER)
-    opbench("pr", "--base", "softsign", "--post", "--pr", "7")
-
-    assert len((OWN_OP + FASTER + OWN_PARAMS).splitlines()) < 20
-    (comment,) = github.comments
-    assert "faster" in comment["body"]
-    (picture,) = (data for path, data in github.files("opbench-plots").items() if path in comment["body"])
-    assert base64.b64decode(picture).startswith(b"\x89PNG")
+    assert package(packed) == package(installed)
+    assert needs(packed) == needs(installed)
 
 
 @pytest.mark.slow

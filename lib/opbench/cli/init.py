@@ -3,17 +3,14 @@
 import json
 import re
 import shlex
+import tomllib
 from argparse import ArgumentParser, Namespace
-from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from opbench.errors import UsageError
 from opbench.params import bundled
 
 _STARTER = Path(__file__).parent / "starter"
-# Stored under other names, since tools skip hidden files in a package.
-_PLACES = {"workflows": ".github/workflows", "gitignore": ".gitignore"}
 _NOTEBOOKS = (
     "tutorial",
     "explorer",
@@ -26,57 +23,59 @@ _NOTEBOOKS = (
     "model",
     "quantisation",
 )
-_REQUIREMENT = ".github/opbench.txt"
-_REQUIREMENT_HEADER = """\
-# Where the workflows get opbench, as one line for pip. Pin it: the job that posts comments holds a token.
-# For example: opbench @ git+https://HOST/OWNER/opbench@COMMIT
-"""
 
 
 def init_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
-    add("--requirement", metavar="SPEC", help="how the workflows install opbench; default: as this copy was")
+    add(
+        "--requirement",
+        metavar="SPEC",
+        help="how the workflows install opbench; default: a wheel of this copy",
+    )
+    add("--host", metavar="HOST", help="the GitHub that runs the workflows; default: the git remote's")
 
 
 def init(given: Namespace) -> int:
     """Start a repository: an example op, params, notebooks and workflows. Never overwrites a file."""
-    folder, requirement = given.folder.expanduser(), given.requirement or _own_requirement()
-    if requirement and not requirement.isprintable():
-        raise UsageError(f"--requirement must be one line, not {requirement!r}")
-    files = _starter_files() | {f"notebooks/{name}.ipynb": _notebook(name) for name in _NOTEBOOKS}
-    files[_REQUIREMENT] = _REQUIREMENT_HEADER + (f"{requirement}\n" if requirement else "")
-    written = {name for name, text in files.items() if _create(folder, name, text)}
+    from opbench.cli import workflows
+    from opbench.pr import git
+
+    folder = given.folder.expanduser()
+    if given.requirement and not given.requirement.isprintable():
+        raise UsageError(f"--requirement must be one line, not {given.requirement!r}")
+    github_files, advice = workflows.plan(folder, given.requirement, getattr(given, "host", None))
+    files = _starter_files() | {f"notebooks/{name}.ipynb": _notebook(name).encode() for name in _NOTEBOOKS}
+    written = [name for name, data in (files | github_files).items() if _create(folder, name, data)]
     print(f"\nNext, in {shlex.quote(str(folder.resolve()))}:")
     print("  opbench check kernels/relu2.py\n  opbench run params/quick.yaml")
-    print("  jupyter lab notebooks/tutorial.ipynb")
-    if _REQUIREMENT in written and not requirement:
-        print(f"Before the workflows can run, say in {_REQUIREMENT} where they get opbench.")
+    print("  jupyter lab notebooks/tutorial.ipynb", *advice, sep="\n")
+    if ignored := git.ask(folder, "check-ignore", "--", *github_files, "params/pr.yaml").splitlines():
+        print(f"The workflows need files that git ignores. Run: git add --force {shlex.join(ignored)}")
     if ".gitignore" not in written:
         print("Have git ignore results/, where runs are kept.")
+    _warn_of_package_discovery(folder)
     return 0
 
 
-def _create(folder: Path, name: str, text: str) -> bool:
+def _create(folder: Path, name: str, data: bytes) -> bool:
     path = folder / name
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if is_new := not (path.exists() or path.is_symlink()):
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text)
+            with path.open("xb") as file:
+                file.write(data)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror} ({error.filename})") from None
     print(f"wrote {name}" if is_new else f"kept  {name}, which exists")
     return is_new
 
 
-def _starter_files() -> dict[str, str]:
-    files = {}
-    for path in sorted(_STARTER.rglob("*")):
-        first, *rest = path.relative_to(_STARTER).parts
-        if path.is_file() and "__pycache__" not in rest:
-            files["/".join([_PLACES.get(first, first), *rest])] = path.read_text(encoding="utf-8")
-    return files
+def _starter_files() -> dict[str, bytes]:
+    paths = sorted([*_STARTER.glob("kernels/*.py"), *_STARTER.glob("params/*.yaml")])
+    files = {path.relative_to(_STARTER).as_posix(): path.read_bytes() for path in paths}
+    # Stored under another name, since tools skip hidden files in a package.
+    return files | {".gitignore": (_STARTER / "gitignore").read_bytes()}
 
 
 def _notebook(name: str) -> str:
@@ -97,17 +96,17 @@ def _notebook(name: str) -> str:
     return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
 
 
-def _own_requirement() -> str | None:
-    """The address that this copy came from, if a runner could reach it. A bare name could be anyone's."""
+def _warn_of_package_discovery(folder: Path) -> None:
+    """setuptools refuses to guess a flat project's packages once folders such as ours stand beside them."""
     try:
-        origin = json.loads(metadata.distribution("opbench").read_text("direct_url.json") or "{}")
-    except (metadata.PackageNotFoundError, ValueError):
-        return None
-    address = urlsplit(origin.get("url", ""))
-    if address.scheme not in ("https", "ssh"):
-        return None
-    host = address.netloc.rpartition("@")[2]  # without credentials
-    url = address._replace(netloc=f"git@{host}" if address.scheme == "ssh" else host, query="").geturl()
-    if vcs := origin.get("vcs_info"):
-        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-    return f"opbench @ {url}" + (f"#subdirectory={inner}" if (inner := origin.get("subdirectory")) else "")
+        project = tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return
+    backend = project.get("build-system", {}).get("build-backend", "setuptools")
+    says_more = any((folder / name).exists() for name in ("src", "setup.py", "setup.cfg"))
+    named = {"packages", "py-modules", "package-dir"} & project.get("tool", {}).get("setuptools", {}).keys()
+    if "project" in project and backend.startswith("setuptools") and not (says_more or named):
+        print(
+            "setuptools cannot tell your package from kernels/, params/ and notebooks/. Before you install "
+            'it, name it in pyproject.toml: [tool.setuptools.packages.find] include = ["NAME*"]'
+        )

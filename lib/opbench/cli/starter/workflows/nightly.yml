@@ -1,5 +1,5 @@
 # Needs a self-hosted runner with a GPU, and runs once the repository variable OPBENCH_RUNNER names its label.
-name: nightly
+name: <= names.nightly =>
 
 on:
   schedule:
@@ -10,7 +10,7 @@ permissions:
   contents: read
 
 concurrency:
-  group: nightly
+  group: <= names.nightly =>
 
 jobs:
   nightly:
@@ -18,33 +18,37 @@ jobs:
     runs-on: ${{ vars.OPBENCH_RUNNER }}
     timeout-minutes: 360
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@<= checkout =>
         with:
+          submodules: recursive
           persist-credentials: false
 
+      - uses: actions/setup-python@<= setup_python =>
+        continue-on-error: true # it has no build for some self-hosted systems, whose own python3 then serves
+        with:
+          python-version: "<= python =>"
+
       # Checkout cleans the workspace, so the history and the environment live beside it.
-      - name: Find the history
+      - name: Install
         env:
           CHOSEN: ${{ vars.OPBENCH_HOME }}
         run: |
           home=${CHOSEN:-$HOME/opbench-nightly}
           mkdir -p "$home/results"
-          test -x "$home/venv/bin/pip" || python3 -m venv "$home/venv"  # it refuses to work through a link
-          ln -s "$home/venv" .venv
+          python3 .github/opbench/install.py "$home/venv"
+          echo "$home/venv/bin" >> "$GITHUB_PATH"
           touch "$RUNNER_TEMP/began"
           echo "RESULTS=$home/results" >> "$GITHUB_ENV"
 
       # A runner that lost its GPU would otherwise pass on the CPU.
-      - name: Install, and require a GPU
+      - name: Require a GPU
         run: |
-          .venv/bin/python -m pip install -r .github/opbench.txt
-          if [ -f requirements.txt ]; then .venv/bin/python -m pip install -r requirements.txt; fi
-          .venv/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "no CUDA device")'
+          python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "no CUDA device")'
 
       # With exec, a cancellation reaches opbench, which seals what it has.
       - name: Validate and time
         timeout-minutes: 330
-        run: exec .venv/bin/python -m opbench run params/nightly.yaml --results "$RESULTS"
+        run: exec python -m opbench run params/nightly.yaml --results "$RESULTS"
 
       # Not `latest`: after a kill, that is still last night's run.
       - name: Find tonight's run
@@ -54,12 +58,12 @@ jobs:
           file=$(find "$RESULTS" -mindepth 2 -maxdepth 2 -name run.json -newer "$RUNNER_TEMP/began" | sort | tail -n 1)
           if [ -n "$file" ]; then
             run=$(dirname "$file")
-            .venv/bin/python -m opbench report "$run" || true
+            python -m opbench report "$run" || true
             grep -v '^!\[' "$run/summary.md" >> "$GITHUB_STEP_SUMMARY"
             echo "folder=$run" >> "$GITHUB_OUTPUT"
           fi
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@<= upload =>
         if: always() && steps.tonight.outputs.folder != ''
         with:
           name: opbench-nightly
