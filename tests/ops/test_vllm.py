@@ -1,24 +1,28 @@
 """The vLLM adapters and the table of vendor kernels, against a stand-in package and a pretended GPU."""
 
+import contextlib
 import gc
 import importlib
+import json
+import runpy
 import shutil
 import sys
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import opbench
 from opbench import cli, ops, packing
 from opbench.dispatch.decorator import FunctionOp
-from opbench.ops.quantised import vllm_install
+from opbench.ops.quantised import vllm_install, vllm_kernels
 from opbench.targets import vendor_kernels
 
 STAND_IN = Path(__file__).parents[1] / "helpers/vllm_stand_in"
+RELEASES = list(json.loads((STAND_IN / "vllm/releases.json").read_text()))
 ELEVEN = """gptq_gemm gptq_marlin_gemm awq_gemm awq_marlin_gemm cutlass_scaled_mm cutlass_w4a8_mm
 cutlass_encode_and_reorder_int4b cutlass_pack_scale_fp8 allspark_w8a16_gemm allspark_repack_weight
 scaled_fp8_quant"""
@@ -63,6 +67,19 @@ def vllm(package, gpu):
 
 def append(path, text):
     path.write_text(f"{path.read_text()}\n{text}\n")
+
+
+def add_release(package, monkeypatch, change):
+    """Install a release that follows 0.27.1, with the facts that `change` makes of that one's."""
+    record = package / "releases.json"
+    first = dict(list(json.loads(record.read_text()).items())[:2])
+    record.write_text(json.dumps(first | {"9.0": change(first["0.27.0"] | first["0.27.1"])}))
+    monkeypatch.setenv("VLLM_STAND_IN", "9.0")
+
+
+def reported():
+    """Why each kernel is unavailable, as the worker of `status` finds it."""
+    return {name: vendor_kernels._in_vllm(name)[1] for name in ELEVEN.split()}
 
 
 def on_cpu(op, name="vllm", **options):
@@ -135,21 +152,154 @@ def test_what_a_kernel_cannot_take_is_declined(vllm, gpu, op, dtype, options, ma
         on_cpu(op).call_with_backend("vllm", *op.spec.inputs(dtype, "cpu", **options))
 
 
-def test_a_release_with_another_signature_is_declined(vllm):
-    vllm.gptq_gemm = lambda a, b_q_weight, b_gptq_qzeros, b_gptq_scales, b_g_idx, use_exllama, bit: None
-    with pytest.raises(opbench.Declined, match=r"follows vLLM 0\.27\.1.*use_v2_format"):
-        on_cpu(ops.quant_matmul).call_with_backend("vllm", *ops.quant_matmul.spec.inputs(torch.half, "cpu"))
+# Each kernel's op, backend, dtype, factory options and card.
+USES = {
+    "gptq_gemm": (ops.quant_matmul, "vllm", torch.half, {"scheme": "gptq"}, 9),
+    "awq_gemm": (ops.quant_matmul, "vllm", torch.half, {"scheme": "awq", "m": [255, 256]}, 9),
+    "gptq_marlin_gemm": (ops.quant_matmul, "vllm_marlin", torch.half, {"scheme": "gptq"}, 9),
+    "awq_marlin_gemm": (ops.quant_matmul, "vllm_marlin", torch.half, {"scheme": "awq"}, 9),
+    "allspark_w8a16_gemm": (ops.quant_matmul, "vllm", torch.half, {"scheme": "w8a16"}, 8),
+    "cutlass_w4a8_mm": (ops.quant_matmul, "vllm", torch.bfloat16, {"scheme": "w4a8"}, 9),
+    "cutlass_scaled_mm": (ops.scaled_mm, "vllm", torch.half, {}, 9),
+    "scaled_fp8_quant": (ops.scaled_fp8_quant, "vllm", torch.half, {}, 9),
+}
+REMOVED_IN = {"allspark_w8a16_gemm": "0.31.0", "gptq_gemm": "0.36.0"}
+
+
+def assert_near(actual, expected):
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert ours.dtype == theirs.dtype and ours.shape == theirs.shape
+        assert (ours.float() - theirs.float()).norm() < 0.01 * theirs.float().norm()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_in_every_release_a_kernel_is_available_exactly_if_its_adapter_works(
+    package, gpu, monkeypatch, release
+):
+    monkeypatch.setenv("VLLM_STAND_IN", release)
+    importlib.import_module("vllm._custom_ops")
+    torch.manual_seed(0)
+    for kernel, (op, backend, dtype, options, gpu.major) in USES.items():
+        is_gone = kernel in REMOVED_IN and release in RELEASES[RELEASES.index(REMOVED_IN[kernel]) :]
+        reason = f"vLLM {release} has no {kernel}" if is_gone else ""
+        assert reported()[kernel].partition(" in vllm")[0] == reason
+        for sizes in [{"m": m} for m in options.get("m", ())] or [{}]:
+            args = op.spec.inputs(dtype, "cpu", **options | sizes)
+            if is_gone:
+                with pytest.raises(opbench.Declined, match=reason):
+                    on_cpu(op, backend).call_with_backend(backend, *args)
+            else:
+                assert_near(on_cpu(op, backend).call_with_backend(backend, *args), op.__wrapped__(*args))
+
+    # `status` goes by a table, which must hold the calls that were really made.
+    stand_in = sys.modules["vllm._release"]
+    for name, keywords in stand_in.ran:
+        listed = vllm_kernels.CALLS[name]
+        assert keywords - set(listed.dropped.split()) == set(listed.keywords.split())
+        operators = [name] if listed.operators is None else listed.operators
+        assert set(stand_in.facts(f"{name} passes ")) == set(operators)
+
+
+def renamed(name, old, new):
+    return lambda facts: {
+        key: fact.replace(old, new) for key, fact in facts.items() if key.endswith(f".{name}")
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "kernel", "reason"),
+    [
+        (renamed("gptq_gemm", "use_v2_format", "format"), "gptq_gemm", "gptq_gemm of vLLM 9.0 differs"),
+        (renamed("gptq_shuffle", "q_perm", "order"), "gptq_gemm", "gptq_shuffle of vLLM 9.0 differs"),
+        (renamed("marlin_zero_points", "zp", "zeros"), "awq_marlin_gemm", "marlin_zero_points of vLLM 9.0"),
+        (lambda facts: {"scalar_types": "uint4b8"}, "gptq_marlin_gemm", "has no attribute 'uint4'"),
+        (lambda facts: {"torch.ops._C.awq_dequantize": None}, "awq_gemm", "_C has no awq_dequantize"),
+        (lambda facts: {"vllm._custom_ops.gptq_gemm": None}, "gptq_gemm", "no gptq_gemm in vllm._custom_ops"),
+        (renamed("cutlass_scaled_mm", "bias", "offset"), "cutlass_scaled_mm", "keyword argument 'bias'"),
+    ],
+)
+def test_what_a_later_release_changes_is_unavailable_and_declined(
+    package, gpu, monkeypatch, change, kernel, reason
+):
+    add_release(package, monkeypatch, change)
+    assert reason in reported()[kernel] and not reported()["scaled_fp8_quant"]
+    op, backend, dtype, options, _ = USES[kernel]
+    twin = on_cpu(op, backend)
+    assert (backend in twin.available_backends()) == (kernel in ("gptq_gemm", "awq_gemm"))  # it has others
+    with pytest.raises(RuntimeError, match=reason):
+        twin.call_with_backend(
+            backend, *op.spec.inputs(dtype, "cpu", **options | ({"m": 8} if options else {}))
+        )
+
+
+def test_a_backend_is_unavailable_on_a_card_that_suits_none_of_its_kernels(vllm, gpu):
+    gpu.major, gpu.minor = 7, 5
+    assert "vllm" not in on_cpu(ops.scaled_fp8_quant).available_backends()
+    assert "vllm" in on_cpu(ops.scaled_mm).available_backends()
+
+
+@pytest.mark.parametrize("group", [32, 64, 96, 128, 160, 192, 256, 384, -1])
+def test_gptq_gemm_gets_only_the_group_sizes_that_it_reads_correctly(vllm, group):
+    torch.manual_seed(0)
+    k = 480 if group == -1 else 4 * group
+    args = torch.randn(2, k).half(), *packing.quantise(torch.randn(k, 8).half(), "gptq", group)
+    if group in (96, 160, 192):
+        with pytest.raises(opbench.Declined, match="groups of 32, 64 or a multiple of 128"):
+            on_cpu(ops.quant_matmul).call_with_backend("vllm", *args)
+    else:
+        assert_near(on_cpu(ops.quant_matmul).call_with_backend("vllm", *args), ops.quant_matmul(*args))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "invariant", "kernel"),
+    [
+        ((5, 51), 128, "0", "awq_gemm"),
+        ((4, 64), 128, "0", "awq_dequantize"),
+        ((256,), 64, "0", "awq_dequantize"),
+        ((1,), 128, "1", "awq_dequantize"),
+    ],
+)
+def test_awq_dequantises_where_vllms_own_layer_does(vllm, monkeypatch, tokens, n, invariant, kernel):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    args = torch.randn(*tokens, 256).half(), *packing.quantise(torch.randn(256, n).half(), "awq")
+    with torch.autocast("cpu") if kernel == "awq_dequantize" else contextlib.nullcontext():
+        actual = on_cpu(ops.quant_matmul).call_with_backend("vllm", *args)
+    assert_near(actual, ops.quant_matmul(*args))
+    assert [name for name, _ in sys.modules["vllm._release"].ran] == [kernel]
+
+
+def test_a_release_is_recorded_from_its_source_without_running_it(tmp_path, monkeypatch):
+    sources = {
+        "PKG-INFO": "Name: vllm\nVersion: 0.27.5\n",
+        "vllm/scalar_type.py": "class scalar_types:\n    uint4 = 1 / 0\n",
+        "vllm/_custom_ops.py": "1 / 0\ndef gptq_shuffle(w, bit: int = 4): torch.ops._C.gptq_shuffle(w, bit)",
+        "csrc/torch_bindings.cpp": 'ops.def(\n"gptq_shuffle(Tensor! w, "  // a "remark"\n"int bit) -> ()");',
+    }
+    for name, text in sources.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    record = Path(shutil.copy(STAND_IN / "vllm/releases.json", tmp_path))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/record_vllm.py"))
+    before = script["whole"](json.loads(record.read_text()))
+    monkeypatch.setattr(sys, "argv", ["record_vllm", str(tmp_path), "--record", str(record)])
+    script["main"]()
+    after = script["whole"](json.loads(record.read_text()))
+    assert after.pop("0.27.5") == {
+        "vllm._custom_ops.gptq_shuffle": "(w, bit: int=4)",
+        "gptq_shuffle passes gptq_shuffle": "w, bit",
+        "torch.ops._C.gptq_shuffle": "(Tensor! w, int bit) -> ()",
+        "scalar_types": "uint4",
+    }
+    assert after == before
 
 
 def test_a_weight_is_repacked_once_until_it_changes_and_is_not_kept_alive(vllm):
     op, args = on_cpu(ops.quant_matmul), ops.quant_matmul.spec.inputs(torch.half, "cpu")
-    shuffles, shuffle = [], vllm.gptq_shuffle
-    with mock.patch.object(vllm, "gptq_shuffle", lambda **given: shuffles.append(shuffle(**given))):
-        first = op.call_with_backend("vllm", *args)
-        op.call_with_backend("vllm", args[0] * 2, *args[1:])
-        assert len(shuffles) == 1
-        args[3].zero_()
-        assert not torch.equal(op.call_with_backend("vllm", *args), first)
+    first = op.call_with_backend("vllm", *args)
+    op.call_with_backend("vllm", args[0] * 2, *args[1:])
+    assert [name for name, _ in sys.modules["vllm._release"].ran].count("gptq_shuffle") == 1
+    args[3].zero_()
+    assert not torch.equal(op.call_with_backend("vllm", *args), first)
     weight = weakref.ref(args[1])
     del args
     gc.collect()
@@ -210,16 +360,16 @@ def test_availability_follows_the_hardware(package, gpu, major, lacking):
     assert list(table().query("not available").index) == lacking
 
 
-def test_each_way_that_one_kernel_can_be_missing(package, gpu):
-    extension = package / "_C.py"
-    extension.write_text(extension.read_text().replace(" awq_gemm", "").replace("cutlass_w4a8_mm", ""))
-    append(extension, 'library.define("cutlass_w4a8_mm(Tensor a) -> Tensor")')
-    append(package / "_custom_ops.py", "del gptq_gemm, scaled_fp8_quant")
+def test_each_way_that_one_kernel_can_be_missing(package, gpu, monkeypatch):
+    gone = ["torch.ops._C.awq_gemm", "torch.ops._C.cutlass_w4a8_mm"]
+    gone += ["vllm._custom_ops.gptq_gemm", "vllm._custom_ops.scaled_fp8_quant"]
+    add_release(package, monkeypatch, lambda facts: dict.fromkeys(gone))
+    append(package / "_C.py", 'library.define("cutlass_w4a8_mm(Tensor a) -> Tensor")')
     found = table()
-    assert tuple(found.loc["gptq_gemm", ["found", "available"]]) == ("torch.ops._C.gptq_gemm", True)
+    assert tuple(found.loc["gptq_gemm", ["found", "available"]]) == ("torch.ops._C.gptq_gemm", False)
     assert "extension did not load" in found.loc["awq_gemm", "reason"]
     assert "holds no CUDA kernel" in found.loc["cutlass_w4a8_mm", "reason"]
-    assert "vLLM 0.27.1 has no scaled_fp8_quant" in found.loc["scaled_fp8_quant", "reason"]
+    assert "vLLM 9.0 has no scaled_fp8_quant" in found.loc["scaled_fp8_quant", "reason"]
 
 
 @pytest.mark.parametrize(

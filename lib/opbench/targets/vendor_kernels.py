@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from opbench.dispatch.runners import NotInstalled
 from opbench.errors import UsageError, describe_error, shorten
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
@@ -149,10 +147,6 @@ def _answer(probe: Callable[[], Any]) -> str:
 
 def _in_vllm(name: str) -> Finding:
     from opbench.ops.quantised import vllm_install
-    from opbench.ops.quantised.vllm_kernels import KERNELS
 
-    where, reason = vllm_install.locate(name)
-    if (reason := reason or vllm_install.missing_card()) or name not in KERNELS:
-        return where, reason or ""
-    major, minor = torch.cuda.get_device_capability()
-    return where, KERNELS[name].unsuited(10 * major + minor) or ""
+    where, reason = vllm_install.look_up(name)
+    return where, reason or ""

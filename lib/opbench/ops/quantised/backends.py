@@ -1,7 +1,7 @@
 """Registration of the quantised ops' backends. All are for inference."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,14 @@ def register_vllm(
     proxy: OpsProxy,
     run: Callable[..., Any],
     checker: Callable[..., bool | str],
+    kernels: Sequence[str],
     name: str = "vllm",
     deviations: Mapping[str, str] | None = None,
 ) -> None:
+    """Register an adapter. It is available if it can call one of `kernels`, which are names in KERNELS."""
     proxy.register_lazy(
         name,
-        functools.partial(_load_vllm, run),
+        functools.partial(_load_vllm, run, tuple(kernels)),
         checker=checker,
         static_checker=True,
         backward=False,
@@ -53,6 +55,6 @@ def _load_triton(module_name: str) -> Callable[..., Any]:
     return load_kernels(module_name).run
 
 
-def _load_vllm(run: Callable[..., Any]) -> Callable[..., Any]:
-    vllm_install.require_usable()
+def _load_vllm(run: Callable[..., Any], kernels: Sequence[str]) -> Callable[..., Any]:
+    vllm_install.require_usable(kernels)
     return run

@@ -87,4 +87,4 @@ def _triton_accepts(x: Tensor, *rest: Any) -> bool | str:
 backends.register_triton(quant_matmul, _triton_accepts)
 register_torch_compile(quant_matmul)
 for _name, _backend in (("vllm", quant_matmul_vllm.BACKEND), ("vllm_marlin", quant_matmul_marlin.BACKEND)):
-    backends.register_vllm(quant_matmul, _backend.run, _backend.accepts, _name)
+    backends.register_vllm(quant_matmul, _backend.run, _backend.accepts, _backend.kernels, _name)

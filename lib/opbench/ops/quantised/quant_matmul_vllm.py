@@ -1,5 +1,6 @@
 """`quant_matmul` by the kernel that vLLM has for each scheme: ExLlama, AWQ, AllSpark and CUTLASS."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,29 +8,36 @@ import torch
 from torch import Tensor
 
 from opbench.ops.common.layout import as_matrix
-from opbench.ops.quantised import vllm_install
+from opbench.ops.common.products import without_autocast
 from opbench.ops.quantised.formats import PackedWeight, to_words, unpack
 from opbench.ops.quantised.operands import require_quant_matmul, result_dtype, unfit
-from opbench.ops.quantised.vllm_install import wrappers
+from opbench.ops.quantised.vllm_install import call, cannot_call
 from opbench.ops.quantised.vllm_tensors import HALVES, dense, gpu_of, repacked, too_large
 
-AWQ_SPLITS = 8  # of k; this and the next are what vLLM's own layers pass
+AWQ_SPLITS = 8  # of k; this and the next two are as in vLLM's own layers
+AWQ_DEQUANTISE_TOKENS = 256
 ALLSPARK_CUBLAS_ROWS = 1024
 
 
 def _for_exllama(packed: PackedWeight) -> tuple[Tensor, Tensor, Tensor]:
     shuffled = packed.qweight.clone(memory_format=torch.contiguous_format)
     no_order = shuffled.new_empty(0)
-    wrappers().gptq_shuffle(q_weight=shuffled, q_perm=no_order, bit=4)
+    call("gptq_shuffle", q_weight=shuffled, q_perm=no_order, bit=4)
     # Its v1 mode adds 1 without wrapping, and so reads a zero point of 0 as 16. v2 takes the true ones.
     zeros = unpack(packed)[1]
     assert zeros is not None
     return shuffled, to_words(zeros, dim=1), no_order
 
 
+def _gptq_fits(m: int, k: int, n: int, group: int) -> bool:
+    # Each block of 128 rows assumes that a group starts where it does, and steps by 32. Nothing is checked.
+    return group % 32 == 0 and (group == k or 128 % group == 0 or group % 128 == 0)
+
+
 def _gptq(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
     qweight, qzeros, no_order = repacked(_for_exllama, packed)
-    return wrappers().gptq_gemm(
+    return call(
+        "gptq_gemm",
         a=x,
         b_q_weight=qweight,
         b_gptq_qzeros=qzeros,
@@ -41,21 +49,38 @@ def _gptq(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
     )
 
 
+def _dequantises(tokens: int) -> bool:
+    """Whether vLLM's AWQ layer would dequantise the weight for `torch.matmul`, and not call `awq_gemm`."""
+    return tokens >= AWQ_DEQUANTISE_TOKENS or os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
+
+
 def _awq(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
     qweight, scales, qzeros = map(dense, packed.tensors)
-    return wrappers().awq_gemm(
-        input=x, qweight=qweight, scales=scales, qzeros=qzeros, split_k_iters=AWQ_SPLITS
+    if not _dequantises(len(x)):
+        return call(
+            "awq_gemm", input=x, qweight=qweight, scales=scales, qzeros=qzeros, split_k_iters=AWQ_SPLITS
+        )
+    weight = call(
+        "awq_dequantize", qweight=qweight, scales=scales, zeros=qzeros, split_k_iters=0, thx=0, thy=0
     )
+    with without_autocast(x):
+        return x @ weight
+
+
+def _awq_fits(m: int, k: int, n: int, group: int) -> bool:
+    # awq_dequantize checks nothing, and leaves what lies outside whole tiles of 8 x 64 unwritten.
+    return n % 64 == 0 and (k % 8 == 0 if _dequantises(m) else group % 32 == n % group == 0)
 
 
 def _for_allspark(packed: PackedWeight) -> tuple[Tensor, Tensor]:
     offset = packed.qweight.view(torch.uint8) ^ 128  # it reads code + 128
-    return wrappers().allspark_repack_weight(qweight=dense(offset), scale=dense(packed.scales))[:2]
+    return call("allspark_repack_weight", qweight=dense(offset), scale=dense(packed.scales))[:2]
 
 
 def _w8a16(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
     (qweight, scales), (capability, multiprocessors) = repacked(_for_allspark, packed), gpu_of(x)
-    return wrappers().allspark_w8a16_gemm(
+    return call(
+        "allspark_w8a16_gemm",
         a=x,
         b_qweight=qweight,
         b_scales=scales,
@@ -73,15 +98,16 @@ def _w8a16(x: Tensor, packed: PackedWeight, x_scale: None) -> Tensor:
 def _for_cutlass(packed: PackedWeight) -> tuple[Tensor, Tensor, Tensor]:
     assert packed.group_scales is not None
     return (
-        wrappers().cutlass_encode_and_reorder_int4b(b=dense(packed.qweight.T).T),
-        wrappers().cutlass_pack_scale_fp8(scales=dense(packed.group_scales)),
+        call("cutlass_encode_and_reorder_int4b", b=dense(packed.qweight.T).T),
+        call("cutlass_pack_scale_fp8", scales=dense(packed.group_scales)),
         dense(packed.scales.reshape(-1).float()),
     )
 
 
 def _w4a8(x: Tensor, packed: PackedWeight, x_scale: Tensor) -> Tensor:
     qweight, group_scales, channel_scales = repacked(_for_cutlass, packed)
-    return wrappers().cutlass_w4a8_mm(
+    return call(
+        "cutlass_w4a8_mm",
         a=x,
         b_q=qweight,
         b_group_scales=group_scales,
@@ -92,52 +118,42 @@ def _w4a8(x: Tensor, packed: PackedWeight, x_scale: Tensor) -> Tensor:
 
 
 class Adapter(NamedTuple):
+    kernel: str  # in KERNELS
     multiply: Callable[[Tensor, PackedWeight, Any], Tensor]
     dtypes: tuple[torch.dtype, ...]
-    fits: Callable[[int, int, int], bool]  # of k, n and the group size
+    fits: Callable[[int, int, int, int], bool]  # of m, k, n and the group size
     needs: str  # `fits` in words
-    calls: dict[str, str]
 
 
 ADAPTERS = {
     "gptq": Adapter(
+        "gptq_gemm",
         _gptq,
         (torch.float16,),
-        lambda k, n, group: group % 32 == 0,
-        "groups of a multiple of 32 rows",
-        {
-            "gptq_gemm": "a b_q_weight b_gptq_qzeros b_gptq_scales b_g_idx use_exllama use_v2_format bit",
-            "gptq_shuffle": "q_weight q_perm bit",
-        },
+        _gptq_fits,
+        "groups of 32, 64 or a multiple of 128 rows, or one group of a multiple of 32",
     ),
     "awq": Adapter(
+        "awq_gemm",
         _awq,
         (torch.float16,),
-        lambda k, n, group: group % 32 == n % 64 == n % group == 0,
-        "groups of a multiple of 32 rows, and n a multiple of that size and of 64",
-        {"awq_gemm": "input qweight scales qzeros split_k_iters"},
+        _awq_fits,
+        f"n a multiple of 64 and k of 8, and below {AWQ_DEQUANTISE_TOKENS} tokens groups of a multiple of 32 "
+        "rows, and n a multiple of that size",
     ),
     "w8a16": Adapter(
+        "allspark_w8a16_gemm",
         _w8a16,
         HALVES,
-        lambda k, n, group: group == k and k % 16 == n % 16 == 0,
+        lambda m, k, n, group: group == k and k % 16 == n % 16 == 0,
         "one group, and k and n in multiples of 16",
-        {
-            "allspark_w8a16_gemm": "a b_qweight b_scales b_qzeros n group_size sm_count sm_version "
-            "CUBLAS_M_THRESHOLD has_zp n32k16_reorder",
-            "allspark_repack_weight": "qweight scale",
-        },
     ),
     "w4a8": Adapter(
+        "cutlass_w4a8_mm",
         _w4a8,
         (torch.bfloat16,),
-        lambda k, n, group: group == 128 and n % 128 == 0,
+        lambda m, k, n, group: group == 128 and n % 128 == 0,
         "groups of 128 rows, and n a multiple of 128",
-        {
-            "cutlass_w4a8_mm": "a b_q b_group_scales b_group_size b_channel_scales a_token_scales",
-            "cutlass_encode_and_reorder_int4b": "b",
-            "cutlass_pack_scale_fp8": "scales",
-        },
     ),
 }
 
@@ -147,6 +163,7 @@ class Adapters:
 
     def __init__(self, by_scheme: dict[str, Adapter]) -> None:
         self.by_scheme = by_scheme
+        self.kernels = [adapter.kernel for adapter in by_scheme.values()]
 
     def accepts(self, x: Tensor, *rest: Any) -> bool | str:
         packed, x_scale = PackedWeight(*rest[:-1]), rest[-1]
@@ -156,17 +173,17 @@ class Adapters:
         if scheme not in self.by_scheme:
             return f"has no kernel for {scheme}"
         adapter, (k, n) = self.by_scheme[scheme], packed.shape
-        kernel = next(iter(adapter.calls))
+        kernel = adapter.kernel
         if scales.dtype not in adapter.dtypes or result_dtype(x, packed) != scales.dtype:
             return f"{kernel} needs a result and scales of {' or '.join(map(str, adapter.dtypes))}"
         if not x.numel() or not n:
             return "vLLM takes no empty tensor"
-        if not adapter.fits(k, n, packed.group_size):
+        m = x.numel() // k
+        if not adapter.fits(m, k, n, packed.group_size):
             return f"{kernel} needs {adapter.needs}"
         if scales.dtype == torch.bfloat16 and gpu_of(x)[0] < 80:
             return "bfloat16 needs compute capability 8.0"
-        sizes = x.numel(), k * n, x.numel() // k * n
-        return too_large(*sizes) or vllm_install.cannot_call(adapter.calls, gpu_of(x)[0]) or True
+        return too_large(m * k, k * n, m * n) or cannot_call(kernel, gpu_of(x)[0]) or True
 
     def run(self, x: Tensor, *rest: Any) -> Tensor:
         packed, x_scale = PackedWeight(*rest[:-1]), rest[-1]

@@ -72,5 +72,6 @@ backends.register_vllm(
     scaled_fp8_quant,
     scaled_fp8_quant_vllm.run,
     scaled_fp8_quant_vllm.accepts,
+    [scaled_fp8_quant_vllm.KERNEL],
     deviations=scaled_fp8_quant_vllm.DEVIATIONS,
 )

@@ -140,5 +140,5 @@ def _native_objection(
 
 backends.register_triton(scaled_mm, _triton_accepts)
 register_torch_compile(scaled_mm)
-backends.register_vllm(scaled_mm, scaled_mm_vllm.run, scaled_mm_vllm.accepts)
+backends.register_vllm(scaled_mm, scaled_mm_vllm.run, scaled_mm_vllm.accepts, [scaled_mm_vllm.KERNEL])
 register_native(scaled_mm, _native, _triton_accepts, _native_objection, backward=False)

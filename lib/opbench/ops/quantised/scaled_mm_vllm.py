@@ -10,7 +10,7 @@ from opbench.ops.quantised import vllm_install
 from opbench.ops.quantised.operands import may_overflow, require_scaled_mm, unfit
 from opbench.ops.quantised.vllm_tensors import HALVES, dense, gpu_of
 
-_CALLS = {"cutlass_scaled_mm": "a b scale_a scale_b out_dtype bias"}
+KERNEL = "cutlass_scaled_mm"
 
 
 def accepts(
@@ -27,11 +27,12 @@ def accepts(
     capability = gpu_of(a)[0]
     if capability >= 100 if a.dtype == torch.int8 else capability < 89:
         return f"cutlass_scaled_mm has no {a.dtype} kernel for compute capability {capability / 10}"
-    return may_overflow(b) or vllm_install.cannot_call(_CALLS, capability) or True
+    return may_overflow(b) or vllm_install.cannot_call(KERNEL, capability) or True
 
 
 def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Any) -> Tensor:
-    out = vllm_install.wrappers().cutlass_scaled_mm(
+    out = vllm_install.call(
+        KERNEL,
         a=dense(as_matrix(a)),
         b=dense(b.T).T,
         scale_a=dense(scale_a.reshape(-1, 1).float()),

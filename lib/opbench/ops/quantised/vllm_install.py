@@ -1,22 +1,25 @@
-"""Finding vLLM, and its kernels in `vllm._custom_ops` and `torch.ops._C`."""
+"""The installed vLLM: importing it, whether the adapters can call its kernels, and calling them."""
 
 import functools
 import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from opbench._compat.dispatcher import has_kernel_for
 from opbench.dispatch.devices import missing_device, virtual_device
+from opbench.errors import describe_error
 from opbench.executors import NotInstalled, Unavailable
-from opbench.ops.quantised.vllm_kernels import KERNELS, RELEASE
+from opbench.ops.quantised.vllm_kernels import CALLS, KERNELS, RELEASES, WRAPPERS
 
-WRAPPERS = "vllm._custom_ops"
 IMPORT_SECONDS = 100
 
 
@@ -38,14 +41,25 @@ def missing_card() -> str | None:
     )
 
 
-def require_usable() -> None:
-    """Import vLLM or raise. A build for another torch can abort as it loads, so a child tries first."""
+def require_usable(kernels: Sequence[str]) -> None:
+    """Import vLLM, and raise unless one of these KERNELS can be called on one of the cards.
+
+    A build for another torch can abort as it loads, so a child tries the import first.
+    """
     require_installed()
     if reason := missing_card():
         raise Unavailable(reason)
     if WRAPPERS not in sys.modules and (reason := _trial_import(os.pathsep.join(p or "." for p in sys.path))):
         raise Unavailable(reason)
-    wrappers()
+    cards = {_capability(), *map(_capability, range(torch.cuda.device_count()))}
+    reasons = [cannot_call(name, capability) for name in kernels for capability in sorted(cards)]
+    if all(reasons):
+        raise Unavailable("; ".join(map(str, dict.fromkeys(reasons))))
+
+
+def _capability(device: int | None = None) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 @functools.cache
@@ -67,25 +81,70 @@ def _trial_import(path: str) -> str | None:
     return f"a process that imports vllm {ending}{': ' if last_words else ''}{last_words}"
 
 
-def locate(name: str) -> tuple[str, str | None]:
-    """Where this kernel is ("" for nowhere), and why it could run on no GPU, or None.
+def call(name: str, **given: Any) -> Any:
+    """Call one of CALLS, without those of its dropped keywords that the installed release lacks."""
+    module = CALLS[name].module
+    function = getattr(sys.modules.get(module) or importlib.import_module(module), name)
+    for keyword in _lacking(function, CALLS[name].dropped):
+        del given[keyword]
+    return function(**given)
 
-    The Python wrappers exist whatever was compiled, so the operators behind them are looked up too.
+
+@functools.cache
+def _lacking(function: Callable[..., Any], keywords: str) -> tuple[str, ...]:
+    parameters = inspect.signature(function).parameters
+    return tuple(keyword for keyword in keywords.split() if keyword not in parameters)
+
+
+def look_up(name: str) -> tuple[str, str | None]:
+    """Where a kernel is ("" for nowhere), and why it cannot run here, or None.
+
+    One of KERNELS can run only if its adapter can call it. Of a user's, nothing is known but its name.
     """
-    module, kernel = wrappers(), KERNELS.get(name)
-    names = [name, kernel.renamed] if kernel and kernel.renamed else [name]
-    for spelled in names:
-        if callable(getattr(module, spelled, None)):
-            found = f"{WRAPPERS}.{spelled}"
-        elif hasattr(torch.ops._C, spelled):
-            found = f"torch.ops._C.{spelled}"
-        else:
-            continue
-        # What a user's wrapper calls is unknown, unless an operator has its name.
-        known = kernel or hasattr(torch.ops._C, spelled)
-        operators = (kernel and kernel.operators) or ((spelled,) if known else ())
-        return found, next(filter(None, map(_not_compiled, operators)), None)
-    return "", f"{_version()} has no {' or '.join(names)} in {WRAPPERS} or torch.ops._C"
+    kernel = KERNELS.get(name)
+    own = kernel.calls.split()[0] if kernel else name
+    is_operator = hasattr(torch.ops._C, own)
+    if callable(getattr(wrappers(), own, None)):
+        where = f"{WRAPPERS}.{own}"
+    elif is_operator:
+        where = f"torch.ops._C.{own}"
+    else:
+        return "", f"{_version()} has no {own} in {WRAPPERS} or torch.ops._C"
+    if kernel:
+        return where, _mismatch(name, wrappers()) or missing_card() or kernel.unsuited(_capability())
+    return where, (is_operator and _not_compiled(own)) or missing_card()
+
+
+def cannot_call(name: str, capability: int) -> str | None:
+    """Why its adapter cannot call this one of KERNELS on such a card, or None."""
+    unsuited = KERNELS[name].unsuited(capability)
+    return _mismatch(name, wrappers()) or (unsuited and f"{name}: {unsuited}")
+
+
+@functools.cache
+def _mismatch(kernel: str, installed: ModuleType) -> str | None:
+    """How the installed release differs from what the kernel's adapter calls. `installed` keys the cache."""
+    return next(filter(None, map(_why_not_callable, KERNELS[kernel].calls.split())), None)
+
+
+def _why_not_callable(name: str) -> str | None:
+    made = CALLS[name]
+    try:
+        function = getattr(importlib.import_module(made.module), name, None)
+        if made.constant:
+            pkgutil.resolve_name(made.constant)
+    except Exception as error:
+        return f"importing what {name} needs raises {describe_error(error)}"
+    if not callable(function):
+        return f"{_version()} has no {name} in {made.module}"
+    try:
+        keywords = {*made.keywords.split(), *made.dropped.split()} - {*_lacking(function, made.dropped)}
+        inspect.signature(function).bind(**dict.fromkeys(sorted(keywords)))
+    except (TypeError, ValueError) as error:
+        return f"the adapter follows vLLM {RELEASES}, and the {name} of {_version()} differs: {error}"
+    # The Python wrappers exist whatever was compiled.
+    operators = (name,) if made.operators is None else made.operators
+    return next(filter(None, map(_not_compiled, operators)), None)
 
 
 def _not_compiled(operator: str) -> str | None:
@@ -93,27 +152,6 @@ def _not_compiled(operator: str) -> str | None:
         return f"torch.ops._C has no {operator}: vLLM's extension did not load, or was built without it"
     if not has_kernel_for(f"_C::{operator}", "CUDA"):
         return f"this build of vLLM declares {operator}, but holds no CUDA kernel for it"
-    return None
-
-
-def cannot_call(calls: dict[str, str], capability: int) -> str | None:
-    """Why an adapter cannot make these calls, or None. Each function maps to the keywords it is given."""
-    for name, keywords in calls.items():
-        kernel = KERNELS.get(name)
-        if reason := (kernel and kernel.unsuited(capability)) or _unlike_release(name, keywords, wrappers()):
-            return f"{name}: {reason}"
-    return None
-
-
-@functools.cache
-def _unlike_release(name: str, keywords: str, module: ModuleType) -> str | None:
-    if reason := locate(name)[1]:
-        return reason
-    current = KERNELS[name].renamed or name if name in KERNELS else name
-    try:
-        inspect.signature(getattr(module, current)).bind(**dict.fromkeys(keywords.split()))
-    except (AttributeError, TypeError) as error:
-        return f"the adapter follows vLLM {RELEASE}, and {_version()} differs: {error}"
     return None
 
 

@@ -1,13 +1,21 @@
-"""Declares the operators, as loading the real extension does. The wrappers do the arithmetic."""
+"""Defines the operators by their recorded schemas, as loading the real extension does."""
+
+import functools
 
 import torch
 
-OPERATORS = """gptq_gemm gptq_shuffle awq_gemm marlin_gemm gptq_marlin_repack awq_marlin_repack
-cutlass_scaled_mm cutlass_w4a8_mm cutlass_encode_and_reorder_int4b cutlass_pack_scale_fp8 allspark_w8a16_gemm
-rearrange_kn_weight_as_n32k16_order static_scaled_fp8_quant dynamic_scaled_fp8_quant
-dynamic_per_token_scaled_fp8_quant"""
+from vllm import _kernels
+from vllm._release import facts
+
+
+def _run(name, *args):
+    """The arithmetic gets each argument under the name that the schema has for its position."""
+    names = [argument.name for argument in getattr(torch.ops._C, name).default._schema.arguments]
+    return getattr(_kernels, name)(**dict(zip(names, args, strict=True)))
+
 
 library = torch.library.Library("_C", "FRAGMENT")
-for name in OPERATORS.split():
-    library.define(f"{name}(Tensor a) -> Tensor")
-    library.impl(name, torch.clone, "CUDA")
+for name, schema in facts("torch.ops._C.").items():
+    library.define(name + schema)
+    for device in ("CPU", "CUDA"):
+        library.impl(name, functools.partial(_run, name), device)

@@ -1,3 +1,5 @@
 from types import SimpleNamespace
 
-scalar_types = SimpleNamespace(uint4=object(), uint4b8=object())
+from vllm._release import FACTS, ScalarType
+
+scalar_types = SimpleNamespace(**{name: ScalarType(name) for name in FACTS["scalar_types"].split()})
