@@ -38,6 +38,7 @@ PROFILED = ("cuda_inline", "triton", "liger")
 TOKENS = [1, 256, 4096]
 MANY_TOKENS = [1, 256, 16384]  # the last is several times the size of any L2
 HEADS = {"batch": 1, "heads": 16, "kv_heads": 2, "head_dim": 128}
+PROMPTS = {"batch": [1, 8], "text": 512, "height": 16, "width": 16}
 IMAGES = {"images": [1, 8], "frames": 1, "height": 16, "width": 16}
 LAYER = {"batch": 16, "channels": 256, "filters": 256, "height": 14, "width": 14}
 PROJECTION = {"m": TOKENS, "n": 2560, "k": 2048}
@@ -63,7 +64,8 @@ SHAPES = {
     ),
     "rot_pos_emb": IMAGES,
     "get_window_index": IMAGES,
-    "get_rope_index": {"batch": [1, 8], "text": 512, "height": 16, "width": 16},
+    "get_rope_index": PROMPTS,
+    "get_rope_index_spatial": PROMPTS,
 }
 SHAPES |= {name: {} for name in built_in.__all__ if name not in SHAPES}  # at their factories' defaults
 

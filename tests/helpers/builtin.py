@@ -13,7 +13,7 @@ ALL_OPS = [getattr(ops, name) for name in ops.__all__]
 ROW_OPS = [ops.add_rmsnorm, ops.layernorm, ops.m_rope, ops.rmsnorm, ops.rope, ops.silu_and_mul]
 # Their second argument holds integers.
 INDEXED_OPS = [ops.cross_entropy, ops.permute, ops.rot_pos_emb, ops.unpermute]
-INDEX_OPS = [ops.get_rope_index, ops.get_window_index]
+INDEX_OPS = [ops.get_rope_index, ops.get_rope_index_spatial, ops.get_window_index]
 # Those with C++ kernels.
 MEMORY_BOUND_OPS = [*ROW_OPS, *INDEXED_OPS, *INDEX_OPS]
 

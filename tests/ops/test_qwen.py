@@ -86,17 +86,40 @@ def prompts(draw):
     return kinds, images, videos, seconds, mask if masked else None, merge, draw(st.sampled_from([2, 25]))
 
 
+def assert_both_rules(call, prompt):
+    kinds, *rest = prompt
+    for op in (ops.get_rope_index, ops.get_rope_index_spatial):
+        actual = call(op, *prompt)
+        assert_same(actual, qwen.by_the_rule_of(op, kinds.long(), *rest))
+        if op.name == qwen.INSTALLED_RULE:
+            assert_same(actual, qwen.rope_indexer(*rest[-2:])(kinds.long(), *rest[:-2]))
+
+
 @index_backends
 @given(prompts())
 def test_get_rope_index(call, prompt):
-    assert_same(call(ops.get_rope_index, *prompt), qwen.rope_indexer(*prompt[-2:])(*prompt[:-2]))
+    assert_both_rules(call, prompt)
 
 
 @index_backends
 def test_get_rope_index_on_rows_longer_than_a_block(call):
-    prompt = ops.get_rope_index.spec.inputs(torch.int32, "cpu", 3, 500, 3, 4, 13, 16, padded=True)
-    expected = qwen.rope_indexer(*prompt[-2:])(prompt[0].long(), *prompt[1:-2])
-    assert_same(call(ops.get_rope_index, *prompt), expected)
+    *prompt, _ = ops.get_rope_index.spec.inputs(torch.int32, "cpu", 3, 500, 3, 4, 13, 16, padded=True)
+    assert_both_rules(call, (*prompt, 100))
+
+
+@index_backends
+@pytest.mark.parametrize(
+    ("name", "times", "delta"),
+    [
+        ("get_rope_index", [0, 0, 1, 1, 6, 6, 11, 11, 12, 13, 15, 16], 6),  # transformers 5.27.0
+        ("get_rope_index_spatial", [0, 0, 1, 1, 6, 6, 11, 11, 3, 4, 6, 5], 1),  # 5.26.0
+    ],
+)
+def test_two_videos_that_are_longer_than_wide_give_what_each_release_gave(call, name, times, delta):
+    kinds, videos = torch.tensor([[2, 0, *[2] * 6, 0, 2, 2, 0]]), torch.tensor([[3, 2, 4], [2, 2, 2]])
+    mask = (torch.arange(12) > 0).long()[None]
+    positions, deltas = call(getattr(ops, name), kinds, None, videos, torch.tensor([2.5, 1.0]), mask)
+    assert (positions[0, 0].tolist(), deltas.item()) == (times, delta)
 
 
 @index_backends

@@ -1,4 +1,5 @@
 // get_rope_index on the CPU: one pass over the tokens.
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 
@@ -6,13 +7,13 @@
 
 void rope_index(const int64_t* types, const int64_t* image_grids, const int64_t* video_grids, const float* seconds,
                 const int64_t* mask, int64_t* positions, int64_t* deltas, int64_t batch, int64_t seq, int64_t images,
-                int64_t videos, int64_t merge, float tokens_per_second) {
+                int64_t videos, int64_t merge, float tokens_per_second, int64_t spatial) {
   Runs<int64_t> runs{image_grids, video_grids, seconds, images, videos, merge, tokens_per_second};
   int64_t *times = positions, *heights = times + batch * seq, *widths = heights + batch * seq;
   int64_t images_seen = 0, videos_seen = 0;
   auto require = [](bool fits) { if (!fits) throw std::invalid_argument("the token types do not fit the grids"); };
   for (int64_t row = 0; row < batch; ++row) {
-    int64_t next = 0, masked = 0, at = row * seq, end = at + seq, before = kText;
+    int64_t next = 0, furthest = 0, masked = 0, at = row * seq, end = at + seq, before = kText;
     auto pass_masked = [&] {
       for (; mask && at < end && !mask[at]; ++at, ++masked) times[at] = heights[at] = widths[at] = 0;
     };
@@ -35,8 +36,9 @@ void rope_index(const int64_t* types, const int64_t* image_grids, const int64_t*
           }
         }
       }
-      next += run.span(), before = kind;
+      furthest = std::max<int64_t>(furthest, next + run.extent());
+      next += run.span(spatial), before = kind;
     }
-    deltas[row] = next - (seq - masked);
+    deltas[row] = std::max(next, furthest) - (seq - masked);
   }
 }

@@ -18,8 +18,10 @@ __global__ void rope_index(const int64* __restrict__ types, const int64* __restr
                            const int64* __restrict__ video_grids, const float* __restrict__ seconds,
                            const int64* __restrict__ mask, int64* __restrict__ positions, int64* __restrict__ deltas,
                            int64 batch, int64 seq, int64 images, int64 videos, int64 merge, float tokens_per_second,
-                           int64* __restrict__ counts, bool* __restrict__ misfit) {
+                           int64 spatial, int64* __restrict__ counts, bool* __restrict__ misfit) {
   __shared__ int64 kinds[513];  // of the tokens that are kept, after that of the last one before them
+  __shared__ unsigned long long furthest;  // the end of any run that reaches past the start of the next
+  if (!Counting && threadIdx.x == 0) furthest = 0;
   Runs<int64> runs{image_grids, video_grids, seconds, images, videos, merge, tokens_per_second};
   int64 row = blockIdx.x, kept_so_far = 0, sizes = 0, spans = 0;
   int64 images_seen = Counting ? 0 : counts[2 * row], videos_seen = Counting ? 0 : counts[2 * row + 1];
@@ -39,7 +41,8 @@ __global__ void rope_index(const int64* __restrict__ types, const int64* __restr
       Run run;
       bool found = kind == kText || runs.find(kind, kind == kImage ? image : video, run);
       int64 offset = count - 1 - (running_sum(starts ? run.size() : 0, sizes) - run.size());
-      int64 start = running_sum(starts ? run.span() : 0, spans) - run.span();
+      int64 span = run.span(spatial), start = running_sum(starts ? span : 0, spans) - span;
+      if (starts && run.extent() > span) atomicMax(&furthest, (unsigned long long)(start + run.extent()));
       if (!found || (starts && offset != 0)) *misfit = true;
       if (inside) {
         positions[at] = kept ? start + run.time(offset / (run.rows * run.cols)) : 0;
@@ -48,11 +51,12 @@ __global__ void rope_index(const int64* __restrict__ types, const int64* __restr
       }
     }
   }
+  __syncthreads();
   if (threadIdx.x) return;
   if constexpr (Counting) {
     counts[2 * row] = images_seen, counts[2 * row + 1] = videos_seen;
   } else {
-    deltas[row] = spans - kept_so_far;
+    deltas[row] = max(spans, int64(furthest)) - kept_so_far;
     if (sizes != kept_so_far) *misfit = true;
   }
 }

@@ -17,7 +17,8 @@ MISMATCH = (
 C_PARAMETERS = (
     "int64_t* types, int64_t* image_grids, int64_t* video_grids, float* seconds, int64_t* mask, "
     "int64_t* positions, int64_t* deltas, "
-    "int64_t batch, int64_t seq, int64_t images, int64_t videos, int64_t merge, float tokens_per_second"
+    "int64_t batch, int64_t seq, int64_t images, int64_t videos, int64_t merge, float tokens_per_second, "
+    "int64_t spatial"
 )
 _INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8, torch.bool)
 
@@ -65,6 +66,7 @@ def accepts(types: Tensor, images: Any, videos: Any, seconds: Any, mask: Any, *n
 
 
 def run(
+    spatial: bool,
     kernels: Kernels,
     mm_token_type_ids: Tensor,
     image_grid_thw: Tensor | None = None,
@@ -82,7 +84,7 @@ def run(
     batch, seq = types.shape
     positions, deltas = stub.new_empty(types, (3, batch, seq)), stub.new_empty(types, (batch, 1))
     counts = (0 if grid is None else grid.shape[0] for grid in (images, videos))
-    numbers = (batch, seq, *counts, spatial_merge_size, float(tokens_per_second))
+    numbers = (batch, seq, *counts, spatial_merge_size, float(tokens_per_second), int(spatial))
     if batch and not kernels.fill((types, images, videos, seconds, mask, positions, deltas), numbers):
         raise ValueError(MISMATCH)
     return positions, deltas

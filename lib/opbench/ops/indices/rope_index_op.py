@@ -1,5 +1,10 @@
-"""The M-RoPE positions of Qwen2.5-VL's language model: the op, its inputs and its backends."""
+"""The M-RoPE positions of Qwen2.5-VL's language model: the ops, their inputs and their backends.
 
+Each rule for what follows a video is an op of its own, since a backend must take every argument of its op:
+a further one would shut out the kernels that implement a single rule.
+"""
+
+import functools
 from typing import Any
 
 import torch
@@ -53,7 +58,8 @@ def bytes_moved(mm_token_type_ids: Tensor, *args: Any, **kwargs: Any) -> int:
     return read + 8 * (3 * mm_token_type_ids.numel() + len(mm_token_type_ids))
 
 
-@op(
+_index_op = functools.partial(
+    op,
     inputs=inputs,
     variants={"padded": [False, True]},
     dtypes=[torch.int64],
@@ -61,8 +67,10 @@ def bytes_moved(mm_token_type_ids: Tensor, *args: Any, **kwargs: Any) -> int:
     constants="second_per_grid_ts",
     flops=lambda *args, **kwargs: 0,
     bytes_moved=bytes_moved,
-    external_accel="get_rope_index",
 )
+
+
+@_index_op(external_accel="get_rope_index")
 def get_rope_index(
     mm_token_type_ids: Tensor,
     image_grid_thw: Tensor | None = None,
@@ -78,6 +86,39 @@ def get_rope_index(
     twos takes the next grid of its kind, and what follows starts after the run's largest position.
     Masked tokens are passed over, and get position 0.
     """
+    args = (mm_token_type_ids, image_grid_thw, video_grid_thw, second_per_grid_ts, attention_mask)
+    return _positions(*args, spatial_merge_size, tokens_per_second, spatial=False)
+
+
+@_index_op(external_accel="get_rope_index_spatial")
+def get_rope_index_spatial(
+    mm_token_type_ids: Tensor,
+    image_grid_thw: Tensor | None = None,
+    video_grid_thw: Tensor | None = None,
+    second_per_grid_ts: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    spatial_merge_size: int = MERGE,
+    tokens_per_second: float = 2.0,
+) -> tuple[Tensor, Tensor]:
+    """`get_rope_index` by the rule of transformers 5.3 to 5.26, which leaves a video's duration out.
+
+    What follows a run starts max(height, width) merged tokens after the run's first position. A row's next
+    position is still the one after its largest, which may lie inside a video.
+    """
+    args = (mm_token_type_ids, image_grid_thw, video_grid_thw, second_per_grid_ts, attention_mask)
+    return _positions(*args, spatial_merge_size, tokens_per_second, spatial=True)
+
+
+def _positions(
+    mm_token_type_ids: Tensor,
+    image_grid_thw: Tensor | None,
+    video_grid_thw: Tensor | None,
+    second_per_grid_ts: Tensor | None,
+    attention_mask: Tensor | None,
+    spatial_merge_size: int,
+    tokens_per_second: float,
+    spatial: bool,
+) -> tuple[Tensor, Tensor]:
     args = (mm_token_type_ids, image_grid_thw, video_grid_thw, second_per_grid_ts, attention_mask)
     if reason := rope_index_host.malformed(*args, spatial_merge_size, tokens_per_second):
         raise ValueError(reason)
@@ -120,9 +161,11 @@ def get_rope_index(
     rows, cols = rows.clamp(min=1), cols.clamp(min=1)  # compiled code may divide before it checks
 
     within = torch.stack(((offset // (rows * cols) * intervals).long(), offset // cols % rows, offset % cols))
-    span = torch.maximum(((frames - 1) * intervals).long() + 1, torch.maximum(rows, cols))
+    side = torch.maximum(rows, cols)
+    span = side if spatial else torch.maximum(((frames - 1) * intervals).long() + 1, side)
     positions = within + (span * starts).cumsum(1) - span
-    return positions * kept, (span * starts).sum(1, keepdim=True) - kept.sum(1, keepdim=True)
+    following = pad((positions.amax(0) + 1) * kept, (1, 0)).amax(1, keepdim=True)  # 0 in an empty row
+    return positions * kept, following - kept.sum(1, keepdim=True)
 
 
 def _kind_before(kinds: Tensor, kept: Tensor) -> Tensor:
@@ -132,10 +175,6 @@ def _kind_before(kinds: Tensor, kept: Tensor) -> Tensor:
     return pad(kinds, (1, 0), value=TEXT).gather(1, latest)
 
 
-register_backends(
-    get_rope_index,
-    "rope_index",
-    rope_index_host.run,
-    rope_index_host.accepts,
-    backends=("cuda_inline", "cpp"),
-)
+for _op, _spatial in ((get_rope_index, False), (get_rope_index_spatial, True)):
+    _run = functools.partial(rope_index_host.run, _spatial)
+    register_backends(_op, "rope_index", _run, rope_index_host.accepts, backends=("cuda_inline", "cpp"))

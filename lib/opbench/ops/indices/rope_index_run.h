@@ -16,11 +16,13 @@ struct Run {
   RUN_FUNCTION long long size() const { return frames * rows * cols; }
   RUN_FUNCTION long long time(long long frame) const { return (long long)(float(frame) * interval); }
 
+  RUN_FUNCTION long long side() const { return rows > cols ? rows : cols; }
+
+  // From its first position to one past its largest.
+  RUN_FUNCTION long long extent() const { return time(frames - 1) + 1 > side() ? time(frames - 1) + 1 : side(); }
+
   // How far the position moves on.
-  RUN_FUNCTION long long span() const {
-    long long side = rows > cols ? rows : cols;
-    return time(frames - 1) + 1 > side ? time(frames - 1) + 1 : side;
-  }
+  RUN_FUNCTION long long span(bool spatial) const { return spatial ? side() : extent(); }
 };
 
 template <class Int> struct Runs {
