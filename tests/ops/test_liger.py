@@ -1,7 +1,11 @@
 """Liger-Kernel as a backend: its own Triton kernels, emulated, behind our ops."""
 
 import importlib.util
+import re
 import sys
+from inspect import Parameter, Signature, signature
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +13,7 @@ from builtin import ALL_OPS, each_of
 from torch.utils._pytree import tree_leaves
 
 from opbench import ops
+from opbench.executors import Unavailable
 from opbench.jit import emulate
 from opbench.targets.arguments import with_gradients
 
@@ -65,3 +70,22 @@ def test_without_the_package_the_reason_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "liger_kernel", None)
     with pytest.raises(ImportError, match="pip install liger-kernel"):
         ops.rmsnorm.backends["liger"].loader()
+
+
+@needs_liger
+@each_of(WITH_LIGER)
+@pytest.mark.parametrize("change", ["absent", "reordered", "one more"])
+def test_a_release_whose_function_cannot_be_called_is_unavailable(op, change, monkeypatch):
+    liger = importlib.import_module("liger_kernel.ops")
+    for name in [name for name in vars(liger) if re.fullmatch(r"Liger\w+Function", name)]:
+        if change == "absent":
+            monkeypatch.delattr(liger, name)
+        elif forward := getattr(getattr(liger, name), "forward", None):
+            context, *own = (
+                Parameter(each, Parameter.POSITIONAL_OR_KEYWORD) for each in signature(forward).parameters
+            )
+            own = own[::-1] if change == "reordered" else [*own, Parameter("new", Parameter.KEYWORD_ONLY)]
+            other = Mock(__signature__=Signature([context, *own]))
+            monkeypatch.setattr(liger, name, SimpleNamespace(forward=other))
+    with pytest.raises(Unavailable, match="has no ops" if change == "absent" else "the adapter passes"):
+        op.backends["liger"].loader()

@@ -101,6 +101,16 @@ def test_gpu_flash_is_given_causal_attention_in_squares(seq, kv_seq):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize(("built", "reason"), [(False, "has no cuDNN"), (True, "compute capability 8.0")])
+def test_cudnn_is_unavailable_where_it_would_decline_every_call(monkeypatch, built, reason):
+    monkeypatch.setattr(sdpa_kernels, "virtual_device", lambda: None)
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: built)
+    for name, answer in (("is_available", True), ("device_count", 1), ("get_device_capability", (7, 5))):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    with pytest.raises(RuntimeError, match=reason):
+        ops.sdpa.backends["cudnn"].loader()
+
+
 @pytest.mark.parametrize("backend", ["efficient", "cudnn"])
 def test_the_fused_kernels_share_their_deviations(backend):
     assert ops.sdpa.backends[backend].deviations.keys() == {"values.nan", "values.huge"}

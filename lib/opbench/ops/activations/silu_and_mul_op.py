@@ -83,6 +83,9 @@ def _native(gate: Tensor, up: Tensor | None = None) -> Tensor:
     return functional.silu(gate) * up
 
 
+_LIGER_CALLS = {"LigerSiLUMulFunction": "a b", "swiglu.LigerFusedGateUpSiLUMulFunction": "y in_place"}
+
+
 def _liger(liger: Any, gate: Tensor, up: Tensor | None = None) -> Tensor:
     if up is None:
         return liger.swiglu.LigerFusedGateUpSiLUMulFunction.apply(gate, False)
@@ -103,5 +106,5 @@ def _liger(liger: Any, gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 
 register_backends(silu_and_mul, "silu_and_mul", run, accepts, gradient)
-register_liger(silu_and_mul, _liger, accepts, too_wide_for_liger)
+register_liger(silu_and_mul, _liger, accepts, too_wide_for_liger, calls=_LIGER_CALLS)
 register_native(silu_and_mul, _native, accepts)

@@ -60,6 +60,13 @@ def register_default(proxy: OpsProxy) -> None:
 def _load(name: str) -> Callable[..., Tensor]:
     if name in ("efficient", "cudnn") and not torch.cuda.is_available():
         raise Unavailable("PyTorch has this kernel for CUDA devices only")
+    if name == "cudnn" and not virtual_device():
+        if not torch.backends.cudnn.is_available():
+            raise Unavailable("this build of PyTorch has no cuDNN")
+        if all(
+            torch.cuda.get_device_capability(index) < (8, 0) for index in range(torch.cuda.device_count())
+        ):
+            raise Unavailable("cuDNN's attention needs compute capability 8.0")
     return functools.partial(run, name)
 
 

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from torch import Tensor
 
 from opbench._compat.dispatcher import autocast_is_on
 from opbench.dispatch import OpsProxy
-from opbench.executors import NotInstalled
+from opbench.executors import NotInstalled, Unavailable
 from opbench.jit import CppKernel, CudaKernel, register_torch_compile
 from opbench.jit.source import INCLUDE
 from opbench.ops.common.products import without_autocast
 
+LIGER_RELEASE = "0.8.7"  # whose source the adapters follow
 LIGER_MAX_COLS = 65536  # it holds a whole row in one block
 
 _COMMON = Path(__file__).parent
@@ -123,16 +126,21 @@ def _load_native(run: Function) -> Function:
 
 
 def register_liger(
-    proxy: OpsProxy, run: Function, checker: Function, objection: Function | None = None
+    proxy: OpsProxy,
+    run: Function,
+    checker: Function,
+    objection: Function | None = None,
+    calls: Mapping[str, str] | None = None,
 ) -> None:
-    """Register `run(liger_kernel.ops, *args)`, written against Liger-Kernel 0.8.7, as `liger`.
+    """Register `run(liger_kernel.ops, *args)`, written against LIGER_RELEASE, as `liger`.
 
     It takes what `checker` accepts, unless a tensor is empty or `objection(*args)` gives a reason. Liger
     overwrites inputs and upstream gradients, so where it has no switch for that, `run` must give it copies.
+    `calls` maps each autograd function that `run` applies to the parameters that it fills, in order.
     """
     proxy.register_lazy(
         "liger",
-        functools.partial(_load_liger, run),
+        functools.partial(_load_liger, run, dict(calls or {})),
         checker=functools.partial(_accepts, checker, functools.partial(_liger_objection, objection)),
         static_checker=True,
         devices="cuda",
@@ -150,10 +158,13 @@ def too_wide_for_liger(first: Tensor, *rest: Any) -> str | None:
     return f"Liger takes at most {LIGER_MAX_COLS} columns" if first.shape[-1] > LIGER_MAX_COLS else None
 
 
-def _load_liger(run: Function) -> Function:
+def _load_liger(run: Function, calls: Mapping[str, str]) -> Function:
     if importlib.util.find_spec("liger_kernel") is None:
         raise NotInstalled("Liger-Kernel is not installed: pip install liger-kernel")
-    kernel = functools.partial(run, importlib.import_module("liger_kernel.ops"))
+    liger = importlib.import_module("liger_kernel.ops")
+    for name, parameters in calls.items():
+        _require_liger_function(liger, name, parameters.split())
+    kernel = functools.partial(run, liger)
 
     @functools.wraps(kernel)
     def on_its_device(*args: Any, **kwargs: Any) -> Any:
@@ -162,6 +173,21 @@ def _load_liger(run: Function) -> Function:
             return kernel(*args, **kwargs)
 
     return on_its_device
+
+
+def _require_liger_function(liger: Any, name: str, filled: list[str]) -> None:
+    """`apply` takes no keywords, so in another release an argument could reach the wrong parameter."""
+    try:
+        forward = operator.attrgetter(f"{name}.forward")(liger)
+    except AttributeError:
+        raise Unavailable(f"this Liger-Kernel has no ops.{name}, which {LIGER_RELEASE} has") from None
+    own = list(inspect.signature(forward).parameters.values())[1:]
+    names = [each.name for each in own]
+    if names[: len(filled)] != filled or any(each.default is each.empty for each in own[len(filled) :]):
+        raise Unavailable(
+            f"this Liger-Kernel's {name} takes ({', '.join(names)}), "
+            f"and the adapter passes ({', '.join(filled)}), as for {LIGER_RELEASE}"
+        )
 
 
 def _liger_objection(objection: Function | None, /, *args: Any, **kwargs: Any) -> str | None:

@@ -101,6 +101,13 @@ def _native_objection(logits: Tensor, target: Tensor, ignore_index: int, reducti
     return None
 
 
+_LIGER_CALLS = {
+    "LigerCrossEntropyFunction": (
+        "_input target weight ignore_index lse_square_scale label_smoothing reduction"
+    )
+}
+
+
 def _liger(
     liger: Any, logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -113,5 +120,5 @@ def _liger(
 
 
 register_backends(cross_entropy, "cross_entropy", run, accepts, gradient, run_for_training, ("triton", "cpp"))
-register_liger(cross_entropy, _liger, accepts)
+register_liger(cross_entropy, _liger, accepts, calls=_LIGER_CALLS)
 register_native(cross_entropy, _native, accepts, _native_objection, _NATIVE_DEVIATIONS)

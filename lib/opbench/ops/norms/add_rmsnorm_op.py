@@ -118,6 +118,9 @@ def _native(residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> t
     return total, functional.rms_norm(total, weight.shape, weight, eps)
 
 
+_LIGER_CALLS = {"LigerFusedAddRMSNormFunction": "X R W eps offset casting_mode in_place"}
+
+
 def _liger(
     liger: Any, residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
@@ -128,5 +131,5 @@ def _liger(
 
 
 register_backends(add_rmsnorm, "norm", _run, _accepts, _gradient, _run_for_training)
-register_liger(add_rmsnorm, _liger, _accepts, too_wide_for_liger)
+register_liger(add_rmsnorm, _liger, _accepts, too_wide_for_liger, calls=_LIGER_CALLS)
 register_native(add_rmsnorm, _native, _accepts)

@@ -93,11 +93,14 @@ def _native_objection(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     return None
 
 
+_LIGER_CALLS = {"LigerLayerNormFunction": "X W B eps"}
+
+
 def _liger(liger: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     bias = torch.zeros_like(weight) if bias is None else bias
     return liger.LigerLayerNormFunction.apply(x, weight, bias, float(eps))
 
 
 register_backends(layernorm, "norm", norm_host.run, _accepts, norm_host.gradient)
-register_liger(layernorm, _liger, _accepts, too_wide_for_liger)
+register_liger(layernorm, _liger, _accepts, too_wide_for_liger, calls=_LIGER_CALLS)
 register_native(layernorm, _native, _accepts, _native_objection)

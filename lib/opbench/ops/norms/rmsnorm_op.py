@@ -111,10 +111,13 @@ def _native(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
+_LIGER_CALLS = {"LigerRMSNormFunction": "X W eps offset casting_mode in_place"}
+
+
 def _liger(liger: Any, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     return liger.LigerRMSNormFunction.apply(x, weight, float(eps), 0.0, norm_host.LIGER_ROUNDS_ONCE, False)
 
 
 register_backends(rmsnorm, "norm", _run, norm_host.accepts, _gradient)
-register_liger(rmsnorm, _liger, norm_host.accepts, too_wide_for_liger)
+register_liger(rmsnorm, _liger, norm_host.accepts, too_wide_for_liger, calls=_LIGER_CALLS)
 register_native(rmsnorm, _native, norm_host.accepts)

@@ -120,6 +120,9 @@ def _gradient(
     return rope_host.gradient(kernels, upstream, q, k, cos, sin, False, mrope_section)
 
 
+_LIGER_CALLS = {"LigerQwen2VLMRopeFunction": "q k cos sin mrope_section"}
+
+
 def _liger(
     liger: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
@@ -135,4 +138,4 @@ def _liger_objection(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_secti
 
 _run_for_training = functools.partial(rope_host.run_for_training, _run)
 register_backends(m_rope, "rope", _run, _accepts, _gradient, _run_for_training)
-register_liger(m_rope, _liger, _accepts, _liger_objection)
+register_liger(m_rope, _liger, _accepts, _liger_objection, calls=_LIGER_CALLS)

@@ -118,6 +118,9 @@ def _rotate_batch(q: Tensor, k: Tensor, angles: list[Tensor], interleave: bool) 
     return rotated[0].reshape(q.shape), rotated[1].reshape(k.shape)
 
 
+_LIGER_CALLS = {"LigerRopeFunction": "q k cos sin position_ids unsqueeze_dim rotary_dim"}
+
+
 def _liger(
     liger: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -152,4 +155,4 @@ def liger_objection(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleave: 
 
 _run_for_training = functools.partial(rope_host.run_for_training, rope_host.run)
 register_backends(rope, "rope", rope_host.run, rope_host.accepts, rope_host.gradient, _run_for_training)
-register_liger(rope, _liger, rope_host.accepts, liger_objection)
+register_liger(rope, _liger, rope_host.accepts, liger_objection, calls=_LIGER_CALLS)
