@@ -77,8 +77,11 @@ class Driver:
         shapes = {"shapes": {"double": {"rows": [51, 52], "cols": 47}}, "check_shapes": {"double": []}}
         file = project.params(**shapes, timeout=600, slurm={"gpus": 1})
         project.write("stall", "")
-        self.project, self.output = project, ""
-        self.process = project.start("run", file, "--engine", "slurm")
+        self.project = project
+        self.start(file, "--engine", "slurm")
+
+    def start(self, *arguments):
+        self.process, self.output = self.project.start("run", *arguments), ""
         self.reader = threading.Thread(target=self._read, daemon=True)
         self.reader.start()
 
@@ -173,35 +176,33 @@ def test_a_job_goes_on_from_its_rows_after_a_requeue_and_a_preemption(project):
     assert not list(project.results.glob(".slurm-*"))
 
 
-@pytest.mark.parametrize("how", [[], ["--signal=KILL"]], ids=["cancelled", "killed"])
-def test_a_lost_job_is_reported_and_resumed(project, how):
+def test_a_run_is_resumed_after_its_job_is_lost_and_after_its_driver_is_stopped(project):
     driver = Driver(project)
-    slurm("scancel", *how, driver.until_stalled())
-    code, output = driver.exit_code(), driver.output
-    run = opbench.load_run(project.results / "latest")
-    assert (code, run.meta["state"]) == (1, "incomplete"), output
-    assert list(run.unfinished) == ["benchmark-double"]
-    assert "was lost" in output
-    assert "was lost" in (run.path / "report.html").read_text()
-    assert (len(run.missing), set(run.timings["status"])) == (2, {"ok"})
+    for how, state in (([], "CANCELLED"), (["--signal=KILL"], "[A-Z]+")):
+        slurm("scancel", *how, driver.until_stalled())
+        assert driver.exit_code() == 1, driver.output
+        run = opbench.load_run(project.results / "latest")
+        assert (run.meta["state"], list(run.unfinished)) == ("incomplete", ["benchmark-double"])
+        assert re.search(rf"was lost \({state}\); its log is in", driver.output)
+        assert "was lost" in (run.path / "report.html").read_text()
+        assert (len(run.missing), set(run.timings["status"])) == (2, {"ok"})
+        driver.start("--resume", run.path)
 
-    (project.folder / "stall").unlink()
-    code, output = project.run("run", "--resume", run.path)
-    assert code == 0, output
-    assert ": 1 job on" in output
-    assert set(run.timings["median_us"]) < set(opbench.load_run(run.path).timings["median_us"])
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        driver.until_stalled()
+        driver.process.send_signal(number)
+        driver.exit_code()
+        project.wait_for(lambda: not queue() and not project.survivors(), 60, pause=1)
+        assert opbench.load_run(run.path).meta["state"] == "incomplete"
+        if number == signal.SIGKILL:
+            (project.folder / "stall").unlink()
+        driver.start("--resume", run.path)
 
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_stopping_the_driver_cancels_its_jobs(project, number):
-    driver = Driver(project)
-    driver.until_stalled()
-    driver.process.send_signal(number)
-    driver.exit_code()
-    project.wait_for(lambda: not queue() and not project.survivors(), 60)
-    run = opbench.load_run(project.runs()[0])
-    assert run.meta["state"] == "incomplete"
-    assert set(run.timings["status"]) == {"ok"}
+    assert driver.exit_code() == 0, driver.output
+    assert ": 1 job on" in driver.output
+    timings = opbench.load_run(run.path).timings
+    assert set(run.timings["median_us"]) < set(timings["median_us"])
+    assert list(timings["status"]) == ["ok"] * 4
 
 
 @pytest.mark.parametrize(

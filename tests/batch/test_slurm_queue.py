@@ -167,7 +167,7 @@ def test_a_terminal_shows_what_runs_and_what_waits(cluster, capsys, monkeypatch)
         ("QOSMaxGRESPerJob", "main", "cannot start.*more than its account or QOS allows", (0, 1200)),
         ("launch failed requeued held", "main", "cannot start.*failed to launch", (1800, 2400)),
         ("PartitionTimeLimit", "short,long", "`slurm.max_wait`", (3600, 4200)),
-        ("QOSMaxGRESPerUser", "main", "`slurm.max_wait`: other jobs fill a limit", (3600, 4200)),
+        ("QOSMaxGRESPerUser", "main", "`slurm.max_wait`: a limit of its user", (3600, 4200)),
         ("ReqNodeNotAvail, UnavailableNodes:n7", "main", r"reserved \(ReqNodeNotAvail\)$", (3600, 4200)),
         ("NewInSlurm99", "main", "`slurm.max_wait`.*NewInSlurm99", (3600, 4200)),
     ],
