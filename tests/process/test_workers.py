@@ -10,6 +10,7 @@ import sysconfig
 import textwrap
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -95,6 +96,26 @@ def test_a_slow_reader_gets_all_that_a_dead_worker_sent():
     assert [next(values) for _ in range(4)] == [None, [], bytes(50_000), bytes(50_000)]
     with pytest.raises(WorkerDied, match="SIGABRT"):
         next(values)
+
+
+def test_time_spent_suspended_is_no_timeout(monkeypatch, tmp_path):
+    def waits_to_be_resumed():
+        yield "started"
+        while not (tmp_path / "resumed").exists():
+            time.sleep(0.01)
+        yield "finished"
+
+    def clock():
+        """An hour passes between two checks, and the worker answers some checks later."""
+        readings.append(monotonic())
+        if len(readings) > 12:
+            (tmp_path / "resumed").touch()
+        return readings[-1] + 3600 * (len(readings) > 4)
+
+    values, monotonic, readings = run_in_worker(waits_to_be_resumed, timeout=600), time.monotonic, []
+    assert next(values) == "started"
+    monkeypatch.setattr("opbench.process.workers.time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+    assert list(values) == ["finished"]
 
 
 def multiplies():

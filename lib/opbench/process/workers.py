@@ -23,6 +23,7 @@ __all__ = ["Worker", "WorkerDied", "activate_virtual_gpu", "run_in_worker", "set
 
 T = TypeVar("T")
 
+_SUSPENDED_SECONDS = 10.0  # a check that is this late shows that the job was suspended, as Slurm may do
 LOG_TAIL_BYTES = 1500
 CHECK_SECONDS = 0.1  # between checks of a worker's life, phase and memory
 _SIGNAL_CAUSES: dict[int, Cause] = {signal.SIGKILL: Cause.OUT_OF_MEMORY, signal.SIGTERM: Cause.TERMINATED}
@@ -153,6 +154,8 @@ class Worker:
     def _check(self) -> None:
         """End the worker if it has died, or is past its timeout or its memory limit."""
         now = time.monotonic()
+        if (late := now - self._next_check) > _SUSPENDED_SECONDS:
+            self._deadline = min(self._deadline + late, now + self._timeout)
         self._next_check = now + CHECK_SECONDS
         self._relay.show()
         if (phase := self._read_phase()) != self._phase:
