@@ -69,7 +69,7 @@ class Device:
             _call("cuLaunchKernel", function, *grid, *block, shared_bytes, stream, parameters, None)
 
     def target(self, function: c_void_p) -> bytes:
-        """All that the stub needs to launch `function` by itself: a `Target` of stub.cpp."""
+        """All that the stub needs to launch `function` by itself: a `Target` of stub_parts/launching.h."""
         names = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernel")
         addresses = [address_of(getattr(_library(), name)) for name in names]
         allowed = self._shared_bytes_allowed.get(function.value, 0)

@@ -15,6 +15,7 @@ import torch
 from opbench._compat.dispatcher import dual_level_variable, implementation_address
 from opbench.jit import cache, host_compiler
 from opbench.jit.errors import BuildError
+from opbench.jit.source import flatten
 
 VARIABLE = "OPBENCH_STUB"
 
@@ -66,7 +67,7 @@ def _compile() -> Path:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-L{package / 'lib'}", f"-Wl,-rpath,{package / 'lib'}", "-ltorch_python"),
     ]
-    text = Path(__file__).with_suffix(".cpp").read_text(encoding="utf-8")
+    text = flatten(Path(__file__).with_suffix(".cpp"))
     return host_compiler.compile_library("stub", f"{text}// {versions!a}\n", flags)
 
 
