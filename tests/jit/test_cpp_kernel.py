@@ -126,8 +126,11 @@ def test_a_changed_header_flag_or_instruction_set_rebuilds(tmp_path, cache, monk
 
 
 def test_a_damaged_cache_entry_is_rebuilt():
+    def write(path):
+        path.write_bytes(b"whole file")
+
     def build():
-        return cached("entry", ["key"], ".bin", lambda path: path.write_bytes(b"whole file"))
+        return cached("entry", ["key"], ".bin", write).path
 
     build().write_bytes(b"who")
     assert build().read_bytes() == b"whole file"
@@ -194,12 +197,3 @@ def test_a_kernel_is_made_while_another_thread_parses():
     assert len(collections) >= 2
     with pytest.raises(BuildError, match=r"test_cpp_kernel\.py, line \d+"):
         kernel.build()
-
-
-@pytest.mark.parametrize("flags", [["-I{}"], ["-I", "{}"]])
-def test_a_changed_header_in_an_include_folder_is_built_again(tmp_path, flags):
-    out, source = torch.zeros(1), "#include <value.h>\nvoid fill(float* out) { *out = VALUE; }"
-    for value in (2, 30):
-        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
-        CppKernel(source, "fill", "float* out", flags=[flag.format(tmp_path) for flag in flags])(out)
-        assert out.item() == value

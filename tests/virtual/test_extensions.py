@@ -270,15 +270,18 @@ def test_without_nvcc_a_call_is_declined_with_the_remedy(cpp_extension, monkeypa
 
 
 @with_nvcc
-def test_a_unit_is_rebuilt_when_any_header_that_it_read_changes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["main.cpp", pytest.param("main.cu", marks=pytest.mark.slow)])
+def test_a_unit_is_rebuilt_when_any_header_that_it_read_changes(tmp_path, monkeypatch, name):
     monkeypatch.setenv("OPBENCH_CACHE", str(tmp_path / "cache"))
-    (folder := tmp_path / "my sources").mkdir()
-    (folder / "main.cpp").write_text('#include "a.h"')
+    (folder := tmp_path / "my #1 é").mkdir()
+    (folder / name).write_text("#include <a.h>")
+    flags = [f"-I{tmp_path / 'earlier'}", f"-I{folder}"]
+    command = toolchain.cuda_command(flags, 80) if name == "main.cu" else toolchain.host_command(flags)
 
     def compiled(**headers):
-        for name, text in headers.items():
-            (folder / f"{name}.h").write_text(text)
-        return units.compile_unit(units.Source.read(folder / "main.cpp"), host_compiler.find_compiler())
+        for header, text in headers.items():
+            (folder / f"{header}.h").write_text(text)
+        return units.output(units.compile_unit(units.Source.read(folder / name), command))
 
     first = compiled(a="int one;")
     assert compiled() == first
@@ -287,6 +290,9 @@ def test_a_unit_is_rebuilt_when_any_header_that_it_read_changes(tmp_path, monkey
     with pytest.raises(BuildError, match="four"):
         compiled(b="int x = four;")
     assert compiled(b="int two;") == second
+    (tmp_path / "earlier").mkdir()
+    (tmp_path / "earlier/a.h").write_text("int hides_the_other;")
+    assert b"hides_the_other" in compiled()
 
 
 @with_nvcc

@@ -1,6 +1,11 @@
-"""The on-disk build cache. Safe under concurrent threads and processes, and after a killed build."""
+"""The on-disk build cache. Safe under concurrent threads and processes, and after a killed build.
+
+Which files a build reads is known only afterwards. So each key has a folder of manifests, one for each build,
+and a build is found if the files in its manifest are still as they were. ccache's direct mode works likewise.
+"""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import json
@@ -8,11 +13,27 @@ import os
 import re
 import shutil
 import tempfile
+import time
+import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
+
+from opbench.dispatch import sources
+from opbench.jit import inputs
+from opbench.jit.inputs import Inputs, State
+
+_MOST_MANIFESTS = 32  # of one key, since a miss tries them all
+
+Builder = Callable[[Path], Inputs | None]
+
+
+class Build(NamedTuple):
+    path: Path  # its name differs whenever the key or an input does
+    read: list[str]
 
 
 def cache_folder() -> Path:
@@ -25,40 +46,71 @@ def keeps_builds() -> bool:
     return not _why_not_writable(_chosen_folder())
 
 
-def cached(name: str, key: Sequence[str], suffix: str, build: Callable[[Path], None]) -> Path:
-    """The file that `build(path)` writes, built at most once for each `key`.
+def cached(name: str, key: Sequence[str], suffix: str, build: Builder) -> Build:
+    """The file that `build(path)` writes, built once for each `key` and each state of its inputs.
 
-    `path` lies in a scratch folder, which `build` may use for other files.
+    `build` returns its inputs, or None if the key holds them all. `path` lies in a scratch folder, which it
+    may use for other files.
     """
-    digest = hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:24]
     stem = re.sub(r"\W+", "_", name, flags=re.ASCII)[:60]
-    target = cache_folder() / f"{stem}-{digest}{suffix}"
-    if _intact(target):
-        return target
-    with FileLock(f"{target}.lock"):
-        if not _intact(target):
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix="building-") as scratch:
-                built = Path(scratch) / target.name
-                build(built)
-                _checksum_file(target).write_text(_checksum(built))
-                built.replace(target)
-    return target
+    manifests = cache_folder() / f"{stem}-{_digest([*key, suffix])}.manifests"
+    if not (found := _find(manifests)):
+        with FileLock(manifests.with_suffix(".lock")):
+            found = _find(manifests) or _make(manifests, stem, suffix, build)
+    sources.note(found.read)
+    return found
 
 
-def _intact(target: Path) -> bool:
-    # Loading a truncated library kills the process with SIGBUS, so it must be noticed first.
+def _find(manifests: Path) -> Build | None:
+    for manifest in _newest_first(manifests):
+        try:
+            checksum, rows = json.loads(manifest.read_bytes())
+            recorded = list(map(State._make, rows))
+        except (OSError, ValueError, TypeError):
+            continue
+        target = manifests.with_name(manifest.stem)
+        # Loading a truncated library kills the process with SIGBUS, so it must be noticed first.
+        if (states := inputs.confirmed(recorded)) is not None and inputs.digest(target) == checksum:
+            if states != recorded:  # with the new stamps, the next process need not read the files
+                with contextlib.suppress(OSError):
+                    _write(manifest, checksum, states)
+            return Build(target, inputs.files_in(states))
+    return None
+
+
+def _make(manifests: Path, stem: str, suffix: str, build: Builder) -> Build:
+    with tempfile.TemporaryDirectory(dir=manifests.parent, prefix="building-") as scratch:
+        built, start = Path(scratch, manifests.stem + suffix), time.time_ns()
+        used = (build(built) or Inputs()).outside(Path(scratch))
+        states = inputs.states_of(used)
+        # If it is unknown what the compiler saw, the result serves this caller alone.
+        is_known = used.is_complete and not inputs.changed_since(start, states)
+        contents = [(state.path, state.names, state.content) for state in states]
+        version = _digest([manifests.name, contents if is_known else uuid.uuid4().hex])
+        target = built.replace(manifests.with_name(f"{stem}-{version}{suffix}"))
+    if is_known:
+        manifests.mkdir(exist_ok=True)
+        _write(manifests / f"{target.name}.json", inputs.digest(target), states)
+        for old in _newest_first(manifests)[_MOST_MANIFESTS:]:
+            old.unlink(missing_ok=True)
+    return Build(target, inputs.files_in(states))
+
+
+def _newest_first(manifests: Path) -> list[Path]:
     try:
-        return _checksum_file(target).read_bytes() == _checksum(target).encode()
-    except OSError:
-        return False
+        return sorted(manifests.glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
+    except OSError:  # the holder of the lock has just deleted one
+        return []
 
 
-def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _write(manifest: Path, checksum: str, states: Sequence[State]) -> None:
+    draft = manifest.with_name(uuid.uuid4().hex)
+    draft.write_text(json.dumps([checksum, states]))
+    draft.replace(manifest)
 
 
-def _checksum_file(target: Path) -> Path:
-    return target.with_name(f"{target.name}.sha256")
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
 def _chosen_folder() -> Path:

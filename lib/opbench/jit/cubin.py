@@ -40,7 +40,7 @@ def disassemble(cubin: bytes) -> str:
     def build(output: Path) -> None:
         output.write_text(_run("nvdisasm", options, cubin))
 
-    return cached("nvdisasm", [hashlib.sha256(cubin).hexdigest(), *options], ".sass", build).read_text()
+    return cached("nvdisasm", [hashlib.sha256(cubin).hexdigest(), *options], ".sass", build).path.read_text()
 
 
 def sections(cubin: bytes) -> dict[str, bytes]:

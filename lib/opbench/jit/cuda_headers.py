@@ -28,14 +28,6 @@ def release() -> int | None:
     return _torch_release() or next(map(_release_in, include_folders()), None)
 
 
-def version() -> str:
-    """A string that changes when the headers do, for cache keys."""
-    marks = ("cuda_fp16.h", "crt/host_defines.h", "cuda/std/version")  # one file of each wheel
-    paths = [folder / mark for folder in include_folders() for mark in marks]
-    stats = [path.stat() for path in paths if path.is_file()]
-    return " ".join(f"{stat.st_size} {stat.st_mtime_ns}" for stat in stats)
-
-
 def installations() -> Iterator[list[Path]]:
     """Each place where CUDA may be installed, as the folders that hold its include/ and lib/."""
     # One release's wheels may be spread over sys.path: torch's in the system, ours in a virtual environment.

@@ -10,7 +10,7 @@ import torch
 from opbench.jit.errors import BuildError, KernelFault
 from opbench.jit.origin import find_origin
 from opbench.jit.signature import Signature
-from opbench.jit.source import INCLUDE, Source, as_source, flatten, include_stamp
+from opbench.jit.source import INCLUDE, Source, as_source, flatten
 
 Template = tuple[Any, ...]
 
@@ -105,5 +105,4 @@ class SourceKernel:
     def _checked_text(self) -> str:
         """The whole source, followed by a check of the stated signature against each instance."""
         checks = "".join(map(self._signature.assertion, self._instances.values()))
-        checks += f"\n{include_stamp(self._flags)}"
-        return f'{flatten(self._source)}{flatten(INCLUDE / "opbench/abi.h")}#line 1 "signature"\n{checks}'
+        return f'{flatten(self._source)}{flatten(INCLUDE / "opbench/abi.h")}#line 1 "signature"\n{checks}\n'

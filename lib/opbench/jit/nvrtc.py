@@ -15,10 +15,12 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from opbench.jit import cuda_headers, device_includes
+from opbench.jit import cuda_headers, device_includes, header_search
 from opbench.jit.cache import cached
 from opbench.jit.device_code import DEFAULT_DEVICE, compile_device_code
 from opbench.jit.errors import BuildError, CompileError
+from opbench.jit.inputs import Inputs
+from opbench.jit.source import INCLUDE, flag_values, named_folders
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,16 @@ def compile_cuda(
         *flags,
     ]
 
+    texts = {text}  # all that NVRTC is given
+
     def compile_part(part: str, wanted: Sequence[str] = functions) -> Binary:
         # The option admits constexpr functions and constants that have no __device__, as nvcc does.
         lenient = options if set(DEFAULT_DEVICE) & set(flags) else [*options, DEFAULT_DEVICE[0]]
         lenient = [f"--include-path={device_includes.STAND_INS}", *lenient]
+        texts.update([part, *device_includes.stand_ins().values()])
         return _compile(nvrtc, name, part, wanted, lenient, native, device_includes.stand_ins())
 
-    def build(output: Path) -> None:
+    def build(output: Path) -> Inputs:
         binary = None
         with contextlib.suppress(CompileError):
             binary = _compile(nvrtc, name, text, functions, options, native, {})
@@ -68,9 +73,12 @@ def compile_cuda(
             text, functions, flags, compile_part, lambda part: compile_part(part, ()).ptx
         )
         output.write_text(json.dumps([base64.b64encode(binary.image).decode(), binary.symbols, binary.ptx]))
+        return _inputs(texts, flags)
 
-    key = [_revision(), text, version, cuda_headers.version(), *options, *functions]
-    image, symbols, ptx = json.loads(cached(name, key, ".json", build).read_text())
+    # The line information has each header's full path.
+    folders = [str(folder.absolute()) for folder in named_folders(flags)]
+    key = [_revision(), text, version, *options, *functions, *folders]
+    image, symbols, ptx = json.loads(cached(name, key, ".json", build).path.read_text())
     return Binary(base64.b64decode(image), symbols, ptx)
 
 
@@ -83,12 +91,22 @@ def architectures() -> list[int]:
     return list(supported)
 
 
+def _inputs(texts: Collection[str], flags: Sequence[str]) -> Inputs:
+    """What NVRTC may have read. It has no option that lists it."""
+    lines = [f'#include "{name}"' for name in flag_values(flags, "-include", "--pre-include")]
+    lines += [f"#define {macro}" for macro in flag_values(flags, "-D", "--define-macro")]
+    libraries = [str(folder) for folder in (device_includes.STAND_INS, *cuda_headers.include_folders())]
+    folders = [str(folder) for folder in named_folders(flags)]
+    found = header_search.reachable([*texts, "\n".join(lines)], folders, libraries)
+    return found.outside(device_includes.STAND_INS)  # `_revision` has them, whichever checkout they are in
+
+
 @functools.cache
 def _revision() -> str:
     """A digest of the files that decide what is compiled and how it is stored, for the cache key."""
     modules = ("nvrtc", "device_code", "device_includes", "declarations", "tokens")
     paths = [Path(__file__).with_name(f"{module}.py") for module in modules]
-    paths += sorted(device_includes.STAND_INS.rglob("*.*"))
+    paths += sorted(device_includes.STAND_INS.rglob("*.*")) + sorted(INCLUDE.glob("opbench/*.cuh"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 

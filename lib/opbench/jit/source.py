@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from opbench.dispatch import sources
 from opbench.jit.errors import BuildError
 
 Source = str | os.PathLike[str]
 INCLUDE = Path(__file__).parent / "include"
 LINE_MARK = re.compile(r'#line (\d+) "(.*)"')
 
-_HEADERS = ("", ".h", ".hpp", ".hh", ".hxx", ".cuh", ".inl", ".inc")
 _LOCAL_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
 _PRAGMA_ONCE = re.compile(r"\s*#\s*pragma\s+once\b")
 _BRANCH_END = re.compile(r"\s*#\s*(elif|else|endif)\b(?!.*(\\\s*$|/\*(?!.*\*/)))")  # all on one line
@@ -39,6 +39,7 @@ def _flatten_file(path: Path, parents: tuple[Path, ...]) -> str:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
         raise BuildError(f"cannot read {path}: {error.strerror}") from error
+    sources.note([path])
     return _flatten(text, path.name, path.parent, (*parents, path))
 
 
@@ -73,21 +74,6 @@ def _write_out(
             line += f'\n#line {number} "{label}"'
         result.append(line)
     return result
-
-
-def include_stamp(flags: Sequence[str]) -> str:
-    """A comment that changes with any header in the folders of `-I`, and so changes a build's key.
-
-    These are not written out: such a folder may hold a library of thousands.
-    """
-    headers = [
-        path
-        for folder in named_folders(flags)
-        for path in sorted(folder.rglob("*"))
-        if path.suffix in _HEADERS
-    ]
-    states = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in headers if path.is_file()]
-    return f"// headers {hashlib.sha256(repr(states).encode()).hexdigest()}\n" if states else ""
 
 
 def named_folders(flags: Sequence[str]) -> list[Path]:

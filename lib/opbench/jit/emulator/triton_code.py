@@ -18,8 +18,14 @@ from opbench._compat import triton_internals as internals
 from opbench.jit import triton_errors
 from opbench.jit.cache import cached
 from opbench.jit.emulator import session
-from opbench.jit.emulator.triton_compile import cache_key, interpreted_functions_compiled, lowered
+from opbench.jit.emulator.triton_compile import (
+    cache_key,
+    interpreted_functions_compiled,
+    libraries_of,
+    lowered,
+)
 from opbench.jit.errors import BuildError, CompileError
+from opbench.jit.inputs import Inputs
 from opbench.jit.machine_code import MachineCode, SourceFiles, SourceLine
 
 _TRITON = Path(triton.__file__).parent
@@ -77,12 +83,12 @@ class TritonCode:
                 with self._errors_located():
                     options = backend.parse_options(dict(self._options))
                 key = [*cache_key(self._source, options), _assembler_version(backend), _revision()]
-                path = cached(self.name, key, ".json", functools.partial(self._build, backend, options))
+                path = cached(self.name, key, ".json", functools.partial(self._build, backend, options)).path
             self._compiled[capability] = json.loads(path.read_text())
             self._files.add(self._compiled[capability]["files"])
         return self._compiled[capability]
 
-    def _build(self, backend: Any, options: Any, output: Path) -> None:
+    def _build(self, backend: Any, options: Any, output: Path) -> Inputs:
         metadata: dict[str, Any] = {}
         with (
             self._errors_located(),
@@ -104,6 +110,7 @@ class TritonCode:
         output.write_text(
             json.dumps(facts | {"files": sorted(files), "largest_shared": _largest_shared(ttgir)})
         )
+        return libraries_of(options)
 
     @contextlib.contextmanager
     def _errors_located(self) -> Iterator[None]:

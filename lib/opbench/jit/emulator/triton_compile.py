@@ -19,7 +19,9 @@ from opbench.jit.cache import cached
 from opbench.jit.emulator import ptx, recording, session
 from opbench.jit.emulator.patching import patched
 from opbench.jit.emulator.triton_callers import with_callers
+from opbench.jit.emulator.triton_constants import constants_of
 from opbench.jit.errors import Unsupported
+from opbench.jit.inputs import Inputs
 from opbench.progress import heartbeat
 
 _FACTS = ("name", "num_warps", "num_ctas", "shared", "global_scratch_size", "launch_cooperative_grid")
@@ -40,7 +42,7 @@ def compile_kernel(source: Any, target: Any, options: dict[str, Any], poisoned: 
         parsed = backend.parse_options(dict(options))
         key = [*cache_key(source, parsed), f"poisoned={poisoned}"]
         build = functools.partial(_build, source, backend, parsed, poisoned)
-        path = cached(source.name, key, ".json", build)
+        path = cached(source.name, key, ".json", build).path
     facts, architecture = json.loads(path.read_text()), architectures.emulated(f"sm_{target.arch}")
     if facts["shared"] > architecture.shared_bytes and not recording.is_lenient():
         raise triton.OutOfResources(facts["shared"], architecture.shared_bytes, "shared memory")
@@ -69,7 +71,14 @@ def cache_key(source: Any, options: Any) -> list[str]:
         repr(options),
         _compiler_version(),
         repr(variables),
+        *constants_of(source.fn.fn),
     ]
+
+
+def libraries_of(options: Any) -> Inputs:
+    """The files of bitcode that a compile may link, such as libdevice."""
+    paths = {str(path) for _, path in options.extern_libs}
+    return Inputs({path for path in paths if Path(path).is_file()}, paths)
 
 
 @contextlib.contextmanager
@@ -93,7 +102,7 @@ def lowered(
     yield code, stages
 
 
-def _build(source: Any, backend: Any, options: Any, poisoned: bool, output: Path) -> None:
+def _build(source: Any, backend: Any, options: Any, poisoned: bool, output: Path) -> Inputs:
     metadata: dict[str, Any] = {}
     with (
         _watching_masked_loads(poisoned) as undefined,
@@ -102,6 +111,7 @@ def _build(source: Any, backend: Any, options: Any, poisoned: bool, output: Path
         facts = {name: metadata.get(name) for name in _FACTS} | {"undefined": sorted(undefined)}
     output.write_text(json.dumps(facts | {"ptx": code, "uses_tma": bool(metadata.get("tensordesc_meta"))}))
     heartbeat()
+    return libraries_of(options)
 
 
 @contextlib.contextmanager

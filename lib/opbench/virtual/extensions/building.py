@@ -1,6 +1,5 @@
 """Build an extension's shared library: compile its sources side by side, and link the stand-in runtime."""
 
-import json
 import os
 import re
 import time
@@ -10,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opbench import architectures, progress
-from opbench.jit import host_compiler
-from opbench.jit.cache import cached
+from opbench.jit import host_compiler, listings
+from opbench.jit.cache import Build, cached
 from opbench.jit.errors import CompileError, Unsupported
+from opbench.jit.inputs import Inputs, digest
 from opbench.jit.origin import Origin
 from opbench.virtual.extensions import symbols, toolchain, units
 from opbench.virtual.extensions.units import Source
@@ -53,7 +53,7 @@ def build(extension: Extension, origins: dict[Source, Origin]) -> Path:
     for path in sorted(_RUNTIME.glob("*.cpp")):
         commands[Source.read(path)] = toolchain.host_command(["-fvisibility=hidden"])
 
-    def compile_one(source: Source) -> Path:
+    def compile_one(source: Source) -> Build:
         try:
             return units.compile_unit(source, commands[source])
         except CompileError as error:
@@ -66,7 +66,9 @@ def build(extension: Extension, origins: dict[Source, Origin]) -> Path:
     return _link(extension, archives)
 
 
-def run_reporting(title: str, compile_one: Callable[[Source], Path], sources: Sequence[Source]) -> list[Path]:
+def run_reporting(
+    title: str, compile_one: Callable[[Source], Build], sources: Sequence[Source]
+) -> list[Build]:
     """Compile in threads, while this one says how far they are."""
     start, next_report = time.monotonic(), _QUIET_SECONDS
     pool = futures.ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))))
@@ -88,21 +90,17 @@ def run_reporting(title: str, compile_one: Callable[[Source], Path], sources: Se
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _link(extension: Extension, archives: Sequence[Path]) -> Path:
-    flags = toolchain.link_flags(extension.link_flags)
+def _link(extension: Extension, archives: Sequence[Build]) -> Path:
+    compiler, flags = host_compiler.find_compiler(), toolchain.link_flags(extension.link_flags)
 
-    def link(library: Path) -> None:
-        objects = [units.extract_object(archive, library.parent) for archive in archives]
-        stubs = library.with_name("stubs.cpp")
+    def link(library: Path) -> Inputs:
+        folder = library.parent
+        objects = [units.extract_object(archive, folder) for archive in archives]
+        stubs = folder / "stubs.cpp"
         stubs.write_text(symbols.refusing_stubs(objects))
-        inputs = [str(path) for path in (*objects, stubs)]
-        try:
-            toolchain.run(
-                [*host_compiler.find_compiler(), *inputs, *flags, "-o", str(library)], library.parent
-            )
-        except CompileError as error:
-            raise CompileError(f"{extension.name} did not link:\n{error}") from None
+        command = [*compiler, *map(str, (*objects, stubs)), *flags]
+        return host_compiler.link(extension.name, command, library, folder)
 
-    # An archive's name does not do: one that was deleted may be built again from other headers.
-    read = units.digests([*map(str, archives), *extension.link_flags, symbols.__file__])
-    return cached(extension.name, [json.dumps(read), *flags], ".so", link)
+    names = [archive.path.name for archive in archives]
+    key = [*names, digest(symbols.__file__), *compiler, *flags, *listings.search_variables()]
+    return cached(extension.name, key, ".so", link).path

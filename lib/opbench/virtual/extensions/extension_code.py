@@ -19,6 +19,11 @@ from opbench.virtual.extensions.units import Source
 _TESTS_ARCHITECTURE = re.compile(r"__CUDA_ARCH|\bNV_(IF_\w*|DISPATCH_)TARGET\b")
 
 
+def _is_program(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
 class ExtensionCode:
     """`ptx` is that of the source file which holds the kernel, as it was built for the virtual GPU."""
 
@@ -72,9 +77,9 @@ class ExtensionCode:
         source = next((each for each in archives if entry in units.output(archives[each])), None)
         if source is None:
             raise BuildError(f"{self.name} is in none of the sources of {self._extension.name}")
-        libraries = [*toolchain.find_nvcc().folders, toolchain.INCLUDE]
+        libraries = [*toolchain.find_nvcc().folders, toolchain.INCLUDE, toolchain.TORCH]
         libraries += map(Path, (sysconfig.get_path("include"), "/usr/include", "/usr/lib"))
-        read = units.files_read(archives[source])
+        read = [path for path in archives[source].read if not _is_program(path)]
         return source, [path for path in read if not any(map(Path(path).resolve().is_relative_to, libraries))]
 
     @functools.cached_property
@@ -113,5 +118,5 @@ class ExtensionCode:
             output.with_name("kernel.ptx").write_text(ptx)
             toolchain.run([*command, "-o", output.name], output.parent)
 
-        path = cached(self.name, [ptx, *command, toolchain.find_nvcc().version], ".cubin", build)
+        path = cached(self.name, [ptx, *command, toolchain.find_nvcc().version], ".cubin", build).path
         return MachineCode(path.read_bytes(), ptx, symbol)

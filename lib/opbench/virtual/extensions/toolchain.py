@@ -110,7 +110,7 @@ def link_flags(flags: Sequence[str]) -> list[str]:
     """Options that link to torch's CPU libraries alone, and bind CUDA's functions to their stand-ins."""
     own = [flag for flag in flags if not _CUDA_LIBRARY.fullmatch(flag)]
     libraries = [f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
-    return ["-shared", "-fPIC", "-Wl,-Bsymbolic-functions", *own, *libraries]
+    return ["-fPIC", "-Wl,-Bsymbolic-functions", *own, *libraries]
 
 
 def _common_flags() -> list[str]:

@@ -1,24 +1,23 @@
-"""Compile one source file into the build cache, under a key that covers every file that the compiler read."""
+"""Compile one source file into the build cache."""
 
-import contextlib
 import functools
-import hashlib
-import json
+import os
 import re
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from opbench.jit import host_compiler
-from opbench.jit.cache import cached
+from opbench.jit import header_search, host_compiler, listings
+from opbench.jit.cache import Build, cached
 from opbench.jit.errors import CompileError
+from opbench.jit.inputs import Inputs
 from opbench.virtual.extensions import toolchain
 
 INLINE_NAME = "source"  # in messages about a source string; jit/origin.py translates it
-_OBJECT, _ERROR, _READ = "unit.o", "error.txt", "read.json"  # in an archive
+_OBJECT, _ERROR = "unit.o", "error.txt"  # in an archive
 _ERROR_IN_SOURCE = re.compile(r"[\d)]: error\b")  # unlike a lack of memory or of a header, it will recur
 _LIGHT_HEADERS = toolchain.INCLUDE / "light"
 _NEEDS_ALL_HEADERS = re.compile(
@@ -42,12 +41,8 @@ class Source:
         return self.path.suffix in (".cu", ".cuh")
 
 
-def compile_unit(source: Source, command: Sequence[str]) -> Path:
-    """The path of an archive that holds the object file. Raises CompileError, which is cached too.
-
-    Which headers count is known only after a compile, so the archive lists them. Where one has changed since,
-    their present state extends the key.
-    """
+def compile_unit(source: Source, command: Sequence[str]) -> Build:
+    """An archive that holds the object file. Raises CompileError, which is cached too."""
     versions = [
         torch.__version__,
         str(torch.version.git_version),
@@ -55,47 +50,29 @@ def compile_unit(source: Source, command: Sequence[str]) -> Path:
         _host_version(),
     ]
     key = [source.text, source.path.name if source.is_inline else str(source.path), *command, *versions]
-    while True:
-        archive = cached(source.path.name, key, ".zip", functools.partial(_build, source, command))
-        with zipfile.ZipFile(archive) as members:
-            read = json.loads(members.read(_READ))
-            if (present := digests(read)) == read:
-                if _ERROR in members.namelist():
-                    raise CompileError(members.read(_ERROR).decode())
-                return archive
-        key.append(json.dumps(present))
+    key += listings.search_variables()
+    archive = cached(source.path.name, key, ".zip", functools.partial(_build, source, command))
+    with zipfile.ZipFile(archive.path) as members:
+        if _ERROR in members.namelist():
+            raise CompileError(members.read(_ERROR).decode())
+    return archive
 
 
-def extract_object(archive: Path, folder: Path) -> Path:
-    with zipfile.ZipFile(archive) as members:
-        return Path(members.extract(_OBJECT, folder / archive.stem))
+def extract_object(archive: Build, folder: Path) -> Path:
+    with zipfile.ZipFile(archive.path) as members:
+        return Path(members.extract(_OBJECT, folder / archive.path.stem))
 
 
-def output(archive: Path) -> bytes:
+def output(archive: Build) -> bytes:
     """The object file, or the PTX if the command had `-ptx`."""
-    with zipfile.ZipFile(archive) as members:
+    with zipfile.ZipFile(archive.path) as members:
         return members.read(_OBJECT)
-
-
-def files_read(archive: Path) -> list[str]:
-    """The source file and the headers that the compiler read, but for torch's."""
-    with zipfile.ZipFile(archive) as members:
-        return list(json.loads(members.read(_READ)))
-
-
-def digests(paths: Iterable[str]) -> dict[str, str]:
-    """A digest of each file's content, or nothing for what is no file."""
-    found = dict.fromkeys(paths, "")
-    for path in found:
-        with contextlib.suppress(OSError):
-            found[path] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
-    return found
 
 
 _host_version = functools.cache(host_compiler.version)
 
 
-def _build(source: Source, command: Sequence[str], archive: Path) -> None:
+def _build(source: Source, command: Sequence[str], archive: Path) -> Inputs:
     folder, path = archive.parent, source.path
     if source.is_inline:
         path = folder / path.name
@@ -111,13 +88,20 @@ def _build(source: Source, command: Sequence[str], archive: Path) -> None:
         message = str(error).replace(f"{folder}/", "")
         if not (_ERROR_IN_SOURCE.search(message) and (folder / "unit.d").exists()):
             raise CompileError(message) from None
-    names = re.findall(r"(?:\\ |[^\s\\])+", (folder / "unit.d").read_text().partition(":")[2])
-    paths = {folder / name.replace("\\ ", " ") for name in names}
-    own = (folder, toolchain.TORCH)  # the key covers these
-    read = sorted(str(each) for each in paths if not any(map(each.is_relative_to, own)))
     with zipfile.ZipFile(archive, "w") as members:
         members.writestr(_ERROR if message else _OBJECT, message or (folder / _OBJECT).read_bytes())
-        members.writestr(_READ, json.dumps(digests(read)))
+    return _inputs(source, command, folder)
+
+
+def _inputs(source: Source, command: Sequence[str], folder: Path) -> Inputs:
+    names = listings.prerequisites(os.fsdecode((folder / "unit.d").read_bytes()))
+    listed = {str(folder / name) for name in names}
+    read = set(filter(os.path.isfile, listed))  # nvcc also lists the names in `#line`
+    (folder / "empty.cpp").touch()
+    verbose = "-Xcompiler=-v" if source.is_cuda else "-v"
+    log = toolchain.run([*command, verbose, "-E", "empty.cpp", "-o", "empty.ii"], folder)
+    searched = [str(folder / each) for each in listings.include_folders(log)]
+    return header_search.around(read, searched) | listings.named(command, folder) | Inputs(sought=listed)
 
 
 def _compiles_with_light_headers(source: Source, command: Sequence[str], folder: Path) -> bool:
