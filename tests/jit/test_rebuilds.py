@@ -74,7 +74,12 @@ HEADER = "#include <k.h>"
         (cpp, "extern int first;\n#define K first", ["first.cpp", "last.cpp"], "real/k.h"),
         (cuda, '#include "lib/k.tpp"', ["-Iinc"], "real/k.tpp"),
         (cuda, "", [f"--pre-include={ODD}/k.h"], f"{ODD}/k.h"),
-        (cuda, "#define TEXT(x) #x\n#include TEXT(NAME.tpp)", ["-Ireal", "-DNAME=k"], "real/k.tpp"),
+        (
+            cuda,
+            "#define Q(x) #x\n#define S(x) Q(x)\n#include S(NAME.tpp)",
+            ["-Ireal", "-DNAME=k"],
+            "real/k.tpp",
+        ),
         pytest.param(cuda, "#include <host.cu>", ["-I", "inc"], "real/k.tpp", marks=slow),
         pytest.param(cpp, '#include "k.cpp"', ["-I", "real"], "real/k.cpp", marks=slow),
         pytest.param(cpp, HEADER, ["@options"], "real/k.h", marks=slow),
@@ -213,7 +218,7 @@ import triton, triton.language as tl, scale_settings
 
 @triton.jit
 def scale():
-    return scale_settings.K
+    return tl.full((), scale_settings.K, tl.float32)
 
 @triton.jit
 def k(out):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opbench import architectures, progress
+from opbench.dispatch.sources import note
 from opbench.jit import host_compiler, listings
 from opbench.jit.cache import Build, cached
 from opbench.jit.errors import CompileError, Unsupported
@@ -63,6 +64,7 @@ def build(extension: Extension, origins: dict[Source, Origin]) -> Path:
             raise CompileError(f"{extension.name} did not compile for sm_{capability}:\n{message}") from None
 
     archives = run_reporting(f"building the CUDA extension {extension.name}", compile_one, list(commands))
+    note(path for archive in archives for path in archive.read)  # again, in the thread of the backend
     return _link(extension, archives)
 
 
