@@ -47,6 +47,8 @@ def linked(trace: str, flags: Sequence[str], folder: Path = Path()) -> Inputs:
     # A member is written as `archive(member)` or `(archive)member`, and a library as `-lname (path)` too.
     forms = (r"(.+)", r"(.+)\(.+\)", r"\((.+)\).+", r".+\((.+)\)")
     names = {name for form in forms for name in re.findall(f"^{form}$", trace, re.MULTILINE)}
+    members = re.findall(r"^(.+)\((.+)\)$", trace, re.MULTILINE)
+    names |= {str(Path(archive).parent / member) for archive, member in members}  # as lld has a thin one's
     words = _words(flags, folder)
     folders = [*flag_values(words, "-L", "--library-path"), *os.environ.get("LIBRARY_PATH", "").split(":")]
     libraries = [
