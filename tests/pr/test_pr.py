@@ -109,20 +109,31 @@ def test_an_op_of_one_side_passes_and_a_failed_post_loses_nothing(project, githu
     assert "Passed" in github.comments[0]["body"]
 
 
+IN_A_PACKAGE = """
+from opbench.jit import CppKernel
+from .sizes import FACTOR
+double.register("mine")(lambda x: x * FACTOR)
+source = "#include <factor.tpp>\\nvoid factor(int* out) { *out = FACTOR; }"
+kernel, factor = CppKernel(source, "factor", "int* out", flags=["-isystem", "package"]), torch.tensor(0).int()
+kernel(factor)
+double.register("compiled")(lambda x: x * factor.item())
+"""
+
+
 @pytest.mark.slow
-def test_a_file_in_a_package_imports_from_its_own_side(project):
+def test_a_file_in_a_package_imports_and_compiles_from_its_own_side(project):
     (project.folder / "package").mkdir()
     project.write("package/__init__.py", "")
     project.write("package/sizes.py", "FACTOR = 2")
-    project.write(
-        "package/op.py", DOUBLE + "from .sizes import FACTOR\ndouble.register('mine')(lambda x: x * FACTOR)"
-    )
+    project.write("package/factor.tpp", "#define FACTOR 2")
+    project.write("package/op.py", DOUBLE + IN_A_PACKAGE)
     start_repository(project, "")
     project.params(ops="package/op.py", backward=False, threads=1)
     commit(project.folder)
     project.write("package/sizes.py", "FACTOR = 2.5")
+    project.write("package/factor.tpp", "#define FACTOR 3")
     code, output = project.run("pr")
-    assert (code, found(project, NEW_FAILURE)) == (1, {"double / mine"}), output
+    assert (code, found(project, NEW_FAILURE)) == (1, {"double / mine", "double / compiled"}), output
 
 
 @pytest.mark.parametrize("mistake", ["raise ImportError('no such module')", "import os; os.abort()"])
