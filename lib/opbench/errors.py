@@ -15,6 +15,19 @@ class UsageError(ValueError):
         return [f"\x1b[31mUsageError\x1b[0m: {self}"]
 
 
+class LoadError(UsageError):
+    """The user's code failed while it was imported. The other arguments are for a row that says so."""
+
+    def __init__(self, message: str, problem: str = "", line: str = "", status: str = "error") -> None:
+        super().__init__(message)
+        self.problem, self.line, self.status = problem, line, status
+
+
+def picklable(error: UsageError) -> UsageError:
+    """`error` as another process can rebuild it, which it could not with every subclass."""
+    return error if type(error) is LoadError else UsageError(str(error))
+
+
 class BrokenSource(Exception):
     """Source code that would fail to compile on any machine."""
 

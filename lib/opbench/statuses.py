@@ -44,9 +44,10 @@ class Cause(StrEnum):
     BROKEN_SOURCE = auto()  # it fails to import or compile on any machine
     DOES_NOT_FIT = auto()  # or compile, on an architecture that was profiled
 
-    # The op's factory, reference or declarations are at fault.
+    # The op's file, factory, reference or declarations are at fault.
     BROKEN_OP = auto()
-    REFERENCE_CRASH = auto()
+    REFERENCE_CRASH = auto()  # or the factory's; a hang and a lack of memory too
+    LOAD_FAILURE = auto()
 
     # The machine is at fault.
     UNAVAILABLE = auto()  # a package, compiler or device is missing
@@ -77,12 +78,13 @@ class Cause(StrEnum):
     UNKNOWN = auto()  # only in a stored run that has no `cause` column
 
 
+OF_THE_OP = (Cause.BROKEN_OP, Cause.REFERENCE_CRASH, Cause.LOAD_FAILURE)  # whichever backend's row has them
 WARNED, REFUSED, REFERENCE_CRASHED = "warned", "refused", "reference crashed"
 
 
 def outcome(status: str, level: object, cause: str) -> str:
     """The word for a row in tallies and figures. It is the status, unless the level or cause says more."""
-    if cause == Cause.REFERENCE_CRASH:
+    if cause == Cause.REFERENCE_CRASH and status != Status.TIMEOUT:
         return REFERENCE_CRASHED
     return WARNED if level == Level.WARNING else REFUSED if level == Level.REFUSAL else status
 

@@ -14,15 +14,15 @@ import yaml
 from opbench.batch import provenance, resuming
 from opbench.batch.local import LocalEngine
 from opbench.batch.progress import Progress
-from opbench.errors import UsageError, os_error_means
+from opbench.errors import LoadError, UsageError, os_error_means
 from opbench.params import bundled, resolving
 from opbench.params.plan import Plan, RunConfig, make_plan
 from opbench.process.signals import Interrupted, signals_raise
 from opbench.report import write_report
-from opbench.report.findings import resume_command
+from opbench.report.findings import first_line, resume_command
 from opbench.store import Run, load_run, writing
 from opbench.store.journal import Journal
-from opbench.text import plural
+from opbench.text import plural, printable
 
 # Each phase ends before the next begins: a timing needs its device to itself, and the checks' verdicts.
 # A profile's trace holds times too.
@@ -47,7 +47,7 @@ class Ending:
 def start(given: str | Path, results: Path, engine_name: str = "local", strict: bool = False) -> Ending:
     """Run the params file `given`, into a new folder in `results`."""
     file = resolving.locate(given).resolve()
-    config = _load(given, strict)
+    config = _load(given, strict, survives=(LoadError,))
     with signals_raise(), contextlib.closing(_engine(engine_name, config, results)) as engine:
         plan = engine.plan(config)
         is_bundled = file.parent == bundled.folder("params")
@@ -101,10 +101,12 @@ def describe(given: str | Path, engine_name: str = "local", strict: bool = False
     return yaml.safe_dump(unshared, sort_keys=False, default_flow_style=None, width=110).strip()
 
 
-def _load(given: str | Path, strict: bool) -> RunConfig:
-    config = resolving.load(given, strict)
+def _load(given: str | Path, strict: bool, survives: resolving.Errors = ()) -> RunConfig:
+    config = resolving.load(given, strict, survives=survives)
     for warning in config.unused.values():
         print(f"warning: {warning}", file=sys.stderr)
+    for source, failure in config.unloaded.items():
+        print(printable(f"Going on without {source}: {first_line(failure.reason)}"), file=sys.stderr)
     return config
 
 

@@ -14,7 +14,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
-from opbench.batch import kernel
+from opbench.batch import failed_ops, kernel
 from opbench.errors import describe_error, shorten
 from opbench.params import bundled
 from opbench.params.user_notebooks import as_run, declared_parameters
@@ -36,6 +36,9 @@ def execute(run: Path, name: str, *, fork_kernel: bool = False) -> None:
     began = time.monotonic()
     meta = load_run(run).meta
     job = next(job for job in (*meta["jobs"], REPORT) if job["name"] == name)
+    if failed_ops.record_rows(run, meta, job):
+        Journal(run, name).write_outcome("", time.monotonic() - began)
+        return
     with signals_raise(), tempfile.TemporaryDirectory(prefix="opbench-") as scratch:
         # Papermill rewrites its output in place after every cell, so the run folder gets only the last state.
         output = Path(scratch) / "executed.ipynb"
@@ -43,6 +46,8 @@ def execute(run: Path, name: str, *, fork_kernel: bool = False) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # what is left is short, and records the ending
         if output.exists():
             problem = _publish(output, run / "notebooks" / f"{name}.ipynb", problem)
+        if failed_ops.record_rows(run, meta, job):  # its rows say why the notebook may have ended early
+            problem = ""
         Journal(run, name).write_outcome(problem, time.monotonic() - began)
 
 

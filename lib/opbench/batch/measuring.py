@@ -5,20 +5,23 @@ import hashlib
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from opbench import timing, validation
+from opbench.batch import failed_ops
+from opbench.errors import LoadError
 from opbench.params.plan import RunConfig, layout
 from opbench.process import printing
 from opbench.profiling.run import run_profiles
 from opbench.statuses import Cause
-from opbench.store import listings
+from opbench.store import listings, load_run
 from opbench.store.journal import Journal, Key, Row, key_of
 from opbench.targets import availability
+from opbench.targets.op_failures import OpFailure
 from opbench.targets.target import Target
 from opbench.virtual.card import CARD
 
@@ -26,13 +29,17 @@ _SHUTDOWN_SECONDS = 0.5
 
 
 def produce(
-    config: RunConfig, table: str, done: dict[Key, Row], artifacts: Path | None = None
+    config: RunConfig,
+    table: str,
+    done: dict[Key, Row],
+    artifacts: Path | None = None,
+    only: Sequence[Target] = (),
 ) -> Iterator[Row]:
-    """The planned rows of `table` that are not among `done`."""
+    """The planned rows of `table` that are not among `done`, of all targets or `only` these."""
     key = layout(table)["key"]
-    for target in config.targets:
+    for target in only or config.targets:
         if table == "availability":
-            yield from _availability(target, done)
+            yield from _availability(target, done, config.params["timeout"])
             continue
         wanted = [item for item in config.planned(table, target) if key_of(item.key(), key) not in done]
         if not wanted:
@@ -54,7 +61,7 @@ def record_missing(config: RunConfig, table: str, run: Path, job: str) -> list[R
     artifacts = run / (listings.FOLDER if table == "profiles" else "artifacts")
     lost = 0
     with journal.recorder() as record, printing.copied_to(journal.printed):
-        for row in produce(config, table, dict(rows), artifacts):
+        for row in _noting_failed_ops(config, table, dict(rows), artifacts, run):
             if row["cause"] == Cause.DISK_FULL:
                 lost += 1  # no verdict on the backend: a resume must try this row again
                 continue
@@ -71,9 +78,27 @@ def record_missing(config: RunConfig, table: str, run: Path, job: str) -> list[R
     return [rows[found] for planned in journal.planned() if (found := key_of(planned, key)) in rows]
 
 
-def _availability(target: Target, done: dict[Key, Row]) -> Iterator[Row]:
+def _noting_failed_ops(
+    config: RunConfig, table: str, done: dict[Key, Row], artifacts: Path, run: Path
+) -> Iterator[Row]:
+    """`produce`, and tell the run's other jobs of an op that fails as a whole."""
+    for target in config.targets:
+        target.state.has_answered = any(row.get("status") == "ok" for row in done.values())
+        try:
+            yield from produce(config, table, done, artifacts, [target])
+        except LoadError as error:
+            failed_ops.note_unloaded(
+                run, load_run(run).meta, {str(target.source): OpFailure.of_loading(error)}
+            )
+            if table != "availability":
+                raise
+        if target.state.failure:
+            failed_ops.note(run, target.name, target.state.failure)
+
+
+def _availability(target: Target, done: dict[Key, Row], timeout: float) -> Iterator[Row]:
     if any((target.name, name) not in done for name in target.backends):
-        rows = availability.rows_of(target)
+        rows = availability.rows_of(target, timeout)
         yield from (row for row in rows if (row["op"], row["backend"]) not in done)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opbench.batch import provenance
+from opbench.batch import failed_ops, provenance
 from opbench.errors import UsageError
 from opbench.params import resolving
 from opbench.params.loader import RawParams
@@ -34,12 +34,15 @@ def unchanged_config(run: Run, given: str | None, strict: bool = False) -> RunCo
             raise _refusal(run, f"code has changed: {', '.join(changed)}")
         with contextlib.suppress(UsageError):
             file = file or resolving.locate(meta["params_file"])
-        config = resolving.load(file) if file else stored_config(run)
+        unloaded = failed_ops.unloaded(run.path, meta)
+        config = resolving.load(file, unloaded=unloaded) if file else stored_config(run)
+        # Neither side then holds the entries of an op that stopped loading in a job.
+        recorded = json.loads(json.dumps(stored_config(run).params)) if unloaded else meta["params"]
     if strict or meta.get("strict_flag"):  # a resume need not repeat the flag
         config = config.strictly()
     before, now = (
         {key: value for key, value in values.items() if key not in _SCHEDULING_KEYS}
-        for values in (meta["params"], config.params)
+        for values in (recorded, config.params)
     )
     _require_same(run, "params have", before, now)
     return config
@@ -59,15 +62,19 @@ def stored_config(run: Run) -> RunConfig:
     slurm = {
         key: f"{value}s" if key in ("time", "max_wait") else value for key, value in stored["slurm"].items()
     }
-    return resolving.resolve(RawParams(str(run.path / "run.json"), stored | {"slurm": slurm}), run.path)
+    raw = RawParams(str(run.path / "run.json"), stored | {"slurm": slurm})
+    return resolving.resolve(raw, run.path, unloaded=failed_ops.unloaded(run.path, run.meta))
 
 
 def require_same_machine(run: Run, plan: Plan) -> None:
     before, now = ({"device": meta["device"]} | meta["hardware"] for meta in (run.meta, plan.meta))
     _require_same(run, "hardware has", before, now)
     _require_same(run, "package versions have", run.meta["versions"], plan.meta["versions"])
+    failed = failed_ops.failures(run.path, run.meta)
     for job in run.meta["jobs"]:
-        if list(Journal(run.path, job["name"]).planned()) != plan.keys.get(job["name"]):
+        sides = Journal(run.path, job["name"]).planned(), plan.keys.get(job["name"], [])
+        then, today = ([key for key in keys if key["op"] not in failed] for keys in sides)
+        if job["op"] not in failed and then != today:
             raise _refusal(run, f"the rows planned for {job['name']} have changed")
 
 

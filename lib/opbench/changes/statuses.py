@@ -10,11 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from opbench.statuses import FAILURES, Cause, Level
+from opbench.statuses import FAILURES, OF_THE_OP, Cause, Level
 from opbench.store import environment
 from opbench.store.journal import Row
 from opbench.store.runs import Run
 from opbench.store.series import KEYS, tuples
+from opbench.targets.sources import without_op
 from opbench.validation.grouping import by_cause, findings_in, level_of
 
 Pair = tuple[Row, Row | None]  # a row of the head, and the base's row of the same key if it has one
@@ -131,7 +132,7 @@ def _group(row: Row) -> tuple[str, ...]:
 def between_runs(earlier: Sequence[Run], head: Run) -> list[StatusChange]:
     """What changed since the last of `earlier`. The others fill in the rows that it lacks."""
     before = {key: row for run in earlier for key, row in _rows(run).items()}
-    ran = [key[1:3] for key, row in before.items() if row["status"] != "skipped"]
+    ran = [key[1:3] for key, row in before.items() if row["status"] != "skipped" and row["backend"]]
     found = [*_of_rows(before, set(ran), head, earlier[-1]), *_of_absent_backends(ran, head, earlier[-1])]
     return sorted(found, key=lambda change: list(Kind).index(change.kind))
 
@@ -150,6 +151,8 @@ def _of_rows(before: dict[tuple[str, ...], Row], ran: set, head: Run, base: Run)
     rows = _rows(head)
     running = {key[1:3] for key, row in rows.items() if row["status"] != "skipped" or level_of(row)}
     stopped = ran - running - set(tuples(head.missing[["op", "backend"]]))
+    failed_ops = {row["op"] for row in rows.values() if row["cause"] in OF_THE_OP}
+    stopped = {pair for pair in stopped if pair[0] not in failed_ops}  # the op's failure says it all
     # Other params skip other rows, so there only a whole backend can be said to vanish.
     same_params = not any(each.kind == "params" for each in environment.differences(base.meta, head.meta))
     groups: dict[tuple[Kind, str, str], list[Row]] = defaultdict(list)
@@ -162,7 +165,7 @@ def _of_rows(before: dict[tuple[str, ...], Row], ran: set, head: Run, base: Run)
                 kind == Kind.VANISHED and not same_params
             ):
                 continue
-            groups[kind, row["op"], row["backend"]].append(row)
+            groups[kind, row["op"], "" if row["cause"] in OF_THE_OP else row["backend"]].append(row)
     for subject, own in groups.items():
         for cause in _causes(own):
             first = cause[0]
@@ -183,6 +186,18 @@ def _causes(rows: list[Row]) -> list[list[Row]]:
     return [*checks, *timings] or [rows]
 
 
+def _unloaded_ops(head: Run, base: Run) -> dict[str, str]:
+    """The base's ops whose file did not load in `head`, with the reason. There they go by the file's name."""
+
+    def file(job: Row) -> str:
+        return without_op(job.get("parameters", {}).get("ops", [""])[0])
+
+    if not (failed := head.meta.get("failed_ops")):
+        return {}
+    reasons = {file(job): failed[job["op"]]["reason"] for job in head.meta["jobs"] if job.get("unloaded")}
+    return {job["op"]: reasons[file(job)] for job in base.meta["jobs"] if job["op"] and file(job) in reasons}
+
+
 def _of_absent_backends(ran: list[tuple[str, ...]], head: Run, base: Run) -> Iterator[StatusChange]:
     """Backends with no row at all now. One that the op still has was only not asked for."""
     planned = {
@@ -190,8 +205,11 @@ def _of_absent_backends(ran: list[tuple[str, ...]], head: Run, base: Run) -> Ite
     }
     known = planned | set(tuples(head.availability[["op", "backend"]]))
     ops = {op for op, _ in planned}
+    unloaded = _unloaded_ops(head, base)
     for (op, backend), count in Counter(pair for pair in ran if pair not in known).items():
-        if op in ops:
+        if op in unloaded:
+            yield StatusChange(Kind.VANISHED, op, backend, count, reason=unloaded[op])
+        elif op in ops:
             yield StatusChange(Kind.VANISHED, op, backend, count, reason="the op no longer has this backend")
         elif head.meta.get("params_file") == base.meta.get("params_file"):
             yield StatusChange(Kind.VANISHED, op, backend, count, reason="the run no longer has this op")

@@ -10,6 +10,7 @@ from typing import Any
 from opbench import timing, validation
 from opbench.errors import UsageError
 from opbench.machine import cards, host
+from opbench.params import unloaded
 from opbench.params.selection import backends_of, known_backends
 from opbench.profiling.options import ProfileOptions
 from opbench.profiling.plan import plan_profiles
@@ -18,6 +19,7 @@ from opbench.store.files import slug
 from opbench.store.journal import Row
 from opbench.store.tables import type_names
 from opbench.targets.cases import expand_shapes, resolve_device
+from opbench.targets.op_failures import OpFailure
 from opbench.targets.target import Target
 from opbench.timing.options import DIRECTIONS, FORWARD
 
@@ -62,9 +64,10 @@ class RunConfig:
     targets: list[Target]
     at: Callable[..., Any] = lambda *_: contextlib.nullcontext()  # gives an error its line in the params file
     unused: dict[tuple[str | int, ...], str] = field(default_factory=dict)  # a warning for each such entry
+    unloaded: dict[str, OpFailure] = field(default_factory=dict)  # by source: those in `ops` with no target
 
     def __reduce__(self) -> Any:
-        return RunConfig, (self.params, self.targets), {"unused": self.unused}
+        return RunConfig, (self.params, self.targets), {"unused": self.unused, "unloaded": self.unloaded}
 
     @property
     def has_card(self) -> bool:
@@ -169,7 +172,7 @@ def make_plan(config: RunConfig) -> Plan:
     with config.at("device"):
         device = resolve_device(config.params["device"])
     if device != "cpu":  # a job sees only the GPU that it was given, as cuda:0
-        config = RunConfig(config.params | {"device": device.partition(":")[0]}, config.targets, config.at)
+        config = replace(config, params=config.params | {"device": device.partition(":")[0]})
     jobs, keys, total = [], {}, 0
     for job, rows in _jobs(config):
         total += len(rows)
@@ -181,12 +184,20 @@ def make_plan(config: RunConfig) -> Plan:
     described: dict[str, Any] = {"device": device, "hardware": host.hardware(), "versions": host.versions()}
     described |= {"unusable_gpu": why} if (why := cards.unusable_gpu()) else {}
     described["tables"] = tables(with_profiles=any(job["table"] == "profiles" for job in jobs))
+    failed = {name: config.unloaded[source] for source, name in _names_of_unloaded(config).items()}
+    failed |= {target.name: target.state.failure for target in config.targets if target.state.failure}
+    described |= {"failed_ops": {op: vars(failure) for op, failure in failed.items()}} if failed else {}
     return Plan(described | {"jobs": jobs}, keys)
 
 
 def _jobs(config: RunConfig) -> Iterator[tuple[dict[str, Any], list[Row]]]:
-    status = _job("status", "availability", None, "status", {"ops": config.params["ops"]})
+    sources = [target.source for target in config.targets]
+    status = _job("status", "availability", None, "status", {"params": None, "ops": sources})
     yield status, [key for target in config.targets for key in config.keys("availability", target)]
+    for source, name in _names_of_unloaded(config).items():
+        key = dict.fromkeys(validation.CHECK_KEY, "") | {"op": name, "probe": "load"}
+        job = _job(f"validation-{slug(name)}", "checks", name, "validation", {"ops": [source]})
+        yield job | {"unloaded": True}, [key]
     for notebook, table, own_keys in (
         ("validation", "checks", CHECK_KEYS),
         ("benchmark", "timings", TIMING_KEYS),
@@ -204,6 +215,10 @@ def _jobs(config: RunConfig) -> Iterator[tuple[dict[str, Any], list[Row]]]:
     for number, entry in enumerate(config.params.get("notebooks", []), 1):
         name = f"extra{number}-{slug(Path(entry['path']).stem)}"
         yield _job(name, None, None, entry["path"], entry["parameters"]) | {"timeout": entry["timeout"]}, []
+
+
+def _names_of_unloaded(config: RunConfig) -> dict[str, str]:
+    return unloaded.op_names(config.unloaded, [target.name for target in config.targets])
 
 
 def profile_job(target: Target, parameters: dict[str, Any]) -> dict[str, Any]:

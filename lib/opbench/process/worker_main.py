@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import resource
+import signal
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from opbench import progress
-from opbench.errors import UsageError, describe_error
+from opbench.errors import UsageError, describe_error, picklable
 from opbench.process import printing
 from opbench.process.child import run_and_exit
 from opbench.virtual import extensions
@@ -24,6 +25,7 @@ HEADER = struct.Struct("<Q")  # before each message, in both directions: the len
 PHASE = struct.Struct("<Q248s")  # in memory shared with the parent: a counter and a label
 STATUS = struct.Struct("<256s")  # after it: the latest status of `progress.heartbeat`
 SHARED_BYTES = PHASE.size + STATUS.size
+STACK_SIGNAL = signal.SIGVTALRM  # the worker writes its stack after the shared bytes, and ends
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 _LINE_BUFFERED = 1  # _IOLBF
 
@@ -42,9 +44,24 @@ def set_phase(label: str) -> None:
         PHASE.pack_into(_phase_page, 0, _phase_count, label.encode(errors="replace"))
 
 
+@contextlib.contextmanager
+def in_phase(label: str) -> Iterator[None]:
+    """`set_phase` for a block, after which the earlier phase holds again."""
+    earlier = _phase()
+    set_phase(label)
+    try:
+        yield
+    finally:
+        set_phase(earlier)
+
+
+def _phase() -> str:
+    return PHASE.unpack_from(_phase_page)[1].decode(errors="replace") if _phase_page is not None else ""
+
+
 def _pass_on_heartbeat(status: str) -> None:
     assert _phase_page is not None
-    set_phase(PHASE.unpack_from(_phase_page)[1].decode(errors="replace"))
+    set_phase(_phase())
     if status:
         STATUS.pack_into(_phase_page, PHASE.size, status.encode(errors="replace"))
 
@@ -75,7 +92,7 @@ class Connection:
         try:
             yield
         except UsageError as error:
-            self.send(None, UsageError(str(error)))
+            self.send(None, picklable(error))
         except OSError as error:
             if error.errno not in DISK_FULL_ERRORS:
                 raise
@@ -98,6 +115,7 @@ def serve(task: Task, socket_fd: int, phase_fd: int) -> None:
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
     faulthandler.disable()
     faulthandler.enable(2, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, phase_fd, all_threads=False, chain=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should take this process first
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -9,30 +9,39 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from opbench import progress
 from opbench.errors import UsageError, shorten
 from opbench.machine import host
 from opbench.process import pickling, printing, worker_main, worker_start
-from opbench.process.worker_main import HEADER, PHASE, SHARED_BYTES, STATUS, Connection, set_phase
+from opbench.process.worker_main import HEADER, PHASE, SHARED_BYTES, STATUS, Connection, in_phase, set_phase
 from opbench.statuses import Cause, Status, disk_full_or
 from opbench.virtual import activation
 
-__all__ = ["Worker", "WorkerDied", "activate_virtual_gpu", "run_in_worker", "set_phase"]
+__all__ = ["Worker", "WorkerDied", "activate_virtual_gpu", "in_phase", "run_in_worker", "set_phase"]
 
 T = TypeVar("T")
 
 _SUSPENDED_SECONDS = 10.0  # a check that is this late shows that the job was suspended, as Slurm may do
 LOG_TAIL_BYTES = 1500
 CHECK_SECONDS = 0.1  # between checks of a worker's life, phase and memory
+_NOTICE_SECONDS = 10.0
+_STACK_SECONDS = 1.0  # for a worker to write its stack
+_STACK_BYTES = 1 << 16
+_DUMP = "Stack (most recent call first):\n"
 _SIGNAL_CAUSES: dict[int, Cause] = {signal.SIGKILL: Cause.OUT_OF_MEMORY, signal.SIGTERM: Cause.TERMINATED}
 
 
 class WorkerDied(Exception):
-    """A worker could not start, ended early or was ended. `summary` is one line; `reason` adds its log."""
+    """A worker could not start, ended early or was ended. `summary` is one line; `reason` adds its log.
 
-    def __init__(self, cause: Cause, summary: str, log: str, phase: str) -> None:
+    `stack` is faulthandler's dump of where it was, if that is known.
+    """
+
+    def __init__(self, cause: Cause, summary: str, log: str, phase: str, stack: str = "") -> None:
+        self.stack = stack
         self.status = Status.TIMEOUT if cause == Cause.TIMEOUT else Status.CRASHED
         self.cause, self.summary, self.phase = disk_full_or(cause, log), summary, phase
         self.reason = shorten(f"{summary}. The log ends:\n{log}" if log else summary)
@@ -40,21 +49,27 @@ class WorkerDied(Exception):
 
 
 def run_in_worker(
-    job: Callable[..., Iterable[T]], *args: Any, timeout: float, isolate: bool = True, virtual: bool = False
+    job: Callable[..., Iterable[T]],
+    *args: Any,
+    timeout: float,
+    isolate: bool = True,
+    virtual: bool = False,
+    notice: str = "",
 ) -> Generator[T, None, None]:
     """Yield what the module-level generator function `job(*args)` yields in a process of its own.
 
     Raises WorkerDied when the process ends early, outgrows the memory limit, or neither yields nor calls
     `set_phase` or `progress.heartbeat` for `timeout` seconds. A UsageError in the job is raised here.
     The worker and everything it started end with this generator, or with this process, however that ends.
-    With `virtual`, the job's `cuda:0` is the virtual GPU.
+    With `virtual`, the job's `cuda:0` is the virtual GPU. A `notice` is shown once if the job is slow.
     """
     if not isolate:
         if virtual:
             activate_virtual_gpu()
         yield from job(*args)
         return
-    with contextlib.closing(Worker(functools.partial(_send_all, job, args), timeout, virtual)) as worker:
+    task = functools.partial(_send_all, job, args)
+    with contextlib.closing(Worker(task, timeout, virtual, notice)) as worker:
         while batch := worker.receive():
             yield from batch
 
@@ -76,7 +91,8 @@ def activate_virtual_gpu() -> None:
 class Worker:
     """A child process that runs `task`. Its time and memory are limited while `receive` waits for it."""
 
-    def __init__(self, task: worker_main.Task, timeout: float, virtual: bool) -> None:
+    def __init__(self, task: worker_main.Task, timeout: float, virtual: bool, notice: str = "") -> None:
+        self._notice, self._notice_time = notice, time.monotonic() + min(_NOTICE_SECONDS, timeout / 2)
         self._timeout, self._memory_limit = timeout, host.worker_memory_limit()
         self._outbox, self._inbox = bytearray(), bytearray()
         self._phase, self._next_check = bytes(PHASE.size), time.monotonic() + CHECK_SECONDS
@@ -158,6 +174,10 @@ class Worker:
             self._deadline = min(self._deadline + late, now + self._timeout)
         self._next_check = now + CHECK_SECONDS
         self._relay.show()
+        if self._notice and now > self._notice_time:
+            with contextlib.suppress(OSError):
+                progress.say(self._notice)
+            self._notice = ""
         if (phase := self._read_phase()) != self._phase:
             self._phase, self._deadline = phase, now + self._timeout
         if (status := os.pread(self._phase_file.fileno(), STATUS.size, PHASE.size)) != self._status:
@@ -175,15 +195,37 @@ class Worker:
         return os.pread(self._phase_file.fileno(), PHASE.size, 0)
 
     def _end(self, cause: Cause, summary: str) -> WorkerDied:
+        opened = _open_files(self.child.pid)
+        stack = self._ask_for_stack()
         self.child.end()
+        if "cpp_extension.py" in stack:  # torch's next build would wait for this one's lock file for ever
+            for lock in (path for path in opened if path.name == "lock"):
+                lock.unlink(missing_ok=True)
         phase = PHASE.unpack(self._read_phase())[1].rstrip(b"\0").decode(errors="replace")
-        self._death = WorkerDied(cause, summary, _tail(self.child.log), phase)
+        log = self.child.log
+        self._death = WorkerDied(cause, summary, _tail(log), phase, stack or log.partition(_DUMP)[2])
         return self._death
+
+    def _ask_for_stack(self) -> str:
+        """Where a worker that still runs has got to. Asking ends it."""
+        if not self.child.has_ended():
+            os.kill(self.child.pid, worker_main.STACK_SIGNAL)
+        deadline = time.monotonic() + _STACK_SECONDS
+        while not self.child.has_ended() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return os.pread(self._phase_file.fileno(), _STACK_BYTES, SHARED_BYTES).decode(errors="replace")
+
+
+def _open_files(pid: int) -> list[Path]:
+    try:
+        return [link.readlink() for link in Path(f"/proc/{pid}/fd").iterdir()]
+    except OSError:
+        return []
 
 
 def _tail(text: str) -> str:
     """The end of a log, without the parts of a fault dump that say nothing about the kernel."""
-    before, heading, dump = text.rpartition("Stack (most recent call first):\n")
+    before, heading, dump = text.rpartition(_DUMP)
     if heading:
         frames = [line for line in dump.splitlines() if line.startswith("  File")]
         text = before + heading + "\n".join(frames[:4])

@@ -20,7 +20,9 @@ from opbench.profiling.rows import Row
 from opbench.profiling.worker import profile_each
 from opbench.statuses import Cause, Status
 from opbench.targets.cases import name_of_device
+from opbench.targets.deaths import PLAIN, Deaths, failure_of, is_costly
 from opbench.targets.error_locations import named_cells
+from opbench.targets.op_failures import IN_FACTORY, OpState
 from opbench.targets.target import Target
 from opbench.timing.rows import failure
 
@@ -34,13 +36,10 @@ def _profiled(
     target: Target, planned: Sequence[PlannedProfile], options: ProfileOptions
 ) -> Generator[Row, None, None]:
     options = with_artifacts(options)
+    deaths = Deaths(target, [item.case.shape for item in planned])
     for (_, device), group in itertools.groupby(planned, lambda item: (item.backend, item.case.place)):
         items = list(group)
-        made = (
-            _with_counts(target, items, options)
-            if device.startswith("cuda")
-            else _rows(target, items, options)
-        )
+        made = (_with_counts if device.startswith("cuda") else _rows)(target, items, options, deaths)
         for item, row in zip(items, made, strict=True):
             note = "; ".join(filter(None, (item.note, row.get("note"))))
             row |= item.key() | {"device_name": name_of_device(device), "note": note}
@@ -61,13 +60,19 @@ def with_artifacts(options: ProfileOptions) -> ProfileOptions:
     return replace(options, artifacts=Path(options.artifacts).absolute())
 
 
-def _rows(target: Target, planned: Sequence[PlannedProfile], options: ProfileOptions) -> Iterator[Row]:
+def _rows(
+    target: Target, planned: Sequence[PlannedProfile], options: ProfileOptions, deaths: Deaths
+) -> Iterator[Row]:
     queue, hung = deque(planned), ""
-    while queue and not hung:
+    while queue and not (hung or target.state.failure):
+        if known := deaths.expected(queue[0].case, PLAIN):
+            queue.popleft()
+            yield known.skip()
+            continue
         job = run_in_worker(
             profile_each,
             target,
-            list(queue),
+            list(itertools.takewhile(lambda item: not deaths.expected(item.case, PLAIN), queue)),
             options,
             timeout=options.timeout,
             isolate=options.isolate,
@@ -76,28 +81,40 @@ def _rows(target: Target, planned: Sequence[PlannedProfile], options: ProfileOpt
         try:
             with contextlib.closing(job):
                 for row in job:
-                    queue.popleft()
+                    case = queue.popleft().case
+                    if row["status"] == Status.OK:
+                        deaths.answered(case, PLAIN)
                     yield row
         except WorkerDied as death:
-            if queue:
-                queue.popleft()
+            if not queue or deaths.ends_op(queue[0].case, PLAIN, death):
+                break
+            deaths.remember(queue.popleft().case, PLAIN, death)
+            if death.phase == IN_FACTORY and (is_costly(death) or death.cause == Cause.CRASH):
+                yield failure(death.status, Cause.REFERENCE_CRASH, failure_of(death).reason)
+            else:
                 hung = death.summary if death.cause == Cause.TIMEOUT else ""
                 yield failure(death.status, death.cause, death.reason)
+    if target.state.failure:
+        yield from target.state.remaining_rows([item.backend for item in queue])
+        return
     for _ in queue:
         yield failure(Status.SKIPPED, Cause.AFTER_FAILURE, f"not run: an earlier case gave {hung}")
 
 
-def _with_counts(target: Target, planned: Sequence[PlannedProfile], options: ProfileOptions) -> Iterator[Row]:
+def _with_counts(
+    target: Target, planned: Sequence[PlannedProfile], options: ProfileOptions, deaths: Deaths
+) -> Iterator[Row]:
     """On a card: its trace, with the counts of the same call on the virtual GPU, if that can run it."""
-    timed = list(_rows(target, planned, options))
+    timed = list(_rows(target, planned, options, deaths))
     twins = [
         replace(item, case=replace(item.case, device="cuda", virtual=True))
         for item, row in zip(planned, timed, strict=True)
         if row["status"] != Status.SKIPPED
     ]
     counted: list[Row] = []
+    twin = replace(target, state=OpState(has_answered=True))  # the card alone judges the op
     try:
-        counted.extend(_rows(target, twins, replace(options, isolate=True)))
+        counted.extend(_rows(twin, twins, replace(options, isolate=True), Deaths(twin, [])))
     except UsageError as error:
         counted += [failure(Status.SKIPPED, Cause.UNSUPPORTED, str(error))] * (len(twins) - len(counted))
     for row in timed:

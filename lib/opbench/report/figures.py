@@ -44,7 +44,7 @@ def of_run(run: Run, earlier: HistoryReport | None = None) -> list[Plot]:
 
     ranked = ranking.compared(run.checks, run.timings, run.missing)
     wanted: list[tuple[str, pd.DataFrame, tuple[Draw, ...]]] = [
-        ("checks", run.checks, (checks.matrix, checks.margins)),
+        ("checks", run.checks[run.checks["backend"] != ""], (checks.matrix, checks.margins)),
         ("timings", ranked, (timings.speedup, timings.latency, timings.roofline, timings.distribution)),
         ("profiles", run.profiles[run.profiles["arguments"] != ""], (traffic,)),
         ("profiles", run.profiles[run.profiles["source"] != ""], (hot_lines,)),

@@ -20,12 +20,21 @@ from opbench.plots.baselines import (
 from opbench.report import profiles
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
-from opbench.statuses import FAILURES, REFERENCE_CRASHED, REFUSED, WARNED, Cause, Level, unavailable_backends
+from opbench.statuses import (
+    FAILURES,
+    OF_THE_OP,
+    REFERENCE_CRASHED,
+    REFUSED,
+    WARNED,
+    Cause,
+    Level,
+    unavailable_backends,
+)
 from opbench.store import Run, ranking
 from opbench.store.series import KEYS
 from opbench.text import first_few, listed, plural, printable
 from opbench.validation import coverage, results, wording
-from opbench.validation.grouping import CauseGroup, by_cause, records
+from opbench.validation.grouping import CauseGroup, blame, by_cause, grouped, records
 from opbench.validation.plan import PROPERTIES
 
 _OUTCOMES = (*FAILURES, REFERENCE_CRASHED, WARNED, REFUSED)
@@ -38,7 +47,7 @@ class Problem:
     """One cause of failures, warnings or refusals in one backend."""
 
     group: CauseGroup
-    stage: str  # "validation" or "timing"
+    stage: str  # "validation", "timing" or "profiling"
 
     @property
     def title(self) -> str:
@@ -46,16 +55,18 @@ class Problem:
         subject, rows = f"{first['op']} / {first['backend']}", plural(len(self.group.findings), "row")
         if self.group.level == Level.REFUSAL:
             return f"{subject}: refuses {self.group.refused()}"
-        if first["cause"] == Cause.REFERENCE_CRASH:
-            return f"{first['op']}: the reference crashed in {rows} of {self.stage}"
+        if first["cause"] == Cause.LOAD_FAILURE:
+            return f"{first['op']}: {first['status']} on import"
+        if first["cause"] in OF_THE_OP:  # the reason says which part of it
+            subject = first["op"]
         what = "warning" if self.group.level == Level.WARNING else first["status"]
         return f"{subject}: {what} in {rows} of {self.stage}"
 
     def holds(self, change: StatusChange) -> bool:
         """Whether the row that stands for `change` is one of this cause's."""
         key = KEYS["checks" if self.stage == "validation" else "timings"]
-        wanted = (change.op, change.backend, *change.case, change.reason)
-        return any(tuple(row[name] for name in (*key, "reason")) == wanted for row in self.group.findings)
+        wanted = (change.op, change.backend or self.group.first["backend"], *change.case, change.reason)
+        return any(tuple(row.get(name) for name in (*key, "reason")) == wanted for row in self.group.findings)
 
     @property
     def case(self) -> str:
@@ -78,7 +89,9 @@ class Problem:
 def problems(run: Run) -> dict[Level, list[Problem]]:
     """The run's causes by level, the gravest first."""
     found: dict[Level, list[Problem]] = {level: [] for level in Level}
-    for stage, rows in (("validation", run.checks), ("timing", ranking.failures(run.timings))):
+    stages = {"validation": run.checks, "timing": ranking.failures(run.timings)}
+    stages["profiling"] = run.profiles[run.profiles["cause"].isin(OF_THE_OP)]  # `profiles` words the rest
+    for stage, rows in stages.items():
         for group in by_cause(records(rows)):
             found[group.level].append(Problem(group, stage))
     return found
@@ -106,6 +119,8 @@ def case_in_words(row: dict[str, Any]) -> str:
 def first_of(pairs: Iterable[tuple[str, str]]) -> str:
     """Ops and backends, as "cpp of rope and 2 other backends"."""
     (op, backend), *others = dict.fromkeys(pairs)
+    if not all(backend for _, backend in [(op, backend), *others]):  # some are failures of an op itself
+        return listed([f"{name} of {op}" if name else op for op, name in [(op, backend), *others]], 1)
     return f"{backend} of {op}" + (f" and {plural(len(others), 'other backend')}" if others else "")
 
 
@@ -130,17 +145,18 @@ def result(run: Run) -> str:
     parts = []
     found = problems(run)
     failed = [problem.group.first for own in found.values() for problem in own if problem.group.fails]
-    blamed = [(row["op"], row["backend"]) for row in failed if row["cause"] != Cause.REFERENCE_CRASH]
+    blamed = [(row["op"], row["backend"]) for row in failed if row["cause"] not in OF_THE_OP]
     if blamed := blamed + [(each.op, each.backend) for each in profiles.failures(run)]:
         parts.append(f"Failed: {first_of(blamed)}.")
-    if crashed := [row["op"] for row in failed if row["cause"] == Cause.REFERENCE_CRASH]:
-        parts.append(f"Failed: the reference of {listed(list(dict.fromkeys(crashed)), 3)} crashed.")
+    of_ops = [row for row in failed if row["cause"] in OF_THE_OP]
+    if clauses := [_blaming(words, rows) for words, rows in grouped(of_ops, blame).items()]:
+        parts.append(f"Failed: {'; '.join(clauses)}.")
     if not run.complete:
         planned = sum(job["planned"] for job in run.meta["jobs"])
         lacking = f"{len(run.missing):,} of {plural(planned, 'row')} missing"
         unfinished = f"{plural(len(run.unfinished), 'job')} unfinished"
         parts.append(f"Incomplete: {lacking if len(run.missing) else unfinished}.")
-    elif unchecked := ranking.unchecked_ops(run.checks):
+    elif unchecked := [op for op in ranking.unchecked_ops(run.checks) if op not in {r["op"] for r in of_ops}]:
         parts.append(f"Nothing could be checked of {', '.join(unchecked)}.")
     parts = parts or ["Passed: no backend failed."]
     if lesser := [
@@ -149,6 +165,10 @@ def result(run: Run) -> str:
         is_strict = any(row["level"] != Level.FAILURE for row in failed)
         parts.append(f"{' and '.join(lesser)}{', failing under strict' if is_strict else ''}.")
     return " ".join(parts)
+
+
+def _blaming(words: str, rows: list[dict[str, Any]]) -> str:
+    return words.format(listed(list(dict.fromkeys(row["op"] for row in rows)), 3))
 
 
 def counts(run: Run) -> dict[str, dict[str, int]]:
@@ -178,7 +198,7 @@ def overview(
     ranked = without_disturbed_speedups(ranked).assign(spoilt=has_disturbed_speedup(ranked))
     lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
     pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
-    crashed_references = set(checks.loc[checks["cause"] == Cause.REFERENCE_CRASH, "op"])
+    failed_ops = {op for rows in (checks, timings) for op in rows.loc[rows["cause"].isin(OF_THE_OP), "op"]}
     unchecked = ranking.unchecked_ops(checks)
     absent = set(_not_installed(checks, timings)) - set(_pairs(lost))
     lines = []
@@ -193,7 +213,7 @@ def overview(
         wins = f"{(own_wins['tied_with'] == '').sum()} of {entered}" if entered else ""
         emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
         name = f"{backend} (emulated)" if emulated else backend
-        if backend == ranking.REFERENCE and op in crashed_references:
+        if backend in (ranking.REFERENCE, "") and op in failed_ops:
             outcome = "FAILED"
         else:
             outcome = _result(own_checks, own_timings, len(own_lost))
@@ -254,10 +274,9 @@ def baselines(run: Run) -> str:
 
 
 def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
-    by_reference = checks["cause"] == Cause.REFERENCE_CRASH
-    if len(ranking.failures(checks[~by_reference])) or len(ranking.failures(timings)):
+    if len(ranking.own_failures(checks)) or len(ranking.own_failures(timings)):
         return "FAILED"
-    if missing or by_reference.any():
+    if missing or len(ranking.failures(checks)):
         return "unfinished"
     return "passed" if (checks["status"] == "ok").any() else "not checked"
 

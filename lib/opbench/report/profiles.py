@@ -12,7 +12,7 @@ from opbench.changes.profile_records import Kind, ProfileChange
 from opbench.plots.units import format_bytes, format_share, format_us
 from opbench.profiling.measures import Counts, does_not_fit, has_details, is_of_gpu
 from opbench.profiling.rows import DETAILS, PROFILE_KEY, Row, details
-from opbench.statuses import FAILURES
+from opbench.statuses import FAILURES, OF_THE_OP
 from opbench.store import Run
 from opbench.text import listed, printable
 from opbench.validation.grouping import grouped, records
@@ -32,6 +32,7 @@ def of_run(run: Run) -> list[ProfileChange]:
 def failures(run: Run) -> list[ProfileChange]:
     """What in its profiles fails a run: a named architecture, a limit, or a call that failed."""
     failed = [row for row in records(run.profiles) if row["status"] in FAILURES and not has_details(row)]
+    failed = [row for row in failed if row["cause"] not in OF_THE_OP]  # `findings.problems` has those
     broken = [
         ProfileChange(Kind.NOT_COMPARED, op, backend, "", _failed(rows), [])
         for (op, backend, _), rows in grouped(failed, lambda r: (r["op"], r["backend"], r["cause"])).items()

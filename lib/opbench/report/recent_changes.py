@@ -196,7 +196,7 @@ def change_in_parts(change: StatusChange) -> dict[str, str]:
     status = "failing" if change.status in ("error", "timeout", "crashed") else change.status
     is_caveat = change.level in (Level.WARNING, Level.REFUSAL)
     rows = plural(change.count, "row")
-    case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part != "default")
+    case = ", ".join(part for part in (*change.case[:1], *change.case[2:]) if part not in ("", "default"))
     reason = findings.first_line(change.reason)
     detail = f"{rows}: {reason}" if change.kind == Kind.VANISHED else rows
     if is_caveat:
@@ -208,8 +208,9 @@ def change_in_parts(change: StatusChange) -> dict[str, str]:
     what = _CHANGE_WORDS.get(change.kind, change.kind).format(status=status)
     if is_caveat and change.kind == Kind.STILL_FAILING:
         what = f"still a {change.level}"
-    return {"kind": change.kind, "op": change.op, "backend": change.backend, "what": what, "detail": detail}
+    subject = " / ".join(filter(None, [change.op, change.backend]))
+    return {"kind": change.kind, "op": change.op, "subject": subject, "what": what, "detail": detail}
 
 
 def change_in_words(change: StatusChange) -> str:
-    return "{op} / {backend}: {what} in {detail}".format_map(change_in_parts(change))
+    return "{subject}: {what} in {detail}".format_map(change_in_parts(change))

@@ -4,13 +4,18 @@ import pandas as pd
 
 from opbench.plots.baselines import REFERENCE, TIMED_CASE, on_fewer_threads, without_disturbed_speedups
 from opbench.profiling.measures import Counts, breaches
-from opbench.statuses import FAILURES, Cause
+from opbench.statuses import FAILURES, OF_THE_OP
 from opbench.validation import coverage
 from opbench.validation.grouping import records
 
 
 def failures(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["status"].isin(FAILURES)]
+
+
+def own_failures(rows: pd.DataFrame) -> pd.DataFrame:
+    """The failures for which the row's backend is to blame, and not its op."""
+    return failures(rows[~rows["cause"].isin(OF_THE_OP)] if "cause" in rows else rows)
 
 
 def failed_profiles(profiles: pd.DataFrame, limits: dict[str, float]) -> int:
@@ -32,11 +37,9 @@ def unranked(
     if missing is not None:
         unfinished = _pairs(missing[missing["table"] == "checks"])
         reasons |= dict.fromkeys(unfinished, "its checks did not finish")
-    reasons |= dict.fromkeys(_pairs(failures(timings)), "it failed while being timed")
-    failed = failures(checks)
-    by_reference = failed["cause"] == Cause.REFERENCE_CRASH if "cause" in failed else failed["op"].isna()
-    reasons |= dict.fromkeys(_pairs(failed[by_reference]), "the reference crashed in its checks")
-    return reasons | dict.fromkeys(_pairs(failed[~by_reference]), "it failed validation")
+    reasons |= dict.fromkeys(_pairs(own_failures(timings)), "it failed while being timed")
+    reasons |= dict.fromkeys(_pairs(failures(checks)), "the op itself failed in its checks")
+    return reasons | dict.fromkeys(_pairs(own_failures(checks)), "it failed validation")
 
 
 def passing(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:

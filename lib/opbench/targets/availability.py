@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from opbench.errors import shorten
 from opbench.process.workers import WorkerDied, run_in_worker
 from opbench.statuses import Cause
+from opbench.targets.deaths import load_error
 from opbench.targets.loading import builtin_ops
+from opbench.targets.op_failures import IN_LOADING
 from opbench.targets.resolving import LOAD_TIMEOUT, resolve_targets
 from opbench.targets.target import NEEDS_GPU_TO_LOAD, Target
 
@@ -27,7 +29,7 @@ def status(*targets: Any) -> "pd.DataFrame":
     return pd.DataFrame([row for target in chosen for row in rows_of(target)], columns=COLUMNS)
 
 
-def rows_of(target: Target) -> list[dict[str, Any]]:
+def rows_of(target: Target, timeout: float = LOAD_TIMEOUT) -> list[dict[str, Any]]:
     absent = [name for name, backend in target.backends.items() if backend.needs_gpu_to_load]
     rows = [(target.name, name, False, NEEDS_GPU_TO_LOAD, Cause.OTHER_DEVICE.value) for name in absent]
     remaining = [name for name in target.backends if name not in absent]
@@ -35,10 +37,12 @@ def rows_of(target: Target) -> list[dict[str, Any]]:
     while remaining:
         try:
             for reason, cause in run_in_worker(
-                _failures, target, remaining[:], timeout=LOAD_TIMEOUT, isolate=isolate
+                _failures, target, remaining[:], timeout=timeout, isolate=isolate
             ):
                 rows.append((target.name, remaining.pop(0), not reason, reason, cause))
         except WorkerDied as death:
+            if death.phase == IN_LOADING:
+                raise load_error(str(target.source), death) from None
             reason = f"while loading: {death.reason}"
             rows.append((target.name, remaining.pop(0), False, reason, death.cause.value))
     return [dict(zip(COLUMNS, row, strict=True)) for row in rows]

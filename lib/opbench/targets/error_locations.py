@@ -11,6 +11,7 @@ from opbench._compat import triton_loaded
 from opbench.errors import describe_error, shorten
 from opbench.jit import BuildError, KernelFault, triton_errors
 from opbench.jit.origin import cell_names
+from opbench.process import worker_main
 from opbench.targets.checkout import is_installed
 
 _LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen", "<string>")
@@ -46,6 +47,16 @@ def line_of(error: BaseException) -> str:
     places = re.findall(r"([\w.+-]+\.(?:py|cuh?|cpp|cc|h|hpp))(?::|, line |\()(\d+)", text)
     is_own_message = isinstance(error, (BuildError, KernelFault))  # whose first line is the place at fault
     return ":".join(places[0 if is_own_message else -1]) if places else ""
+
+
+def line_in_stack(dump: str) -> str:
+    """ "file.py:12" for the innermost line of the user's code in a worker's stack, or "" if it has none."""
+    for file, number in re.findall(r'File "(.*)", line (\d+) in ', dump):
+        if file == worker_main.__file__:  # a fork has its parent's frames beyond
+            break
+        if not _is_library(file):
+            return f"{Path(file).name}:{number}"
+    return ""
 
 
 def _quote(file: str, number: int, message: str = "") -> str:

@@ -12,11 +12,13 @@ from opbench.errors import UsageError
 from opbench.jit import BuildError, emulate
 from opbench.jit.emulator import session
 from opbench.machine import host
-from opbench.process.workers import WorkerDied, run_in_worker, set_phase
+from opbench.process.workers import WorkerDied, in_phase, run_in_worker, set_phase
 from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments
 from opbench.targets.cases import VIRTUAL, Case, label
+from opbench.targets.deaths import ends_op
 from opbench.targets.kernelbench import Problem
+from opbench.targets.op_failures import IN_FACTORY, IN_REFERENCE
 from opbench.targets.sources import CANDIDATE
 from opbench.targets.target import Target
 
@@ -32,7 +34,7 @@ def grow_small_shape(target: Target, device: str, timeout: float) -> None:
     if target.small_shape is None or target.grown or target.small_shape == target.dimensions:
         return
     best, crashed = dict(target.small_shape), list[str]()
-    while len(crashed) < _MOST_CRASHES:
+    while len(crashed) < _MOST_CRASHES and not target.state.failure:
         job = run_in_worker(
             _search, target, device, crashed, timeout, timeout=timeout, virtual=device == VIRTUAL
         )
@@ -40,7 +42,8 @@ def grow_small_shape(target: Target, device: str, timeout: float) -> None:
             for best in job:  # noqa: B007 - each is smaller than the last
                 continue
         except WorkerDied as death:
-            if death.cause == Cause.CRASH and death.phase:
+            ends_op(target, death, on_first_case=True)  # only the small shape has the op's own phases
+            if death.cause == Cause.CRASH and death.phase not in ("", IN_FACTORY, IN_REFERENCE):
                 crashed.append(death.phase)
                 continue
         except UsageError:  # the check says so
@@ -66,26 +69,37 @@ def _search(target: Target, device: str, crashed: list[str], timeout: float) -> 
         if shape != small and problem.elements(shape) > room:
             return False
         set_phase(name)
-        return _runs(proxy, case)
+        return _runs(proxy, case, name if shape != small else "")
 
     with contextlib.suppress(BuildError), warnings.catch_warnings(action="ignore"):  # no size mends that
         yield from _smallest(small, target.dimensions, takes)
 
 
-def _runs(proxy: OpsProxy, case: Case) -> bool:
-    """Whether both run. A launch too large to emulate counts, since the solution got that far."""
+def _runs(proxy: OpsProxy, case: Case, phase: str) -> bool:
+    """Whether both run. A launch too large to emulate counts, since the solution got that far.
+
+    A `phase` replaces those of the factory and the reference.
+    """
     emulation = emulate(_MOST_PROGRAMS) if case.device == "cpu" else session.budget(_MOST_PROGRAMS)
     with emulation if case.device == "cpu" or case.virtual else contextlib.nullcontext(), torch.no_grad():
         try:
-            for function in (proxy._pytorch_fallback, proxy.backends[CANDIDATE].loader()):
-                function(*Arguments.of(proxy, case.make_inputs(proxy, 0)).copy().args)
-                if case.device != "cpu":
-                    torch.cuda.synchronize(case.device)
+            solution = proxy.backends[CANDIDATE].loader()
+            with in_phase(phase or IN_FACTORY):
+                arguments = Arguments.of(proxy, case.make_inputs(proxy, 0))
+            with in_phase(phase or IN_REFERENCE):
+                _call(proxy._pytorch_fallback, arguments, case.device)
+            _call(solution, arguments, case.device)
         except BuildError:
             raise
         except Exception as error:
             return isinstance(error, Declined)
     return True
+
+
+def _call(function: Callable[..., object], arguments: Arguments, device: str) -> None:
+    function(*arguments.copy().args)
+    if device != "cpu":
+        torch.cuda.synchronize(device)
 
 
 def _smallest(small: Shape, full: Mapping[str, int], takes: Callable[[Shape], bool]) -> Iterator[Shape]:

@@ -15,10 +15,12 @@ from typing import Any
 from torch import nn
 
 from opbench.dispatch import OpsProxy, op
-from opbench.errors import UsageError, describe_error, find_name
+from opbench.errors import LoadError, UsageError, describe_error, find_name
+from opbench.process.workers import in_phase
 from opbench.targets import foreign, kernelbench
 from opbench.targets.factories import builtin_ops, is_factory, with_inputs, with_signature
 from opbench.targets.foreign import as_proxy
+from opbench.targets.op_failures import IN_LOADING
 from opbench.targets.scripts import run_file
 from opbench.targets.sources import CANDIDATE, Source, is_file
 
@@ -65,8 +67,9 @@ def names_a_module(name: str, ops: Iterable[str]) -> bool:
     )
 
 
+@in_phase(IN_LOADING)
 def load_source(text: str) -> list[OpsProxy]:
-    """The ops behind a `Source`. Runs the user's code."""
+    """The ops behind a `Source`. Runs the user's code, and raises LoadError if that fails."""
     source = Source.parse(text)
     try:
         if is_file(source.place) and (problem := kernelbench.load(source)):
@@ -79,18 +82,23 @@ def load_source(text: str) -> list[OpsProxy]:
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
         return ops_of_module(importlib.import_module(source.place), source.op, inputs)
-    except UsageError:
-        raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot load {text}{_line_in(source, error)}: {describe_error(error)}") from error
-
-
-def _line_in(source: Source, error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) in source.files]
-    if not frames:
-        return ""
-    other = "" if frames[-1].filename == source.place else f" of {Path(frames[-1].filename).name}"
-    return f", line {frames[-1].lineno}{other}"
+        frames = traceback.extract_tb(error.__traceback__)
+        imported = [Path(frame.filename) for frame in frames if frame.name == "<module>"]
+        if isinstance(error, UsageError) and not imported:
+            raise
+        own = [frame for frame in frames if Path(frame.filename) in (*source.files, *imported[:1])]
+        place, line, problem = "", "", describe_error(error)
+        if own:
+            name, number = Path(own[-1].filename).name, own[-1].lineno
+            place = f", line {number}" + ("" if own[-1].filename == source.place else f" of {name}")
+            line = f"{name}:{number}"
+        elif isinstance(error, SyntaxError) and error.filename:  # its message has the place
+            line = f"{Path(error.filename).name}:{error.lineno}"
+        message = f"cannot load {text}{place}: {problem}"
+        if isinstance(error, ModuleNotFoundError) and not imported:  # like a path that does not exist
+            raise UsageError(message) from error
+        raise LoadError(message, problem, line) from error
 
 
 def _given_inputs(source: Source) -> Any:

@@ -19,10 +19,13 @@ from opbench.jit import emulate
 from opbench.jit.emulator import session
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.targets.cases import VIRTUAL, Case, expand_variants
+from opbench.targets.deaths import ends_op, is_costly, is_large
 from opbench.targets.examples import examples_behind
 from opbench.targets.gpu_code import Sign
 from opbench.targets.objects import held_tensors
+from opbench.targets.op_failures import IN_FACTORY, IN_REFERENCE
 from opbench.targets.target import Target
+from opbench.text import printable
 from opbench.virtual import activation
 from opbench.virtual.card import unsupported_in
 
@@ -98,44 +101,64 @@ def _decide(cpu: _Observation, gpu: _Observation, sign: Sign, may_use_cpu: bool)
 
 def _calls(target: Target, names: list[str], device: str, timeout: float) -> dict[str, _Observation]:
     calls: dict[str, _Observation] = {}
+    notice = printable(f"Still trying where {target.name} runs; a call may take up to {timeout:g} s.")
     while left := [name for name in names if name not in calls]:
-        job = run_in_worker(_call_each, target, left, device, timeout=timeout, virtual=device == VIRTUAL)
+        if failure := target.state.failure:
+            return calls | dict.fromkeys(left, _Observation(error=failure.symptom))
+        job = run_in_worker(
+            _call_each, target, left, device, timeout=timeout, virtual=device == VIRTUAL, notice=notice
+        )
+        is_first_case = device == "cpu" and not calls and not is_large(target.probed_shape)
         try:
-            calls.update(job)
+            for name, observation in job:
+                is_first_case = False
+                calls |= {name: observation} if observation else {}
         except WorkerDied as death:
+            if ends_op(target, death, on_first_case=is_first_case):
+                continue
+            if is_costly(death):  # each backend's turn would end alike
+                return dict.fromkeys(left, _Observation(error=death.summary)) | calls
             calls[next(name for name in left if name not in calls)] = _Observation(error=death.summary)
         except UsageError as error:
             return dict.fromkeys(names, _Observation(obstacle=shorten(str(error), 300)))
     return calls
 
 
-def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[str, _Observation]]:
-    """Call each backend, and yield its most telling call: it may launch for one dtype or variant only."""
+def _call_each(target: Target, names: list[str], device: str) -> Iterator[tuple[str, _Observation | None]]:
+    """Call each backend, and yield its most telling call: it may launch for one dtype or variant only.
+
+    None comes after every call, to say that the factory and the reference have answered.
+    """
     proxy, variants = target.load(), expand_variants(target.variants, None)
     kinds = [(dtype, variants[0]) for dtype in target.dtypes]
     kinds += [(target.dtypes[0], variant) for variant in variants[1:_MOST_VARIANTS]]
     cases = [Case.on(device, target.name, dtype, target.probed_shape, variant) for dtype, variant in kinds]
     for name in names:
-        with warnings.catch_warnings(action="ignore"):
-            calls = [_call(proxy, proxy.backends[name], case) for case in cases]
+        calls = []
+        for case in cases:
+            with warnings.catch_warnings(action="ignore"):
+                calls.append(_call(proxy, proxy.backends[name], case))
+            yield name, None
         limited = next((call for call in calls if call.meets_limit), None)
         telling = limited or max(calls, key=lambda call: (call.launches, not call.obstacle, not call.error))
         yield name, replace(telling, launches=any(call.launches for call in calls))
 
 
 def _call(proxy: OpsProxy, backend: Backend, case: Case) -> _Observation:
-    set_phase(backend.name)
+    set_phase(IN_FACTORY)
     before = virtual_operations()
     with emulate(0) if case.device == "cpu" else session.budget(_MOST_PROGRAMS) as emulation:
         try:
             is_for_cpu = examples_behind(proxy.spec.inputs) or not any(
                 tensor.is_cuda for tensor in held_tensors(case.call_factory(proxy, 0))
             )
+            set_phase(IN_REFERENCE)
             with contextlib.suppress(session.OverBudget):  # the reference may be a kernel too
                 proxy._pytorch_fallback(*case.make_inputs(proxy, 0))
             args, earlier = case.make_inputs(proxy, 0), emulation.launches + emulation.refused
         except Exception as error:
             return _Observation(obstacle=f"the input factory or the reference raises {_brief(error)}")
+        set_phase(backend.name)
         try:
             with contextlib.suppress(session.OverBudget):
                 if not backend.declines(args, {}):

@@ -10,24 +10,33 @@ from typing import Any
 import torch
 
 from opbench.dispatch import OpsProxy
-from opbench.errors import UsageError, find_name
+from opbench.errors import UsageError, find_name, picklable
 from opbench.process.workers import WorkerDied, run_in_worker
-from opbench.targets import borrowing, foreign, kernelbench, loading
+from opbench.targets import borrowing, deaths, foreign, kernelbench, loading
 from opbench.targets.gpu_code import Sign, gpu_queries
+from opbench.targets.op_failures import OpState
 from opbench.targets.sources import CANDIDATE, Source, is_file
 from opbench.targets.target import Target, describe
+from opbench.text import printable
 from opbench.virtual import activation
 
 LOAD_TIMEOUT = 600.0  # a file may build an extension as it loads
 _TEXT = (str, os.PathLike)
+_Loaded = tuple[list[Target], UsageError | None, bool]
 
 
 def resolve_targets(
-    given: Any, candidate: Any = None, *, inputs: Any = None, base: Path | None = None
+    given: Any,
+    candidate: Any = None,
+    *,
+    inputs: Any = None,
+    base: Path | None = None,
+    timeout: float | None = None,
 ) -> list[Target]:
     """Targets from ops, foreign proxies, modules, names, the text of a `Source`, or a list of these.
 
     With `candidate`, `given` is its reference. Relative paths start at `base` (default: the current folder).
+    `timeout` is the user's own limit for loading a file, if there is one.
     """
     if isinstance(given, _TEXT) and isinstance(candidate, _TEXT):
         given, candidate = f"{os.fspath(candidate)}:problem={os.fspath(given)}", None
@@ -35,7 +44,7 @@ def resolve_targets(
         return [describe(_pair(given, candidate, inputs))]
     base = base or Path.cwd()
     items = kernelbench.paired(list(given), base) if isinstance(given, (list, tuple)) else [given]
-    return _without_repeats(target for item in items for target in _resolve(item, inputs, base))
+    return _without_repeats(target for item in items for target in _resolve(item, inputs, base, timeout))
 
 
 def _pair(given: Any, candidate: Any, inputs: Any) -> OpsProxy:
@@ -50,16 +59,16 @@ def _pair(given: Any, candidate: Any, inputs: Any) -> OpsProxy:
     return pair
 
 
-def _resolve(item: Any, inputs: Any, base: Path) -> list[Target]:
+def _resolve(item: Any, inputs: Any, base: Path, timeout: float | None) -> list[Target]:
     if isinstance(item, Target):
-        return [item]
+        return [replace(item, state=OpState())]  # it may get more time than at its last use
     if isinstance(item, ModuleType) and not foreign.is_proxy(item):
         return [describe(proxy) for proxy in loading.ops_of_module(item, inputs=inputs)]
     builtins = loading.builtin_ops()
     if isinstance(item, _TEXT):
         text = os.fspath(item).strip()
         if ":" in text or is_file(text) or loading.names_a_module(text, builtins):
-            return describe_in_worker(_describe_source, _located(text, inputs, base))
+            return describe_in_worker(_describe_source, _located(text, inputs, base), timeout=timeout)
         item = builtins[find_name("op", text, builtins)]
     proxy = loading.as_proxy(item, inputs)
     return [describe(proxy, proxy.name if builtins.get(proxy.name) is proxy else None)]
@@ -79,38 +88,43 @@ def _located(text: str, inputs: Any, base: Path) -> str:
     return str(source)
 
 
-def describe_in_worker(job: Callable[..., Iterable[Target]], source: str, *args: Any) -> list[Target]:
+def describe_in_worker(
+    job: Callable[..., Iterable[Target]], source: str, *args: Any, timeout: float | None = None
+) -> list[Target]:
     """The targets that `job(source, *args)` loads. Code that asks for a GPU gets the virtual one."""
-    targets, problem, wants_gpu = _loaded(job, source, args, virtual=False)
+    targets, problem, wants_gpu = _loaded(job, source, args, timeout or LOAD_TIMEOUT, virtual=False)
     if wants_gpu and not torch.cuda.is_available():
         if not (why := activation.why_unavailable()):
-            with_gpu, later_problem, _ = _loaded(job, source, args, virtual=True)
+            with_gpu, later_problem, _ = _loaded(job, source, args, timeout or LOAD_TIMEOUT, virtual=True)
             targets, problem = _merged(targets, with_gpu), problem and later_problem
         elif problem:
-            problem += f"\nIt was not tried on the virtual GPU, which is unavailable: {why}"
+            problem.args = (f"{problem}\nIt was not tried on the virtual GPU, which is unavailable: {why}",)
     if problem:
-        raise UsageError(problem)
+        raise problem
     return targets
 
 
-def _loaded(job: Any, source: str, args: Any, virtual: bool) -> tuple[list[Target], str, bool]:
+def _loaded(job: Any, source: str, args: Any, timeout: float, virtual: bool) -> _Loaded:
+    notice = printable(f"Still loading {source}, which may take up to {timeout:g} s.")
     try:
-        (answer,) = run_in_worker(_load_watching, job, source, args, timeout=LOAD_TIMEOUT, virtual=virtual)
+        (answer,) = run_in_worker(
+            _load_watching, job, source, args, timeout=timeout, virtual=virtual, notice=notice
+        )
     except WorkerDied as death:
-        return [], f"cannot load {source}: {death.reason}", False
+        return [], deaths.load_error(source, death), False
     return answer
 
 
-def _load_watching(job: Any, source: str, args: Any) -> Iterator[tuple[list[Target], str, bool]]:
+def _load_watching(job: Any, source: str, args: Any) -> Iterator[_Loaded]:
     """The targets, or what went wrong, and whether the user's code may want a GPU."""
     with gpu_queries() as queries:
         try:
-            yield list(job(source, *args)), "", bool(queries)
+            yield list(job(source, *args)), None, bool(queries)
         except UsageError as error:
             needs_no_gpu = isinstance(
-                error.__cause__, (SyntaxError, NameError, ModuleNotFoundError, NoneType)
+                error.__cause__, (SyntaxError, NameError, ModuleNotFoundError, UsageError, NoneType)
             )
-            yield [], str(error), bool(queries) or not needs_no_gpu
+            yield [], picklable(error), bool(queries) or not needs_no_gpu
 
 
 def _merged(without_gpu: list[Target], with_gpu: list[Target]) -> list[Target]:

@@ -52,5 +52,10 @@ class Source:
         return replace(self, place=moved(self.place), options=options)
 
 
+def without_op(text: str) -> str:
+    """What the sources of all the ops in one file or module share."""
+    return str(replace(Source.parse(text), op=""))
+
+
 def is_file(place: str) -> bool:
     return place.lower().endswith(".py")

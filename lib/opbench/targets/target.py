@@ -13,6 +13,7 @@ from opbench.targets.examples import examples_behind
 from opbench.targets.gpu_code import Sign, backend_signs
 from opbench.targets.keywords import taking_flat_tuples
 from opbench.targets.modules.given import module_behind, with_weights
+from opbench.targets.op_failures import OpState
 from opbench.targets.sources import CANDIDATE, Source
 
 NEEDS_GPU_TO_LOAD = "its file defines it only where there is a GPU"
@@ -46,6 +47,7 @@ class Target:
     own_reference: str = ""  # the candidate's name, if it is the reference function itself
     placements: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a cache
     grown: dict[str, int] = field(default_factory=dict, compare=False)  # `small_shape`, once tried
+    state: OpState = field(default_factory=OpState, compare=False, repr=False)
 
     @property
     def probed_shape(self) -> Mapping[str, int]:

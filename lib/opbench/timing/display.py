@@ -11,6 +11,7 @@ from opbench.plots.baselines import (
     without_disturbed_speedups,
 )
 from opbench.plots.units import format_bytes, format_number, format_us
+from opbench.statuses import OF_THE_OP
 from opbench.table import Table, element, notebook_html
 from opbench.timing import baselines
 
@@ -88,6 +89,9 @@ def _remarks(frame: "pd.DataFrame") -> list[str]:
     """A line for each backend's failures, then for its skips, then for each flag."""
     untimed = frame[frame["status"] != "ok"].sort_values(
         "status", key=lambda s: s == "skipped", kind="stable"
+    )
+    untimed = untimed.assign(
+        backend=untimed["backend"].mask(untimed["cause"].isin(OF_THE_OP), "the op itself")
     )
     flagged = frame[(frame["status"] == "ok") & (frame["flags"] != "")]
     return [

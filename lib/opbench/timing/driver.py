@@ -15,13 +15,15 @@ from opbench.dispatch import REFERENCE
 from opbench.machine import host
 from opbench.process.workers import WorkerDied
 from opbench.statuses import Cause, Status
+from opbench.targets.deaths import PLAIN, Deaths, failure_of
+from opbench.targets.op_failures import IN_FACTORY, IN_REFERENCE
 from opbench.targets.target import Target
 from opbench.timing import rows
 from opbench.timing.devices import sample_on
 from opbench.timing.engine import Failure
 from opbench.timing.groups import Entry, Group
 from opbench.timing.nvml import Conditions
-from opbench.timing.options import TimingOptions
+from opbench.timing.options import FORWARD, TimingOptions
 from opbench.timing.phases import backend_phase
 from opbench.timing.rows import Row
 from opbench.timing.sides import BASE, HEAD, Sides
@@ -48,6 +50,8 @@ def time_groups(
     budget, in which its two sides take turns. `annotate` may add to the rows while the case is loaded.
     For `shuffled`, see `Sides`.
     """
+    groups = list(groups)
+    deaths = {side: _deaths(side, target, groups, options) for side, target in targets.items()}
     with contextlib.closing(Sides(targets, options, shuffled)) as sides:
         for whole in groups:
             found: dict[Entry, Row] = {}
@@ -55,7 +59,7 @@ def time_groups(
             while parts:
                 group = parts[0]
                 try:
-                    measured = _Attempt(group, sides, options, together).run()
+                    measured = _Attempt(group, sides, options, together, deaths).run()
                 except _TryAgain as again:
                     sides.restart() if again.new_workers else sides.release_case()
                     if again.apart:
@@ -66,6 +70,14 @@ def time_groups(
                 sides.restart() if group.suspect or group.slows_wall_clock else sides.release_case()
                 found |= {entry: measured[entry] for entry in parts.popleft().wanted}
             yield whole, {entry: found[entry] for entry in whole.wanted}
+
+
+def _deaths(side: str, target: Target, groups: list[Group], options: TimingOptions) -> Deaths:
+    own = [group for group in groups if group.running(side)]
+    deaths = Deaths(target, [group.cases[side].shape for group in own])
+    if own and options.isolate:
+        deaths.try_first_case(own[0].cases[side], PLAIN, options.timeout)
+    return deaths
 
 
 @dataclass
@@ -97,6 +109,7 @@ class _Attempt:
     sides: Sides
     options: TimingOptions
     together: bool
+    deaths: Mapping[str, Deaths]  # by side
 
     def run(self) -> dict[Entry, Row]:
         group = self.group
@@ -131,27 +144,49 @@ class _Attempt:
 
     def _load_case(self) -> None:
         group, facts = self.group, self.sides.facts
+        kind = PLAIN if group.direction == FORWARD else group.direction
+        for side, deaths in self.deaths.items():
+            self._skip_known_failures(side, deaths, kind)
         for side in self.sides.order:
             if not (entries := group.running(side)):
                 continue
+            case, deaths = group.cases[side], self.deaths[side]
             backends, threads = len({e.backend for e in entries}), group.fewer_threads or self.options.threads
-            setup = CaseSetup(
-                group.cases[side], group.direction, backends, threads, group.share_inputs, group.check_room
-            )
+            setup = CaseSetup(case, group.direction, backends, threads, group.share_inputs, group.check_room)
             try:
                 answer = self.sides.load_case(side, setup)
             except WorkerDied as death:
                 if not self.sides.are_fresh:  # an earlier case's backend may have left damage behind
                     raise _TryAgain(new_workers=True) from None
+                if deaths.ends_op(case, PLAIN, death):  # in whichever direction it was first asked for
+                    raise _TryAgain(new_workers=True) from None
+                deaths.remember(case, kind, death)
                 answer = Failure(_died_loading(death), needs_new_worker=True)
             if isinstance(answer, Failure):
                 self._record(entries, answer)
+            else:
+                deaths.answered(case, kind)
         if len(facts) > 1 and facts[BASE].tensors != facts[HEAD].tensors:
             before, after = (", ".join(facts[side].tensors) for side in (BASE, HEAD))
             row = rows.failure(
                 Status.SKIPPED, Cause.INPUTS_DIFFER, f"its inputs differ: {before}, now {after}"
             )
             self._record(group.running(BASE), Failure(row))
+
+    def _skip_known_failures(self, side: str, deaths: Deaths, kind: str) -> None:
+        """Settle the rows that would only repeat a failure of the op. The base is not timed for itself."""
+        group, state = self.group, deaths.target.state
+        if not (entries := group.running(side)):
+            return
+        if state.failure:
+            wanted = [entry for entry in entries if entry in group.wanted]
+            settled = state.remaining_rows([entry.backend for entry in wanted])
+            group.failures |= dict.fromkeys(
+                group.running() if side == HEAD else entries, state.failure.skip()
+            )
+            group.failures |= zip(wanted, settled, strict=True)
+        elif failure := deaths.expected(group.cases[side], kind):
+            self._record(entries, Failure(failure.skip()))
 
     def _ask(self, side: str, backend: str, step: str, *args: Any) -> Any:
         """The answer to a step for this backend. One that fails is recorded, and gives None."""
@@ -253,4 +288,6 @@ class _Attempt:
 def _died_loading(death: WorkerDied) -> Row:
     if death.cause == Cause.OUT_OF_MEMORY:
         return rows.failure(Status.SKIPPED, death.cause, f"too large for memory: {death.summary}")
-    return rows.failure(death.status, death.cause, f"in the input factory or the reference: {death.reason}")
+    if death.phase in (IN_FACTORY, IN_REFERENCE) and death.cause in (Cause.CRASH, Cause.TIMEOUT):
+        return rows.failure(death.status, Cause.REFERENCE_CRASH, failure_of(death).reason)
+    return rows.failure(death.status, death.cause, f"while the case was prepared: {death.reason}")

@@ -10,10 +10,11 @@ import torch
 
 from opbench._compat import MissingFeature
 from opbench.dispatch import Declined, OpsProxy
-from opbench.errors import describe_error
+from opbench.errors import LoadError, describe_error
 from opbench.process.workers import set_phase
 from opbench.statuses import Cause, Status
 from opbench.targets.missing_dtypes import why_not_built_for
+from opbench.targets.op_failures import IN_REFERENCE, OpFailure
 from opbench.targets.target import Target
 from opbench.timing import rows
 from opbench.timing.clocks import ClockUnusable
@@ -60,6 +61,7 @@ class Engine:
             self._held.enter_context(Guard())
             self._held.enter_context(torch.enable_grad())
             self._padding = self._shuffled_heap()
+            set_phase(IN_REFERENCE)
             self._case = TimedCase(self._proxy, setup, self._device, self.options.seed, self.is_paired)
             return self._case.facts
         except (Exception, SystemExit) as error:
@@ -112,6 +114,8 @@ class Engine:
 def _row_of(error: BaseException, is_too_large: bool) -> Row:
     if isinstance(error, NotTimed):
         return rows.failure(error.status, error.cause, error.reason)
+    if isinstance(error, LoadError):
+        return rows.failure(Status.ERROR, Cause.LOAD_FAILURE, OpFailure.of_loading(error).reason)
     if isinstance(error, ClockUnusable):
         return rows.failure(Status.SKIPPED, error.cause, str(error))
     if isinstance(error, (Declined, MissingFeature)):

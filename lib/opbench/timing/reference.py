@@ -14,10 +14,12 @@ from opbench.dispatch.signatures import bind, signature_of
 from opbench.errors import describe_error
 from opbench.machine import host
 from opbench.plots.units import format_bytes
+from opbench.process.workers import in_phase
 from opbench.statuses import Cause, Status
 from opbench.targets.arguments import Arguments, is_real
 from opbench.targets.cases import Case
 from opbench.targets.objects import held_tensors
+from opbench.targets.op_failures import IN_FACTORY
 from opbench.tensors import distinct_bytes, is_dense
 from opbench.timing.work import Forward, ForwardBackward, Inputs, copy_for_autograd, writable_alias
 from opbench.validation import Expected, OutsideDomain, state, with_gradients
@@ -150,6 +152,7 @@ class ReferenceRun:
         _require_room(self.case.device, processes * (_INPUT_COPIES * inputs + outputs) - inputs)
 
 
+@in_phase(IN_FACTORY)
 def require_room_for_inputs(proxy: OpsProxy, case: Case) -> None:
     """Raise if the inputs would not fit, by the meta device. A factory that needs values is not asked."""
     if math.prod(max(size, 1) for size in case.shape.values()) <= _SURELY_SMALL:
@@ -182,6 +185,7 @@ def _broken(reason: str) -> NotTimed:
     return NotTimed(Status.ERROR, Cause.BROKEN_OP, reason)
 
 
+@in_phase(IN_FACTORY)
 def make_inputs(proxy: OpsProxy, case: Case, seed: int, fresh: bool) -> tuple[Any, ...]:
     try:
         args = case.make_inputs(proxy, seed, fresh)

@@ -7,14 +7,14 @@ import torch
 
 from opbench.dispatch import OpsProxy
 from opbench.machine import host
-from opbench.process.workers import set_phase
+from opbench.process.workers import in_phase
 from opbench.statuses import Cause
 from opbench.targets.cases import Case, label
 from opbench.validation.footprint import MAX_OPERATIONS, Footprint
 from opbench.validation.plan import CheckOptions, PlannedCheck, Skip
 from opbench.validation.time_estimate import TimeEstimator
-from opbench.validation.trial import IN_REFERENCE
 
+IN_FOOTPRINT = "footprint"
 MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 25}  # in any one tensor of the reference
 TIME_SHARE = 1 / 30  # of the timeout, for a backend's calls on one derived shape
 RETRY_FACTOR = 10  # on the budgets of time and emulation, for a probe that they would drop altogether
@@ -30,7 +30,9 @@ class Budget:
         defaults: Mapping[str, int],
         options: CheckOptions,
         measure: Callable[[Case], float],
+        can_trace: bool = True,
     ) -> None:
+        self.can_trace = can_trace
         self.proxy, self.options, self.defaults = proxy, options, defaults
         self.estimator = TimeEstimator(measure)
         self._footprints: dict[str, Footprint] = {}
@@ -71,8 +73,10 @@ class Budget:
 
     def _footprint(self, case: Case) -> Footprint:
         if (variant := label(case.variant)) not in self._footprints:
-            set_phase(IN_REFERENCE)
-            self._footprints[variant] = Footprint(self.proxy, replace(case, shape=self.defaults))
+            with in_phase(IN_FOOTPRINT):
+                self._footprints[variant] = Footprint(
+                    self.proxy, replace(case, shape=self.defaults), self.can_trace
+                )
         return self._footprints[variant]
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 
 from opbench.dispatch import REFERENCE
-from opbench.statuses import Cause, Level
+from opbench.statuses import OF_THE_OP, Cause, Level
 from opbench.targets.cases import label, parse_shape
 from opbench.text import listed, plural, printable
-from opbench.validation.grouping import Row, entries, findings_in, grouped, is_skip, level_of
+from opbench.validation.grouping import DEATH_IN_WORDS, Row, entries, findings_in, grouped, is_skip, level_of
 
 _BUDGET = re.compile(r"over the (\w+ )?budget")
 _TOO_COSTLY = (Cause.OVER_BUDGET, Cause.OUT_OF_MEMORY)
@@ -108,12 +108,14 @@ def gaps(checks: list[Row]) -> str:
 
 def _sorted_out(unchecked: list[Row], checks: list[Row]) -> dict[str, list[Row]]:
     """The rows of `unchecked`, by what the headline says is missing. Those under "" it does not name."""
-    ran = [row for row in checks if _ran(row) and row["backend"] != REFERENCE]
+    ran = [
+        row for row in checks if _ran(row) and row["backend"] != REFERENCE and row["cause"] not in OF_THE_OP
+    ]
     ops, backends, dtypes = (set(map(key, ran)) for key in (_OP, _BACKEND, _DTYPE))
 
     def gap(row: Row) -> str:
         if row["cause"] == Cause.REFERENCE_CRASH:
-            return "crashes"
+            return "crashes" if row["op"] in ops else ""
         if row["backend"] == REFERENCE or row["op"] not in ops:
             return ""
         if _BACKEND(row) not in backends:
@@ -134,8 +136,8 @@ def _clauses(missing: dict[str, list[Row]], checks: list[Row]) -> Iterator[str]:
     usual = {row["op"]: parse_shape(row["shape"]) for row in checks if row["probe"] == "base"}
     has_ops = len(set(map(_OP, checks))) > 1
     has_backends = len({_BACKEND(row) for row in checks if row["backend"] != REFERENCE}) > 1
-    if crashed := missing.get("crashes"):
-        yield f"{_shapes(crashed, usual)}, where the reference crashed"
+    for why, crashed in grouped(missing.get("crashes", []), _why).items():
+        yield f"{_shapes(crashed, usual)}, where {why}"
     wordings: dict[str, Callable[[list[Row]], str]] = {
         "backends": lambda rows: "all",
         "dtypes": lambda rows: listed(_distinct(row["dtype"] for row in rows), 3),
@@ -150,9 +152,14 @@ def _clauses(missing: dict[str, list[Row]], checks: list[Row]) -> Iterator[str]:
 
 
 def _why(row: Row) -> str:
-    """The cause in words. Only the reason has a budget's name."""
+    """The cause in words. Only the reason has a budget's name, or says which part of the op died."""
+    if row["cause"] in (*_TOO_COSTLY, Cause.REFERENCE_CRASH) and (
+        said := DEATH_IN_WORDS.search(row["reason"])
+    ):
+        return said[0]
     budget = row["cause"] == Cause.OVER_BUDGET and _BUDGET.search(row["reason"])
     words = {Cause.OUTSIDE_DOMAIN: "outside the domain", Cause.OUT_OF_MEMORY: "too large for memory"}
+    words[Cause.REFERENCE_CRASH] = "the reference crashed"
     return budget[0] if budget else words.get(row["cause"], row["cause"].replace("_", " "))
 
 

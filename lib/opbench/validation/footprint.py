@@ -34,11 +34,12 @@ class _Sizes(DispatchMode):
 class Footprint:
     """The reference's largest tensor and count of operations, extrapolated from the shape of `case`."""
 
-    def __init__(self, proxy: OpsProxy, case: Case) -> None:
+    def __init__(self, proxy: OpsProxy, case: Case, can_trace: bool = True) -> None:
+        trace = _trace if can_trace else lambda proxy, case: []
         self.defaults = {name: max(size, 1) for name, size in case.shape.items()}
-        self._base = _trace(proxy, replace(case, shape=self.defaults)) or [math.prod(self.defaults.values())]
+        self._base = trace(proxy, replace(case, shape=self.defaults)) or [math.prod(self.defaults.values())]
         self._doubled = {
-            name: _trace(proxy, replace(case, shape=self.defaults | {name: 2 * size}))
+            name: trace(proxy, replace(case, shape=self.defaults | {name: 2 * size}))
             for name, size in self.defaults.items()
         }
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from opbench.dispatch import REFERENCE
-from opbench.statuses import FAILURES, Cause, Level, Status
+from opbench.statuses import FAILURES, OF_THE_OP, Cause, Level, Status
 from opbench.targets.cases import parse_shape
 from opbench.text import listed
 from opbench.validation.shapes import stressed
@@ -25,6 +25,8 @@ _CONTRACTS = (Cause.MUTATES_INPUT, Cause.CHANGES_STATE, Cause.KEEPS_MEMORY, Caus
 _CONTRACT_KINDS = ("aliasing", "metadata")
 _NO_EVIDENCE = {"where": "", "artifact": "", "shrunk_shape": "", "margin": None}
 _MOST_SIZES = 12
+# Only for quoting: no column says which of the two it was.
+DEATH_IN_WORDS = re.compile("(the input factory|the reference) (hung|ran out of memory|crashed)")
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,27 @@ def level_of(row: Mapping[str, Any]) -> str:
     return _text(row, "level") or (Level.FAILURE.value if row["status"] in FAILURES else "")
 
 
+def blame(row: Mapping[str, Any]) -> str:
+    """For a cause of the op's own, what failed and how, with {} for the op: "the reference of {} hung"."""
+    if row["cause"] == Cause.LOAD_FAILURE:
+        return "{} did not load"
+    if row["cause"] == Cause.BROKEN_OP:
+        return "the input factory or a declaration of {} is broken"
+    said = DEATH_IN_WORDS.search(row["reason"])
+    return f"{said[1]} of {{}} {said[2]}" if said else "the reference of {} crashed"
+
+
 def entries(row: Mapping[str, Any], column: str) -> list[Row]:
     """The JSON list in `also` or `left_out`."""
     return json.loads(_text(row, column) or "[]")
 
 
 def findings_in(row: Row) -> list[Row]:
-    """A copy of `row` for its own finding and each in `also`. A crashed reference is the backend there."""
+    """A copy of `row` for its own finding and each in `also`. The op's own are the reference's there."""
     if not (level := level_of(row)):
         return []
     own = row | {"level": level, "also": ""}
-    if row.get("cause") == Cause.REFERENCE_CRASH:
+    if row.get("cause") in OF_THE_OP and row["backend"]:
         own["backend"] = REFERENCE
     is_strict = level != Level.FAILURE and row["status"] in FAILURES
     further = []
@@ -152,7 +164,7 @@ def _cause_key(finding: Row) -> tuple[str, ...]:
     """What the findings of one cause share. An exception or a mutation is the same under any probe."""
     probe = _text(finding, "probe")
     family = probe.partition(".")[0] if probe.startswith(_FAMILIES) else probe
-    place = "" if finding["cause"] in (*_RAISED, Cause.REFERENCE_CRASH, Cause.MUTATES_INPUT) else family
+    place = "" if finding["cause"] in (*_RAISED, *OF_THE_OP, Cause.MUTATES_INPUT) else family
     return finding["op"], finding["backend"], finding["level"], _symptom(finding), place
 
 

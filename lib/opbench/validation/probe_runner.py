@@ -76,6 +76,7 @@ class ProbeRunner:
             target.probed_shape,
             options,
             lambda case: self.run("base", case).trial.backend_seconds,
+            target.state.can_trace,
         )
         self._shrink = Shrinker(target.fixed, options.timeout)
         self._on_base: set[str] = set()  # symptoms

@@ -15,12 +15,13 @@ import torch
 from opbench.dispatch import REFERENCE
 from opbench.machine import cards
 from opbench.plots.files import File, saved
-from opbench.statuses import FAILURES, Cause, Level, outcome
+from opbench.statuses import FAILURES, OF_THE_OP, Cause, Level, outcome
 from opbench.table import Table, element, notebook_html, png_url
 from opbench.validation import coverage, wording
 from opbench.validation.grouping import (
     CauseGroup,
     Row,
+    blame,
     by_cause,
     findings_in,
     grouped,
@@ -219,7 +220,7 @@ def _about_backend(rows: list[Row]) -> Row:
     """A line of `by_backend`. Where the reference crashed, any other backend counts as skipped."""
 
     def is_excused(row: Row) -> bool:
-        return row["cause"] == Cause.REFERENCE_CRASH and row["backend"] != REFERENCE
+        return row["cause"] in OF_THE_OP and row["backend"] != REFERENCE
 
     levels = Counter(level for row in rows for level in {finding["level"] for finding in findings_in(row)})
     passed = [row for row in rows if row["status"] == "ok"]
@@ -261,6 +262,6 @@ def _about_skips(skipped: list[Row], *, nothing_ran: bool) -> str:
 
 
 def _culprit(finding: Row) -> str:
-    if finding["cause"] == Cause.REFERENCE_CRASH:
-        return f"the reference of {finding['op']} crashed"
+    if finding["cause"] in OF_THE_OP:
+        return blame(finding).format(finding["op"])
     return f"{finding['op']}/{finding['backend']}"

@@ -1,6 +1,7 @@
 """The caller's side of a check: a worker for each backend, restarted whenever it dies."""
 
 import contextlib
+import functools
 import itertools
 import tempfile
 import uuid
@@ -16,20 +17,24 @@ from opbench.dispatch import REFERENCE
 from opbench.errors import UsageError
 from opbench.process import printing
 from opbench.process.workers import WorkerDied, run_in_worker
-from opbench.statuses import Cause, Level
+from opbench.statuses import FAILURES, Cause, Level, Status
 from opbench.targets.cases import label, name_of_device, parse_shape
+from opbench.targets.deaths import COSTLY, PLAIN, Deaths, failure_of, is_costly
 from opbench.targets.error_locations import with_cell_names
+from opbench.targets.op_failures import IN_FACTORY, IN_REFERENCE
 from opbench.targets.target import Target
 from opbench.validation import evidence
+from opbench.validation.budget import IN_FOOTPRINT
 from opbench.validation.levels import level_for, remedy_for
 from opbench.validation.plan import CHECK_COLUMNS, CheckOptions, PlannedCheck, Skip
 from opbench.validation.probe_runner import Row
 from opbench.validation.shrinking import Shrinker
-from opbench.validation.trial import IN_REFERENCE
+from opbench.validation.trial import IN_COMPARISON
 from opbench.validation.worker import MAY_RETRY, is_always_emulated, run_alone, run_probes
 
 # Deaths in a row after which the rest of a probe family is skipped. A hang costs a whole timeout.
 MOST_DEATHS = {"timeout": 2, "crashed": 8}
+_OUTSIDE_THE_BACKEND = (IN_FACTORY, IN_REFERENCE, IN_COMPARISON, IN_FOOTPRINT)
 _NOT_ALONE = "It does not show on this probe alone: an earlier call may have set it up."
 
 
@@ -48,23 +53,48 @@ def _checked(
     blank = {column: "" if kind is str else None for column, kind in CHECK_COLUMNS.items()}
     is_asked = options.backends is not None and target.select_backends(options.backends) == [REFERENCE]
     unasked = None if is_asked else REFERENCE
-    for (_, device), group in itertools.groupby(planned, lambda check: (check.backend, check.case.place)):
-        checks = list(group)
-        emulated = is_always_emulated(target.backends[checks[0].backend].devices, checks[0].case)
-        common = {"mode": "emulated" if emulated else "native", "seed": options.seed}
-        common["device_name"] = name_of_device(device)
-        common["against_itself"] = checks[0].backend in (target.own_reference, unasked)
-        with contextlib.closing(_BackendRun(target, checks, options).rows()) as rows:
+    device_name = functools.cache(name_of_device)
+    with contextlib.closing(_outcomes(target, planned, options)) as outcomes:
+        for check, row in outcomes:
+            emulated = is_always_emulated(target.backends[check.backend].devices, check.case)
+            own = {"mode": "emulated" if emulated else "native", "seed": options.seed}
+            own |= {"device_name": device_name(check.case.place), "note": check.note}
+            own["against_itself"] = check.backend in (target.own_reference, unasked)
+            yield with_cell_names(blank | check.key() | own | {"shape_given": check.shape_given} | row)
+
+
+def _outcomes(
+    target: Target, planned: Sequence[PlannedCheck], options: CheckOptions
+) -> Generator[tuple[PlannedCheck, Row], None, None]:
+    """Run each backend's checks, until the op itself fails."""
+    deaths = Deaths(target, [check.case.shape for check in planned if check.shape_given])
+    if options.isolate and (start := next((c for c in planned if not (c.left_out or c.beside_card)), None)):
+        deaths.try_first_case(start.case, _kind(start), options.timeout)
+    left = {tuple(check.key().values()): check for check in planned}
+    for _, group in itertools.groupby(planned, lambda check: (check.backend, check.case.place)):
+        with contextlib.closing(_BackendRun(target, list(group), options, deaths).rows()) as rows:
             for check, row in rows:
-                own = {"note": check.note, "shape_given": check.shape_given}
-                yield with_cell_names(blank | check.key() | common | own | row)
+                left.pop(tuple(check.key().values()), None)
+                yield check, row
+    if target.state.failure:
+        rest = target.state.remaining_rows([check.backend for check in left.values()])
+        for check, row in zip(left.values(), rest, strict=True):
+            if row["status"] in FAILURES:
+                row["reproduce"] = evidence.reproduce(target, check, check.case.shape, options)
+            yield check, row
+
+
+def _kind(check: PlannedCheck) -> str:
+    return PLAIN if check.probe == "base" or check.probe.startswith("shape.") else check.probe
 
 
 class _BackendRun:
     """Runs one backend's checks on one device, in as many workers as that takes."""
 
-    def __init__(self, target: Target, checks: Sequence[PlannedCheck], options: CheckOptions) -> None:
-        self.target, self.options = target, options
+    def __init__(
+        self, target: Target, checks: Sequence[PlannedCheck], options: CheckOptions, deaths: Deaths
+    ) -> None:
+        self.target, self.options, self.deaths = target, options, deaths
         self.virtual = checks[0].case.virtual
         self.left_out = [(check, check.left_out.row()) for check in checks if check.left_out]
         self.queue = deque(check for check in checks if not check.left_out)
@@ -94,8 +124,16 @@ class _BackendRun:
         yield from self.left_out
 
     def _run_queue(self) -> Iterator[tuple[PlannedCheck, Row]]:
-        while self.queue:
-            yield from self._beside_card() if self.queue[0].beside_card else self._one_worker()
+        while self.queue and not self.target.state.failure:
+            waiting, self.queue = self.queue, deque()
+            for check in waiting:
+                if failure := self.deaths.expected(check.case, _kind(check)):
+                    cause = Cause.OVER_BUDGET if failure.status == Status.TIMEOUT else Cause.OUT_OF_MEMORY
+                    yield check, failure.skip() | {"cause": cause.value}
+                else:
+                    self.queue.append(check)
+            if self.queue:
+                yield from self._beside_card() if self.queue[0].beside_card else self._one_worker()
 
     def _beside_card(self) -> Iterator[tuple[PlannedCheck, Row]]:
         """Code for a card need not run on the virtual GPU, so any finding but a kernel's fault is a skip."""
@@ -126,11 +164,18 @@ class _BackendRun:
                     if final:
                         self.deaths_in_a_row = 0
                         check = self.queue.popleft()
+                        if row["status"] != Status.SKIPPED:
+                            self.deaths.answered(check.case, _kind(check))
                         yield check, self._confirmed(check, row)
         except WorkerDied as death:
             if not self.queue:
                 return
+            if death.phase == IN_FOOTPRINT and death.cause in COSTLY and self.target.state.can_trace:
+                self.target.state.can_trace = False  # it was no planned case, so the check gets another try
+                return
             check = self.queue.popleft()
+            if not (unshrunk or check.beside_card) and self.deaths.ends_op(check.case, _kind(check), death):
+                return
             row = unshrunk or self._row_for_death(check, death)
             yield check, row
             if row.get("kind") in MOST_DEATHS:
@@ -153,16 +198,19 @@ class _BackendRun:
 
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
         # A backend can corrupt memory for the reference to trip over, so try the reference alone.
-        if death.phase == IN_REFERENCE and (
+        if death.phase in _OUTSIDE_THE_BACKEND and (
             death.status == "timeout" or self._dies(replace(check, backend=REFERENCE))
         ):
             if death.cause != Cause.CRASH:
                 cause = Cause.OVER_BUDGET if death.cause == Cause.TIMEOUT else death.cause
-                return Skip(cause, f"the reference failed: {death.reason}").row()
+                self.deaths.remember(check.case, _kind(check), death)
+                why = (
+                    failure_of(death).reason if is_costly(death) else f"the reference failed: {death.reason}"
+                )
+                return Skip(cause, why).row()
             if "killed by" not in death.summary and 'File "' in death.reason:  # an exception of opbench's
                 return Skip(Cause.UNSUPPORTED, f"the probe cannot run on this op: {death.reason}").row()
-            reason = f"the reference or the input factory crashes, so nothing was checked: {death.reason}"
-            row = {"cause": Cause.REFERENCE_CRASH.value, "reason": reason, "symptom": "the reference crashes"}
+            row = failure_of(death).row() | {"symptom": "the reference crashes"}
         else:
             row = {"cause": death.cause.value, "reason": death.reason, "symptom": death.summary}
             row |= self._investigate_death(check, death)

@@ -13,11 +13,12 @@ from torch import Tensor
 from opbench._compat import MissingFeature
 from opbench.dispatch import Declined, OpsProxy
 from opbench.errors import UsageError, describe_error
-from opbench.process.workers import set_phase
+from opbench.process.workers import in_phase, set_phase
 from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments, copy_tensors, is_real
 from opbench.targets.cases import Case, label
 from opbench.targets.error_locations import describe_located
+from opbench.targets.op_failures import IN_FACTORY, IN_REFERENCE
 from opbench.validation import contract, memory, state
 from opbench.validation.answers import samples
 from opbench.validation.answers.draws import is_random_op
@@ -32,7 +33,8 @@ T = TypeVar("T")
 Transform = Callable[[Arguments], Arguments]
 UpstreamTransform = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
-IN_REFERENCE, IN_BACKEND = "reference", "backend"
+# A comparison may run the reference too, but after the backend has had its chance to do damage.
+IN_BACKEND, IN_COMPARISON = "backend", "comparison"
 _IN_BACKWARD = "in backward"
 _IN_PLACE = "mutates=[...], if the op is in place"
 REUSES_BUFFERS = "reuses_buffers=True, if that is meant to save memory"
@@ -104,7 +106,7 @@ class Trial:
         if number not in self._drawn:
             set_phase(IN_REFERENCE)
             try:
-                with state.Guard():
+                with state.Guard(), in_phase(IN_FACTORY):
                     args = self.case.make_inputs(self.proxy, self.seed + number, fresh=number > 0)
             except Exception as error:
                 memory.raise_if_out_of_memory(error, "the input factory")
@@ -177,7 +179,7 @@ class Trial:
                 samples.calls(self.kernel, oracle, count, self.seed, gradients=gradients)
             )
         self.backend_seconds = seconds
-        set_phase(IN_REFERENCE)
+        set_phase(IN_COMPARISON)
         return found
 
     @cached_property
@@ -300,7 +302,7 @@ class Trial:
                 self.faults.append(fault.with_traceback(None))
 
     def record(self, judge: Judge, results: Results, *, bias: bool = False, run: Pass | None = None) -> None:
-        set_phase(IN_REFERENCE)
+        set_phase(IN_COMPARISON)
         try:
             self.margin = max(judge.margin(results, bias=bias, run=run), self.margin or 0.0)
         finally:
@@ -372,7 +374,7 @@ class Trial:
         try:
             yield
         except Fault as fault:
-            set_phase(IN_REFERENCE)
+            set_phase(IN_COMPARISON)
             _require_within_domain(oracle, exact=True)
             fault.tensors |= evidence
             raise

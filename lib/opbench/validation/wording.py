@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from opbench.statuses import Cause, Level
+from opbench.statuses import OF_THE_OP, Level
 from opbench.text import listed, plural, printable
-from opbench.validation.grouping import CauseGroup
+from opbench.validation.grouping import CauseGroup, blame
 
 DETAILED_FAILURES = 6
 
@@ -62,8 +62,8 @@ def _subject(group: CauseGroup) -> str:
 def _title(group: CauseGroup) -> str:
     row = group.first
     case = " ".join(part for part in (row["dtype"], row["shape"], row["variant"]) if part != "default")
-    if row["cause"] == Cause.REFERENCE_CRASH:
-        return f"the reference of {row['op']} crashed on {row['probe']}, {case}"
+    if row["cause"] in OF_THE_OP:
+        return f"{blame(row).format(row['op'])} on {row['probe']}, {case}"
     if group.level == Level.WARNING:
         count = f" ({plural(len(group.findings), 'row')})" if len(group.findings) > 1 else ""
         return f"{_subject(group)} on {row['probe']}, {case}{count}"

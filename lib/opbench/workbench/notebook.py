@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from IPython.display import Image, display
 
-from opbench.batch import measuring
+from opbench.batch import failed_ops, measuring
 from opbench.errors import UsageError, find_name, unknown
 from opbench.params import loader, parsers, plan, resolving
 from opbench.params.plan import RunConfig
@@ -47,7 +47,10 @@ class Study:
         self.folder = Path(folder) if folder else None
         self.table = table
         values = parsed({name: value for name, value in given.items() if value is not None})
-        self.config = _config(file, values, is_profile=table == "profiles")
+        if self.folder is not None and file is None:
+            self.config = _config_of_job(self.folder, values, is_profile=table == "profiles")
+        else:
+            self.config = _config(file, values, is_profile=table == "profiles")
         _warn_of_unused(self.config, values)
         show_whole_tables()
 
@@ -195,6 +198,21 @@ def _config(file: str | None, given: dict[str, Any], *, is_profile: bool) -> Run
         del kept["check_shapes"], kept["gpu_shapes"], kept["calls"]
     spare = [target.name for target in base.targets]
     return resolving.resolve(loader.RawParams("parameters", kept | given), Path.cwd(), spare)
+
+
+def _config_of_job(folder: Path, given: dict[str, Any], *, is_profile: bool) -> RunConfig:
+    """Resolve a job's parameters. Its ops loaded in planning, so one that does not now has failed."""
+    meta = load_run(folder).meta
+    given = {"timeout": meta["params"].get("timeout")} | given
+    raw = loader.RawParams("parameters", _with_profile_section(given, {}) if is_profile else given)
+    unloaded = failed_ops.unloaded(folder, meta)
+    try:
+        config = resolving.resolve(raw, Path.cwd(), survives=(UsageError,), unloaded=unloaded)
+    except resolving.NothingLoaded as error:
+        failed_ops.note_unloaded(folder, meta, error.unloaded)
+        raise
+    failed_ops.note_unloaded(folder, meta, config.unloaded)
+    return config
 
 
 def _warn_of_unused(config: RunConfig, given: Mapping[str, Any]) -> None:
