@@ -79,19 +79,29 @@ def gpu_queries() -> Iterator[list[str]]:
 
 
 def sign_of(*functions: Any) -> Sign:
-    found, seen = Sign.NONE, {}
+    found = Sign.NONE
+    for count, (value, certainty) in enumerate(reached_from(*functions)):
+        if count == _MOST_OBJECTS:
+            return max(found, Sign.POSSIBLE)
+        with contextlib.suppress(Exception):
+            found = max(found, min(certainty, _own_sign(value)))
+        if found == Sign.KERNEL:
+            break
+    return found
+
+
+def reached_from(*functions: Any) -> Iterator[tuple[Any, Sign]]:
+    """The objects that a call of these may reach, up to a limit, each with the most that it can prove."""
+    seen: dict[Any, Any] = {}
     waiting: list[tuple[Any, tuple[str, ...], Sign]] = [(each, (), Sign.KERNEL) for each in functions]
-    while waiting and found < Sign.KERNEL:
+    while waiting and len(seen) <= _MOST_OBJECTS:
         value, names, certainty = waiting.pop()
         if (key := (id(value), names, certainty)) in seen:
             continue
         seen[key] = value
-        if len(seen) > _MOST_OBJECTS:
-            return max(found, Sign.POSSIBLE)
+        yield value, certainty
         with contextlib.suppress(Exception):  # a lazy module or an unfilled cell may raise anything
-            found = max(found, min(certainty, _own_sign(value)))
             waiting += [(item, used, min(certainty, limit)) for item, used, limit in _named_by(value, names)]
-    return found
 
 
 def _own_sign(value: Any) -> Sign:
