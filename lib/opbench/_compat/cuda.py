@@ -14,13 +14,12 @@ from typing import Any, NoReturn
 import torch
 
 from opbench._compat import private, why_missing, wrap
+from opbench._compat.watching import BUILD_EXTENSION, EXTENSIONS
 from opbench.import_hooks import after_import
 
 Decorator = Callable[[Any], Any]
 
 _INDUCTOR = "torch._TorchCompileInductorWrapper.__call__"
-_EXTENSIONS = "torch.utils.cpp_extension"
-_BUILD_EXTENSION = f"{_EXTENSIONS}._jit_compile"
 _NEEDED = (
     *("torch.cuda._lazy_init", "torch.cuda._tls", "torch.cuda._cudart", "torch.cuda._is_in_bad_fork"),
     *("torch.cuda._cached_device_count", "torch.cuda._exchange_device", "torch.cuda._maybe_exchange_device"),
@@ -130,20 +129,18 @@ def on_cuda_extension(handle: Callable[[dict[str, Any], Callable[[], Any]], Any]
 
         return call
 
-    after_import(_EXTENSIONS, lambda: wrap(_BUILD_EXTENSION, decorator))
+    after_import(EXTENSIONS, lambda: wrap(BUILD_EXTENSION, decorator))
 
 
 def require_extension_hook(unsupported: str) -> None:
     """Let no extension build if `on_cuda_extension` has nothing to hook into."""
 
     def patch() -> None:
-        if not private(_BUILD_EXTENSION, "it"):
+        if not private(BUILD_EXTENSION, "it"):
             for name in ("load", "load_inline"):
-                wrap(
-                    f"{_EXTENSIONS}.{name}", lambda _: private(_BUILD_EXTENSION, f"{unsupported}an extension")
-                )
+                wrap(f"{EXTENSIONS}.{name}", lambda _: private(BUILD_EXTENSION, f"{unsupported}an extension"))
 
-    after_import(_EXTENSIONS, patch)
+    after_import(EXTENSIONS, patch)
 
 
 def wrap_inductor_backends(decorator: Decorator, unsupported: str) -> None:
