@@ -73,6 +73,8 @@ def _run_notebook(job: dict[str, Any], run: Path, cwd: Path, output: Path, fork_
             cell_timeout=job.get("timeout") and max(1, round(job["timeout"])),
             on_start=kernels.append,
             fork_kernel=fork_kernel and not is_users,
+            is_users=is_users,
+            sources_journal=Journal(run, job["name"]).sources,
         )
     except Interrupted:
         return "it was stopped"

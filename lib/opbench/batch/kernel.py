@@ -11,12 +11,14 @@ from papermill.clientwrap import PapermillNotebookClient
 from papermill.engines import Engine, papermill_engines
 
 from opbench.process import child
+from opbench.sources import hooks
 
 ENGINE = "opbench"
 CELL_TEXT_LIMIT = 20_000  # characters that a cell may print
 NOTEBOOK_OUTPUT_LIMIT = 50_000_000  # characters of all outputs, images included
 _PATIENCE_SECONDS = 300  # for a kernel's start, and for output that lags behind its cell
 _SOCKET_FOLDER_LIMIT = 60  # a Unix socket's whole path must fit in 107 bytes
+_WATCH = f"__import__('importlib').import_module('{hooks.__name__}').watch(counts_main={{}})"
 # Made absolute now: a notebook runs in another folder.
 _PYTHON_PATH = [
     str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
@@ -69,7 +71,13 @@ class _Engine(Engine):
                 transport="ipc", ip=f"{folder}/socket", connection_file=f"{folder}/kernel.json"
             )
             manager.write_connection_file()
-            manager.process = _start(manager.connection_file, folder, fork=kwargs["fork_kernel"])
+            manager.process = _start(
+                manager.connection_file,
+                folder,
+                kwargs["sources_journal"],
+                fork=kwargs["fork_kernel"],
+                is_users=kwargs["is_users"],
+            )
             kwargs["on_start"](manager.process)
             client = _LimitedClient(
                 nb_man,
@@ -87,11 +95,14 @@ class _Engine(Engine):
                     client.kc.stop_channels()
 
 
-def _start(connection_file: str, folder: str, *, fork: bool) -> child.Child:
+def _start(
+    connection_file: str, folder: str, sources_journal: Path, *, fork: bool, is_users: bool
+) -> child.Child:
     """Start a kernel. A fork has this process's imports, and is safe only before threads and CUDA start."""
-    arguments = ["-f", connection_file]
+    arguments = ["-f", connection_file, f"--IPKernelApp.exec_lines={_WATCH.format(is_users)}"]
     environment = {"IPYTHONDIR": folder, "MPLBACKEND": "inline", "JPY_PARENT_PID": str(os.getpid())}
     environment |= {"PYTHONPATH": os.pathsep.join(_PYTHON_PATH)} if _PYTHON_PATH else {}
+    environment[hooks.VARIABLE] = str(sources_journal.absolute())
     if fork:
         return child.fork(lambda: _become_kernel(arguments, environment), scratch=folder)
     command = [sys.executable, "-m", "ipykernel_launcher", *arguments]

@@ -19,6 +19,7 @@ from opbench import progress
 from opbench.errors import UsageError, describe_error, picklable
 from opbench.process import printing
 from opbench.process.child import run_and_exit
+from opbench.sources import hooks
 from opbench.virtual import extensions
 
 HEADER = struct.Struct("<Q")  # before each message, in both directions: the length of its pickle
@@ -123,6 +124,7 @@ def serve(task: Task, socket_fd: int, phase_fd: int) -> None:
     parent = Connection(socket_fd)
     try:
         with parent.forwarding_errors():
+            hooks.watch()
             task(parent)
     except BaseException:
         with contextlib.suppress(OSError):

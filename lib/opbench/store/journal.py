@@ -24,6 +24,7 @@ class Journal:
     def __init__(self, run: Path, job: str) -> None:
         self.folder = run / "jobs" / job
         self.printed = self.folder / "printed.txt"  # what its backends printed, if anything
+        self.sources = self.folder / "sources.jsonl"  # the files and packages that its processes loaded
         self._counted: dict[Path, tuple[int, int]] = {}  # file -> bytes read, lines in them
 
     def write_plan(self, keys: Iterable[Mapping[str, str]]) -> None:
