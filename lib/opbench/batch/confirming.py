@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opbench.batch import local, resuming
+from opbench.batch import local, provenance, resuming
 from opbench.batch.rivals import Rival, Trial, time_ratio
 from opbench.errors import UsageError
 from opbench.machine import host
@@ -37,7 +37,7 @@ def confirm(run: Run, rivals: Sequence[Rival], threshold: float) -> list[str]:
     try:
         _require_same_machine(run)
         with resuming.in_its_directory(run):
-            if changed := resuming.changed_code(run):
+            if changed := provenance.changed_code(run):
                 raise UsageError(f"code has changed: {listed(changed, 3)}")
             config = resuming.stored_config(run)
             with local.timing_alone(run.meta | {"hardware": host.hardware()}, _say):

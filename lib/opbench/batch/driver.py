@@ -141,9 +141,8 @@ def _run_jobs(run: Run, engine: Engine) -> Ending:
 def _code_changes(run: Run) -> list[str]:
     """Notes on code that changed during the run. Those of earlier attempts stay, as their rows do."""
     notes = [note for note in run.meta["notes"] if note.startswith(_MIXED)]
-    began_in = Path(run.meta["cwd"])  # module:attribute targets are found from there
-    with contextlib.chdir(began_in if began_in.is_dir() else Path.cwd()):
-        changed = provenance.changed(run.meta["code"], provenance.digests(run.meta["params"]))
+    with resuming.in_its_directory(run):
+        changed = list(dict.fromkeys([*provenance.changed_code(run), *provenance.mixed_code(run)]))
     return list(dict.fromkeys([*notes, f"{_MIXED}: {', '.join(changed)}."])) if changed else notes
 
 

@@ -1,21 +1,19 @@
-"""Which code a run measured: its commit, and a digest of every source file that bears on its rows."""
+"""Which code a run measured: its commit, the files that its params name, and all that its jobs loaded."""
 
-import ast
-import functools
-import hashlib
-import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from opbench.dispatch.fingerprints import read, sources_under, with_dependencies
 from opbench.params import bundled
+from opbench.sources import changes, journal, source
+from opbench.sources.places import Place, place_of
+from opbench.sources.source import digest, sources_under
+from opbench.store import Run
+from opbench.store.journal import Journal
 from opbench.targets.sources import Source, is_file
-
-_INSTALLED = ("site-packages", "dist-packages")
 
 
 def commit(folder: Path) -> dict[str, Any]:
@@ -35,61 +33,44 @@ def _git(folder: Path, *arguments: str) -> str:
 
 
 def digests(params: Mapping[str, Any]) -> dict[str, str]:
-    """Name -> digest, for opbench itself and for each of the user's files."""
+    """Name -> digest, for opbench itself and for each file that the params name."""
     own = [*sources_under(bundled.PACKAGE), *sorted(bundled.folder("notebooks").glob("*.ipynb"))]
-    roots = [path for source in params["ops"] for path in _files_of_target(source)]
-    files = [*_with_local_code(roots), *(Path(entry["path"]) for entry in params.get("notebooks", []))]
-    return {"opbench": _digest(own)} | {str(path): _digest([path]) for path in files if path not in own}
+    files = [path for text in params["ops"] for path in _files_of_target(text)]
+    files += [Path(entry["path"]) for entry in params.get("notebooks", [])]
+    return {"opbench": digest(*own)} | {str(path): digest(path) for path in files if path not in own}
 
 
 def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     return [name for name in {**before, **after} if before.get(name) != after.get(name)]
 
 
-def _digest(paths: Iterable[Path]) -> str:
-    total = hashlib.sha256()
-    for path in paths:
-        total.update(hashlib.sha256(read(path)).digest())
-    return total.hexdigest()[:16]
+def changed_code(run: Run) -> list[str]:
+    """The files and packages that are not as the run first found them. Call it where the run was started."""
+    first = {each.name: each for each in reversed(_loaded(run)) if each.name not in run.meta["code"]}
+    now = {name: digest(Path(name)) for name in run.meta["code"]}  # older runs name more than the params do
+    named = changed(run.meta["code"], now | digests(run.meta["params"]))
+    return [*named, *changes.in_place(sorted(first.values()))]
 
 
-def _files_of_target(source: str) -> list[Path]:
-    parsed = Source.parse(source)
-    if is_file(parsed.place) or ":" not in source:
+def mixed_code(run: Run) -> list[str]:
+    """The files and packages of which the run's jobs loaded more than one version."""
+    first, loaded = dict(run.meta["code"]), _loaded(run)
+    return sorted({each.name for each in loaded if first.setdefault(each.name, each.version) != each.version})
+
+
+def _loaded(run: Run) -> list[source.Source]:
+    return journal.read(Journal(run.path, job["name"]).sources for job in run.meta.get("jobs", []))
+
+
+def _files_of_target(text: str) -> list[Path]:
+    """A target's files. An installed package counts whole, since it may be reinstalled under one version."""
+    parsed = Source.parse(text)
+    if is_file(parsed.place) or ":" not in text:
         return parsed.files
-    return [*_files_of_module(parsed.place, [*sys.path, str(Path.cwd())]), *parsed.files]
-
-
-def _files_of_module(name: str, search: list[str]) -> list[Path]:
-    """The module's file, or all of its top package. Imports nothing."""
-    spec = PathFinder.find_spec(name.partition(".")[0], search)
-    if spec is None:
-        return []
-    if spec.submodule_search_locations:
-        return [path for folder in spec.submodule_search_locations for path in sources_under(Path(folder))]
-    return [Path(spec.origin)] if spec.origin else []
-
-
-def _with_local_code(roots: list[Path]) -> list[Path]:
-    """`roots`, the modules that they import but are not installed, and the files that they name."""
-    stdlib = str(Path(os.__file__).parent)
-    local = [path for path in sys.path if not path.startswith(stdlib) and Path(path).name not in _INSTALLED]
-    files_of = functools.cache(lambda name, folder: _files_of_module(name, [str(folder), *local]))
-
-    def imported(path: Path, text: bytes) -> list[Path]:
-        names = set(_imports(text)) - {"opbench"} if path.suffix == ".py" else set()
-        return [file for name in names for file in files_of(name, path.parent)]
-
-    return sorted(with_dependencies(roots, imported))
-
-
-def _imports(text: bytes) -> Iterator[str]:
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+    spec = PathFinder.find_spec(parsed.place.partition(".")[0], sys.path)
+    if not (spec and spec.origin and place_of(spec.origin) is Place.INSTALLED):
+        return parsed.files
+    package = [
+        path for folder in spec.submodule_search_locations or () for path in sources_under(Path(folder))
+    ]
+    return [*(package or [Path(spec.origin)]), *parsed.files]

@@ -13,6 +13,7 @@ from opbench.params.loader import RawParams
 from opbench.params.plan import Plan, RunConfig
 from opbench.store import Run, writing
 from opbench.store.journal import Journal
+from opbench.text import listed
 
 _SCHEDULING_KEYS = ("slurm", "workers")  # no row depends on these: a lost job may be given more time
 
@@ -30,8 +31,8 @@ def unchanged_config(run: Run, given: str | None, strict: bool = False) -> RunCo
         raise UsageError(f"cannot resume {run.path}: it was not made by `opbench run`")
     file = given and resolving.locate(given).resolve()
     with in_its_directory(run):
-        if changed := changed_code(run):
-            raise _refusal(run, f"code has changed: {', '.join(changed)}")
+        if changed := provenance.changed_code(run):
+            raise _refusal(run, f"code has changed: {listed(changed, 8)}")
         with contextlib.suppress(UsageError):
             file = file or resolving.locate(meta["params_file"])
         unloaded = failed_ops.unloaded(run.path, meta)
@@ -51,10 +52,6 @@ def unchanged_config(run: Run, given: str | None, strict: bool = False) -> RunCo
 def in_its_directory(run: Run) -> contextlib.AbstractContextManager[None]:
     """Go where the run was started, since module:attribute targets are found from there."""
     return contextlib.chdir(run.meta["cwd"] if Path(run.meta["cwd"]).is_dir() else Path.cwd())
-
-
-def changed_code(run: Run) -> list[str]:
-    return provenance.changed(run.meta["code"], provenance.digests(run.meta["params"]))
 
 
 def stored_config(run: Run) -> RunConfig:

@@ -15,6 +15,8 @@ from opbench.dispatch.runners import Descriptor
 from opbench.dispatch.tuning import table
 from opbench.dispatch.tuning.table import Entry
 from opbench.errors import UsageError, find_name
+from opbench.sources import source
+from opbench.sources.source import Source
 from opbench.store import Run, ranking
 from opbench.store.files import write_atomically
 from opbench.store.journal import Row
@@ -48,8 +50,8 @@ class Tuned:
         for key, entry in self.buckets.items():
             if entry is None and (usual := self.buckets.get((*key[:-1], table.contiguous(key[-1])))):
                 name = self.defaults[key]
-                kept = replace(usual, descriptor=Descriptor(name), default=name, speedup=1.0, fingerprints={})
-                entries.append(replace(kept, bucket=key[-1]))
+                kept = replace(usual, descriptor=Descriptor(name), default=name, speedup=1.0)
+                entries.append(replace(kept, bucket=key[-1], fingerprints={}, sources={}))
         return entries
 
     def frame(self) -> pd.DataFrame:
@@ -190,6 +192,9 @@ def _winner(rivals: list[Rival], threshold: float) -> Entry | None:
         return None
     speedup, best = max(winners, key=lambda winner: winner[0])
     row, default = best.trials[0].row, best.trials[0].default
+    rows = [each for trial in best.trials for each in (trial.row, trial.default)]
+    sources = {each["backend"]: own for each in (row, default) if (own := _sources(each["backend"], rows))}
+    fingerprints = {each["backend"]: each["fingerprint"] for each in (row, default)}
     return Entry(
         op=row["op"],
         device=row["device"].partition(":")[0],
@@ -199,5 +204,12 @@ def _winner(rivals: list[Rival], threshold: float) -> Entry | None:
         descriptor=Descriptor.from_json(row["descriptor"]),
         default=default["backend"],
         speedup=round(speedup, 3),
-        fingerprints={each["backend"]: each["fingerprint"] for each in (row, default)},
+        fingerprints=fingerprints | {name: source.fingerprint(name, own) for name, own in sources.items()},
+        sources=sources,
     )
+
+
+def _sources(backend: str, rows: list[Row]) -> tuple[Source, ...]:
+    """All that the backend loaded on any of these cases. Older runs recorded none."""
+    texts = {row["sources"] for row in rows if row["backend"] == backend and row.get("sources")}
+    return tuple(sorted({each for text in texts for each in source.loads(text)}))

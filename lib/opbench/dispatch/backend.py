@@ -10,6 +10,7 @@ import torch
 from opbench.dispatch.devices import MIXED, missing_device
 from opbench.dispatch.runners import Descriptor, Kernel, LazyRunner, Unavailable
 from opbench.dispatch.torch_state import SCALAR_TYPES
+from opbench.sources import on_behalf_of
 from opbench.tensors import tensors_in
 
 __all__ = ["NATIVE", "REFERENCE", "Backend", "Checker", "Declined", "Kernel", "needs_gradient"]
@@ -40,13 +41,13 @@ class Backend:
     deviations: Mapping[str, str] = field(default_factory=dict)  # probe pattern -> reason
     static_checker: bool = False  # its answers may be cached
     origins: tuple[Any, ...] = ()  # the user's functions, the kernel or its loader first
-    sources: tuple[Path, ...] = ()  # further files and folders that its fingerprint covers
+    sources: tuple[Path, ...] = ()  # further files and folders that it depends on
     joins_defaults: bool = True  # False: it came from an executor, whose place the user sets
 
     def __post_init__(self) -> None:
         self.name = str(self.descriptor)
         self.executor = self.descriptor.backend
-        self.runner = LazyRunner(self.descriptor, self._load)
+        self.runner = LazyRunner(self.descriptor, self._load_and_record)
 
     def __getstate__(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}
@@ -66,6 +67,10 @@ class Backend:
     def resolve(self) -> Kernel | None:
         """Load the kernel, once. None when that failed: `failure` then holds the reason."""
         return self.runner.try_get()
+
+    def _load_and_record(self, /, **config: Any) -> Kernel:
+        with on_behalf_of(self):
+            return self._load(**config)
 
     def _load(self, /, **config: Any) -> Kernel:
         if reason := missing_device(self.devices):

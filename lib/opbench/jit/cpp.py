@@ -11,6 +11,7 @@ from opbench.dispatch import stub
 from opbench.jit import host_compiler
 from opbench.jit.errors import BuildError
 from opbench.jit.kernel import PLAIN_TYPES, SourceKernel, address_of
+from opbench.sources import on_behalf_of
 
 # No -ffast-math: it would lose NaN and infinity, and switch denormals off for the whole process.
 FLAGS = ("-O2", "-ftree-vectorize", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast")
@@ -39,9 +40,9 @@ class CppKernel(SourceKernel):
         if self._loaded:
             return
         entries = (host_compiler.entry_point(*item) for item in enumerate(self._instances.values()))
-        text = self._checked_text() + "".join(entries)
         flags = [*FLAGS, *host_compiler.cpu_flags(), *self._flags]
-        with self._located():
+        with self._located(), on_behalf_of(self):
+            text = self._checked_text() + "".join(entries)
             path = host_compiler.compile_library(self.name, text, flags)
         try:
             library = ctypes.CDLL(str(path))

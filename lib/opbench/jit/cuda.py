@@ -20,6 +20,7 @@ from opbench.jit.emulator.spans import spans_of
 from opbench.jit.geometry import Extent, Geometry
 from opbench.jit.kernel import PLAIN_TYPES, SourceKernel
 from opbench.jit.signature import SLOT_BYTES
+from opbench.sources import on_behalf_of
 
 
 class CudaKernel(SourceKernel):
@@ -109,7 +110,7 @@ class CudaKernel(SourceKernel):
 
     def _binary(self, capability: int) -> nvrtc.Binary:
         functions = list(self._instances.values())
-        with self._located():
+        with self._located(), on_behalf_of(self):
             return nvrtc.compile_cuda(self.name, self._checked_text(), functions, capability, self._flags)
 
     def _code(self, instance: str) -> CudaCode:

@@ -69,6 +69,7 @@ def with_new_columns(table: str, rows: "pd.DataFrame") -> "pd.DataFrame":
     if table != "timings":
         return rows if is_availability else _with_levels(rows)
     rows = rows if "reproduce" in rows else rows.assign(reproduce="")
+    rows = rows if "sources" in rows else rows.assign(sources="")
     was_busy = rows["flags"].str.contains(r"\bbusy_cpu\b") & (rows["threads"].fillna(1) > 1)
     return rows.assign(disturbed=rows.get("disturbed", was_busy).fillna(was_busy).astype(bool))
 

@@ -36,6 +36,7 @@ TIMING_COLUMNS: dict[str, type] = {
     "bucket": str,
     "descriptor": str,
     "fingerprint": str,
+    "sources": str,
     "first_call_us": float,
     "peak_bytes": int,
     "bytes_moved": float,

@@ -12,9 +12,10 @@ import torch
 
 from opbench.dispatch import OpsProxy, tuning
 from opbench.dispatch.choice import CHOSEN
-from opbench.dispatch.fingerprints import fingerprint
+from opbench.sources import hooks, on_behalf_of
 from opbench.statuses import Cause, Status
 from opbench.targets.cases import Case
+from opbench.timing import identity
 from opbench.timing.backend import TimedBackend
 from opbench.timing.ceilings import Ceilings
 from opbench.timing.clocks import time_calls
@@ -102,7 +103,8 @@ class TimedCase:
         backend = self.backends[name] = TimedBackend(name, self.device)
         inputs = self.shared_inputs or self._new_inputs()
         try:
-            backend.load_and_check(self.first, inputs)
+            with on_behalf_of(self.proxy.backends[name]):
+                backend.load_and_check(self.first, inputs)
         finally:
             if changed := inputs.changed():
                 inputs.renew()
@@ -155,7 +157,7 @@ class TimedCase:
         if self.core is not None:  # go there, but do not pass the confinement on to threads that it starts
             os.sched_setaffinity(0, {self.core})
             os.sched_setaffinity(0, self.cores)
-        with backend.running(), contextlib.ExitStack() as held:
+        with backend.running(), hooks.at_full_speed(), contextlib.ExitStack() as held:
             if self.changes_values and backend.takes_new_values:
                 held.enter_context(self.new_values.in_every_batch(backend.work))
             seconds = self.sources[name, clock].measure(calls)
@@ -241,8 +243,7 @@ class TimedCase:
         return ceilings
 
     def identify(self, name: str) -> Row:
-        backend = self.proxy.backends[name]
-        return {"descriptor": backend.descriptor.to_json(), "fingerprint": fingerprint(self.proxy, backend)}
+        return identity.identify(self.proxy, self.proxy.backends[name])
 
     def describe_dispatch(self) -> Row:
         """What a plain call gets. This is last, as it loads backends that were not timed."""

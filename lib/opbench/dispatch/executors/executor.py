@@ -16,7 +16,7 @@ class Executor:
     """A named set of kernels for several ops. While it is registered, each is a backend of its op.
 
     Args:
-        version: part of its kernels' fingerprints, so a new one retires what was tuned for the old.
+        version: a new one retires what was tuned for the old.
         devices: the default for its implementations.
     """
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbench.dispatch import cache
-from opbench.dispatch.backend import needs_gradient
+from opbench.dispatch import cache, sources
+from opbench.dispatch.backend import Backend, needs_gradient
 from opbench.dispatch.call_sites import stack_level
 from opbench.dispatch.devices import device_name
 from opbench.dispatch.fingerprints import fingerprint
@@ -36,6 +37,7 @@ class _Table:
         self.by_op: dict[str, dict[tuple[str, str, str], Entry]] = {}
         self._said: set[str] = set()
         self._compiled: dict[int, set[Any]] = {}
+        self._verdicts: weakref.WeakKeyDictionary[Backend, dict[Any, str]] = weakref.WeakKeyDictionary()
         entries = read_entries(path) if path else []
         present = _hardware_here({entry.device for entry in entries})
         for entry in entries:
@@ -52,6 +54,18 @@ class _Table:
             if len(seen) < COMPILED_SHAPES:
                 seen.add(layout)
             return layout in seen
+
+    def why_stale(self, proxy: Op, entry: Entry) -> str:
+        """Why the entry no longer holds, if so. Files are read once for each backend and fingerprint."""
+        for name in (str(entry.descriptor), entry.default):
+            if (backend := proxy.backends.get(name)) is None:
+                return f"it no longer has the backend {name}"
+            verdicts = self._verdicts.setdefault(backend, {})
+            if (key := (entry.fingerprints.get(name), sources.executor_version(backend))) not in verdicts:
+                verdicts[key] = _why_changed(proxy, backend, entry)
+            if verdicts[key]:
+                return verdicts[key]
+        return ""
 
     def warn_once(self, text: str) -> None:
         with _lock:
@@ -103,7 +117,7 @@ def entry_for(proxy: Op, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> En
     entry = entries.get((hardware, direction, own)) or entries.get((hardware, direction, contiguous(own)))
     if entry and str(entry.descriptor) == entry.default:  # measured on this layout, and nothing beat it
         return None
-    if entry and (problem := _why_stale(proxy, entry)):
+    if entry and (problem := table.why_stale(proxy, entry)):
         table.warn_once(f"entries for {proxy.name} are ignored: {problem}; run opbench tune on a new run")
         return None
     if (
@@ -130,13 +144,13 @@ def _has_sizes(tensors: list[Tensor]) -> bool:
     return all(not t.is_nested and all(type(size) is int for size in t.shape) for t in tensors)
 
 
-def _why_stale(proxy: Op, entry: Entry) -> str:
-    for name in (str(entry.descriptor), entry.default):
-        if name not in proxy.backends:
-            return f"it no longer has the backend {name}"
-        if fingerprint(proxy, proxy.backends[name]) != entry.fingerprints.get(name):
-            return f"the source or version of {name} has changed"
-    return ""
+def _why_changed(proxy: Op, backend: Backend, entry: Entry) -> str:
+    if recorded := entry.sources.get(backend.name):
+        change = next(sources.changes_since(recorded, proxy, backend), "")
+        return change and f"{backend.name} is not what was timed: {change}"
+    if fingerprint(proxy, backend) == entry.fingerprints.get(backend.name):
+        return ""
+    return f"the source or version of {backend.name} has changed"
 
 
 def _from_environment() -> _Table:

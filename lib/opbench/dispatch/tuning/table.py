@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from opbench._compat.trees import pytree
 from opbench.dispatch.runners import Descriptor
+from opbench.sources.source import Source
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STRIDED = " strided]"
 
 
@@ -27,6 +28,8 @@ class Entry:
     default: str  # the backend that it beat
     speedup: float
     fingerprints: Mapping[str, str]  # of both backends
+    # By backend. Empty where the table or its run is of format 1, and then the fingerprints decide.
+    sources: Mapping[str, tuple[Source, ...]] = field(default_factory=dict)
 
 
 def bucket(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
@@ -64,7 +67,14 @@ def _round_up(size: int) -> int:
 
 
 def as_text(entries: list[Entry], run: str) -> str:
-    table = {"format_version": FORMAT_VERSION, "run": run, "entries": list(map(asdict, entries))}
+    """The table's file. Entries share their sources, which stand once under their fingerprint."""
+    items = [{k: v for k, v in asdict(entry).items() if k != "sources"} for entry in entries]
+    sources = {
+        entry.fingerprints[name]: [source.as_json() for source in own]
+        for entry in entries
+        for name, own in entry.sources.items()
+    }
+    table = {"format_version": FORMAT_VERSION, "run": run, "entries": items, "sources": sources}
     return json.dumps(table, indent=2) + "\n"
 
 
@@ -81,22 +91,27 @@ def read_entries(path: Path) -> list[Entry]:
         raise ValueError(
             f"{path} has format version {version}, and this opbench reads up to {FORMAT_VERSION}; upgrade it"
         )
-    if version != FORMAT_VERSION or not isinstance(table.get("entries"), list):
+    if version not in range(1, FORMAT_VERSION + 1) or not isinstance(table.get("entries"), list):
         raise ValueError(f"{path} is not a tuning table: it needs format_version and entries")
+    try:
+        sources = {key: tuple(map(Source.from_json, own)) for key, own in table.get("sources", {}).items()}
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"{path} has broken sources: {error}") from None
     entries = []
     for number, item in enumerate(table["entries"], 1):
         try:
-            entries.append(_entry(item))
+            entries.append(_entry(item, sources))
         except TypeError as error:
             raise ValueError(f"{path}, entry {number}: {error}") from None
     return entries
 
 
-def _entry(item: Any) -> Entry:
-    kinds: dict[str, Any] = {field.name: str for field in fields(Entry)}
+def _entry(item: Any, sources: Mapping[str, tuple[Source, ...]]) -> Entry:
+    kinds: dict[str, Any] = {each.name: str for each in fields(Entry) if each.name != "sources"}
     kinds |= {"descriptor": dict, "fingerprints": dict, "speedup": (int, float)}
     for name, kind in kinds.items():
         if not isinstance(item, dict) or not isinstance(item.get(name), kind):
             raise TypeError(f"{name} is missing or of the wrong type")
     values = {name: item[name] for name in kinds if name != "descriptor"}
-    return Entry(**values, descriptor=Descriptor(**item["descriptor"]))
+    own = {name: sources[key] for name, key in item["fingerprints"].items() if key in sources}
+    return Entry(**values, descriptor=Descriptor(**item["descriptor"]), sources=own)
