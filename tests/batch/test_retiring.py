@@ -184,6 +184,12 @@ def test_nothing_else_retires_it_and_judging_loads_nothing(moved):
         assert not op.backends["usual"].kernel and not op._pytorch_fallback.__globals__["COPY"]._loaded
 
 
+def test_no_file_of_this_machine_counts(timed):
+    (entry,) = read_entries(timed / "tuning.json")
+    files = [Path(source.name) for own in entry.sources.values() for source in own if source.kind == "file"]
+    assert [file.name for file in files if not file.is_relative_to(timed)] == ["abi.h"]
+
+
 def test_a_notebooks_entry_goes_by_the_cells_of_its_functions(tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
 

@@ -26,7 +26,10 @@ _SYSTEM = (
         for name in ("include", "lib", "lib64")
     ),
 )
-_TOOLCHAIN = re.compile(r"/(lib/(gcc|clang)|include/c\+\+|sysroot|targets/\w+-linux|local/cuda[-.\d]*)/")
+_TOOLCHAIN = re.compile(
+    r"/(lib(exec)?/(gcc|clang)|include/c\+\+|sysroot|targets/\w+-linux|local/cuda[-.\d]*)/"
+    r"|/(bin|ccache)/[^/.]+[.\d]*$"  # a program
+)
 
 
 class Place(enum.Enum):
@@ -35,7 +38,7 @@ class Place(enum.Enum):
     BUILT_IN = enum.auto()  # opbench's ops and their headers
     OPBENCH = enum.auto()  # the rest of it
     TORCH = enum.auto()
-    SYSTEM = enum.auto()  # the standard library, and the compilers' headers
+    SYSTEM = enum.auto()  # the standard library, and the compilers with their headers
 
 
 COUNTED = (Place.LOCAL, Place.INSTALLED, Place.BUILT_IN)
