@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from opbench.dispatch import sources, stub
+from opbench import sources
+from opbench.dispatch import stub
 from opbench.jit import BuildError, CppKernel, CudaKernel, emulate, host_compiler
 from opbench.jit.emulator import ptx
 

@@ -9,11 +9,9 @@ from typing import Any
 from opbench.dispatch.backend import Backend
 from opbench.dispatch.executors import registry
 from opbench.dispatch.interface import Op
-from opbench.sources import changes, note
+from opbench.sources import changes
 from opbench.sources.places import COUNTED, place_of
 from opbench.sources.source import CELL, EXECUTOR, Source, digest, sources_under
-
-__all__ = ["note"]
 
 _ROLES = ("reference", "kernel", "transform", "gradient", "training_kernel")
 

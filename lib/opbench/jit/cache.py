@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from opbench.dispatch import sources
+from opbench import sources
 from opbench.jit import inputs
 from opbench.jit.inputs import Inputs, State
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from opbench.dispatch import sources
+from opbench import sources
 from opbench.jit.errors import BuildError
 
 Source = str | os.PathLike[str]

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opbench import architectures, progress
-from opbench.dispatch.sources import note
 from opbench.jit import host_compiler, listings
 from opbench.jit.cache import Build, cached
 from opbench.jit.errors import CompileError, Unsupported
 from opbench.jit.inputs import Inputs, digest
 from opbench.jit.origin import Origin
+from opbench.sources import note
 from opbench.virtual.extensions import symbols, toolchain, units
 from opbench.virtual.extensions.units import Source
 
