@@ -1,19 +1,22 @@
-"""How often steps and regressions are found in simulated nights, and how often they are invented.
+"""How often steps and regressions are found in runs of unchanged code, and how often they are invented.
 
-    python benchmarks/history_accuracy.py [--seeds 200] [--first-seed 0]
+    python benchmarks/history_accuracy.py [--seeds 200] [--first-seed 0] [--recorded FILE] [--first-run 45]
 
-A history is 60 nights of 144 series: 48 cases of three backends. For each kind of noise and each seed:
-- placed: a 10% step, planted in one series at a night from 6 to 54, is found within one night;
+A simulated history is 60 nights of 144 series: 48 cases of three backends. A recorded one is the timings of
+`record_timings.py`, up to each run from `--first-run` on. Figures are percentages of the histories:
+- placed: a step, planted in one series, is found within one night. It is 10%, or 30% in recorded timings;
 - in range: the commit range given for it holds the true night;
-- false steps: the same history without the step shows any step in any series;
-- diff finds: the last two nights, with one backend's 48 rows 30% slower, show a slower row of it;
-- false diffs: the last two nights, unchanged, show any slower row; "cold" is without the earlier nights.
+- false step: the same history without the step shows any step in any series;
+- false, N: `diff` of the last two nights, unchanged and after N earlier moves, shows any slower row;
+- backend, N: with one op's `cpp` 30% slower on the last night, it shows a slower row of that;
+- row, 30: likewise with one row twice as slow.
 """
 
 import argparse
 import itertools
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,7 +24,8 @@ import pandas as pd
 from opbench.changes import trends, unpaired
 from opbench.store.series import KEYS, Series
 
-NIGHTS, STEP, SLOWDOWN, SIGMA = 60, 1.10, 1.30, 0.02
+RECORDED = Path(__file__).with_name("recorded_timings.parquet")
+NIGHTS, SLOWDOWN, SIGMA = 60, 1.30, 0.02
 CASES = itertools.product(["op"], ["pytorch", "torch_compile", "cpp"], ["float32"], ["cpu"], range(48))
 SERIES = pd.DataFrame([(*case, "default", "forward", "wall") for case in CASES], columns=KEYS["timings"])
 SHAPE = (NIGHTS, len(SERIES))
@@ -81,45 +85,78 @@ KINDS: dict[str, list[Noise]] = {
 }
 
 
-def trial(parts: list[Noise], seed: int) -> dict[str, bool]:
+@dataclass(frozen=True)
+class Nights:
+    keys: pd.DataFrame
+    medians: np.ndarray  # a row for each night, and a column for each key
+    errors: np.ndarray  # of their logarithms
+
+    def slower(self, earlier: int, factors: np.ndarray | float = 1) -> np.ndarray:
+        """Which series `diff` calls slower, with the last night's times multiplied by `factors`."""
+        past, tonight = self.medians[-2 - earlier : -1], self.medians[-1] * factors
+        both = np.isfinite(past[-1] * tonight)
+        rows = self.keys.assign(before_us=past[-1], after_us=tonight, error=np.hypot(*self.errors[-2:]))
+        judged = unpaired.judge(rows[both], past[:, both], unpaired.THRESHOLD).rows
+        return self.keys.index.isin(judged.index[judged["verdict"] == "slower"])
+
+    def finds(self, earlier: int, series: np.ndarray, factor: float) -> bool:
+        return bool(self.slower(earlier, np.where(series, factor, 1))[series].any())
+
+    def one_backend(self, random: np.random.Generator) -> np.ndarray:
+        op = random.choice(self.keys["op"].unique())
+        return ((self.keys["op"] == op) & (self.keys["backend"] == "cpp")).to_numpy()
+
+
+def simulated(kind: str, seed: int) -> Nights:
     random = np.random.default_rng(seed)
-    clean = np.exp(sum(part(random) for part in parts)) * random.uniform(5, 5000, len(SERIES))
-    column, night = random.integers(len(SERIES)), random.integers(6, 55)
-    planted = clean.copy()
-    planted[night:, column] *= STEP
-    found = trends.timeline_of(Series(SERIES, planted)).steps
+    medians = np.exp(sum(part(random) for part in KINDS[kind])) * random.uniform(5, 5000, len(SERIES))
+    return Nights(SERIES, medians, np.full(SHAPE, 0.0035))
+
+
+def recorded(file: Path, first_run: int) -> Iterator[Nights]:
+    rows = pd.read_parquet(file)
+    rows["error"] = np.log(rows["high_us"] / rows["low_us"]) / (2 * 1.96)
+    table = rows.pivot_table(["median_us", "error"], "run", KEYS["timings"])
+    keys = table["error"].columns.to_frame(index=False)
+    medians, errors = (table[name].to_numpy(float) for name in ("median_us", "error"))
+    for end in range(first_run + 1, len(table) + 1):
+        yield Nights(keys, medians[:end][-NIGHTS:], errors[:end][-NIGHTS:])
+
+
+def trial(nights: Nights, step: float, seed: int) -> dict[str, bool]:
+    random = np.random.default_rng([seed, 1])
+    column, night = random.integers(len(nights.keys)), random.integers(6, len(nights.medians) - 5)
+    planted = nights.medians.copy()
+    planted[night:, column] *= step
+    found = trends.timeline_of(Series(nights.keys, planted)).steps
     found = found[(found["column"] == column) & (found["ratio"] > 1)]
-    is_cpp = (SERIES["backend"] == "cpp").to_numpy()
+    backend = nights.one_backend(random)
+    row = nights.keys.index == random.choice(np.flatnonzero(backend))
     return {
         "placed": ((found["at"] - night).abs() <= 1).any(),
-        "found": len(found) > 0,
         "in range": ((found["last_old"] < night) & (night <= found["first_new"])).any(),
-        "false steps": len(trends.timeline_of(Series(SERIES, clean)).steps) > 0,
-        "diff finds": "cpp" in slower(clean[:-1], clean[-1] * np.where(is_cpp, SLOWDOWN, 1)),
-        "false diffs": bool(slower(clean[:-1], clean[-1])),
-        "cold: finds": "cpp" in slower(clean[-2:-1], clean[-1] * np.where(is_cpp, SLOWDOWN, 1)),
-        "cold: false": bool(slower(clean[-2:-1], clean[-1])),
+        "false step": len(trends.timeline_of(Series(nights.keys, nights.medians)).steps) > 0,
+        **{f"false, {earlier}": nights.slower(earlier).any() for earlier in (0, 5, 30)},
+        **{f"backend, {earlier}": nights.finds(earlier, backend, SLOWDOWN) for earlier in (0, 30)},
+        "row, 30": nights.finds(30, row, 2),
     }
-
-
-def slower(past: np.ndarray, tonight: np.ndarray) -> set[str]:
-    both = np.isfinite(past[-1] * tonight)
-    rows = SERIES.assign(before_us=past[-1], after_us=tonight, error=0.005)[both]
-    judged = unpaired.judge(rows, past[:, both], unpaired.THRESHOLD).rows
-    return set(judged.loc[judged["verdict"] == "slower", "backend"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--recorded", type=Path, default=RECORDED)
+    parser.add_argument("--first-run", type=int, default=45)
     options = parser.parse_args()
-    totals = {name: Counter[str]() for name in KINDS}
-    for name, parts in KINDS.items():
-        for seed in range(options.first_seed, options.first_seed + options.seeds):
-            totals[name].update({what: int(happened) for what, happened in trial(parts, seed).items()})
-    print(f"Of {options.seeds} seeds:")
-    print(pd.DataFrame(totals).T.to_string())
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    trials = {kind: [trial(simulated(kind, seed), 1.1, seed) for seed in seeds] for kind in KINDS}
+    histories = enumerate(recorded(options.recorded, options.first_run))
+    trials["recorded"] = [trial(nights, SLOWDOWN, seed) for seed, nights in histories]
+    shares = {
+        f"{kind} ({len(rows)})": 100 * pd.DataFrame(rows).mean() for kind, rows in trials.items() if rows
+    }
+    print(pd.DataFrame(shares).T.round(1).to_string())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,10 @@ import sys
 import numpy as np
 import pytest
 
+import opbench
 from opbench import cli
+from opbench.changes.runs import diff_runs
+from opbench.report.diff import closing
 from opbench.workbench import simulation
 
 CHECKS, TIMINGS = simulation.small_frames()
@@ -35,3 +38,15 @@ def test_verdicts(tmp_path, monkeypatch, capsys, checks, timings, meta, code, wo
         cli.main()
     assert words in "".join(capsys.readouterr())
     assert leaving.value.code == code
+
+
+def test_a_move_that_may_be_an_outlier_is_named_and_does_not_fail(tmp_path):
+    factors = np.ones(len(TIMINGS))
+    factors[[0, 5]] = 1.5, 1.8  # the reference on one case, and cpp on another
+    base = simulation.write_night(tmp_path, 0, CHECKS, TIMINGS)
+    head = simulation.write_night(
+        tmp_path, 1, CHECKS, simulation.with_medians(TIMINGS, TIMINGS["median_us"] * factors)
+    )
+    diff = diff_runs(opbench.load_run(base), opbench.load_run(head))
+    assert diff.ok
+    assert "or outliers: 2 rows. The largest is rmsnorm / cpp, +80% at" in "\n".join(closing(diff))

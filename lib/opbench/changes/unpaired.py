@@ -1,7 +1,8 @@
 """Whether timings of separate runs differ. Their samples were not interleaved, so nothing cancels.
 
-A row's interval allows for its samples, for how far it moves from run to run, for what the reference did
-meanwhile, and for the number of rows compared.
+A move is the logarithm of a row's ratio between two runs. What the other backends of its case shared is put
+down to the machine. The rest counts if most rows of the backend moved too, or if it is larger than both the
+row's noise and the outliers that unchanged code has shown.
 """
 
 import math
@@ -19,20 +20,24 @@ from opbench.store.robust import Matrix
 
 THRESHOLD = 0.05
 EARLIER_RUNS = 30
-ASSUMED_NOISE = 0.03  # of one run's median, at the least, until earlier runs show better
 
-_LEAST_NOISE, _MOST_ASSUMED_NOISE = 0.005, 0.15
-_SLOWEST_MACHINE = 2.0  # a larger move of all backends is the code's, unless earlier runs had one
-_FEWEST_MOVES = 4  # with fewer, one real change would pass for a row's noise
-_FEWEST_REFERENCES = 12
-_POOLED_WEIGHT = 6  # the noise of all rows counts as this many moves of a row's own
-_MOST_FREEDOM = 15  # timings have heavier tails than a normal distribution, however many there are
+# benchmarks/history_accuracy.py shows what a change to these does, on recorded timings.
+_ASSUMED_NOISE = 0.04  # of a move, at the least, until earlier runs show better
+_SLOWEST_MACHINE = 2.0  # what all backends moved beyond this factor is the code's
+_FEWEST = 4  # rows or runs, for a median that one outlier or real change cannot sway
+_UNUSUAL = 2.5  # deviations
+_TAIL = 5  # a move twice as large is 2 ** _TAIL times as rare: Student's degrees of freedom
+
+_JOB = ["op", "device", "clock"]
+_BACKEND = [*_JOB, "backend"]
 
 
 @dataclass(frozen=True)
 class TimingComparison:
-    rows: pd.DataFrame  # those given, with ratio, low, high and verdict
+    rows: pd.DataFrame  # those given, with ratio, low, high, verdict, and is_doubtful: perhaps slower
     noise: float  # of the typical row, as a share, from one run to the next
+    seen_in_most: float  # the ratio that counts if most rows of a backend have it
+    seen_in_one: float  # and if one typical row has it
     is_measured: bool  # whether earlier runs gave it
     shifts: dict[str, float]  # op -> the ratio by which the reference and the other backends all moved
     discounts_shifts: bool
@@ -52,7 +57,7 @@ def read_threshold(name: str, given: object) -> float:
 
 def job_groups(keys: pd.DataFrame) -> list[np.ndarray]:
     """The places of rows that one job timed on one clock, and so met the same machine."""
-    return list(keys.groupby(["op", "device", "clock"], sort=False).indices.values())
+    return list(keys.groupby(_JOB, sort=False).indices.values())
 
 
 def judge(
@@ -67,40 +72,43 @@ def judge(
     """
     move = np.log(rows["after_us"].to_numpy(float) / rows["before_us"].to_numpy(float))
     if not len(rows):
-        return TimingComparison(
-            rows.assign(ratio=move, low=move, high=move, verdict=""), math.nan, False, {}, False
-        )
+        judged = rows.assign(ratio=move, low=move, high=move, verdict="", is_doubtful=False)
+        return TimingComparison(judged, math.nan, math.nan, math.nan, False, {}, False)
     moves = np.vstack([_moves(np.log(earlier[-EARLIER_RUNS:])), move])
-    is_reference = (rows["backend"] == REFERENCE).to_numpy()
-    machine = _shared(moves, is_reference, job_groups(rows))
-    plausible = np.fmax.reduce(np.abs(machine[:-1]).ravel(), initial=math.log(_SLOWEST_MACHINE))
-    machine = np.clip(machine, -plausible, plausible)
-    readings = [move]
-    if same_reference:
-        cases = list(rows.groupby(TIMED_CASE, sort=False).indices.values())
-        by_case = np.clip(_shared(move[None], is_reference, cases)[0], -plausible, plausible)
-        readings += [move - machine[-1], move - by_case]
-    net = moves - machine if same_reference else moves
-    noise, freedom = _noise(net[:-1], move - machine[-1], rows)
-    is_measured = bool(np.median(freedom) > _POOLED_WEIGHT)
+    machine = _shared(moves, rows)
+    past, net = (moves - machine)[:-1], move - machine[-1]
+    is_measured = np.isfinite(past).sum(axis=0) >= _FEWEST
+    noise = np.maximum(_noise(past, is_measured, net, rows), threshold / 10)
     deviation = np.fmax(noise, rows["error"].to_numpy(float))
-    is_broad = _is_broad(net, noise, rows)
-    if is_measured:
-        outliers = _spikes(net[:-1]) / noise
-    else:
-        outliers = _outliers_of_the_reference((net[-1] / deviation)[is_reference & ~is_broad])
-    least, most = np.min(readings, axis=0), np.max(readings, axis=0)
-    reach = deviation * _critical(np.abs(robust.agreed(least, most)) / deviation, freedom, outliers, is_broad)
-    low, high = np.exp(least - reach), np.exp(most + reach)
+
+    own = net if same_reference else move
+    is_broad = _is_broad(own / deviation, rows)
+    is_unchanged = (rows["backend"] == REFERENCE).to_numpy() & ~is_broad
+    is_unchanged &= is_unchanged.sum() >= _FEWEST
+    unchanged = np.vstack([_undone(moves - machine)[:-1], np.where(is_unchanged, net, np.nan)])
+    outlier = _largest_outlier(unchanged, noise)
+    by_noise = deviation * -special.stdtrit(_TAIL, FALSE_ALARMS / 2 / len(rows))
+    for_most, for_one = _UNUSUAL * deviation, np.maximum(by_noise, outlier)
+    reach = np.where(is_broad, for_most, for_one)
+
+    low, high = np.exp(np.minimum(move, own) - reach), np.exp(np.maximum(move, own) + reach)
     ratio, bound = np.exp(move), 1 + threshold
     verdict = np.select(
         [(low > 1) & (ratio >= bound), (high < 1) & (ratio <= 1 / bound), (low > 1 / bound) & (high < bound)],
         ["slower", "faster", "same"],
         "inconclusive",
     )
+    is_doubtful = (verdict != "slower") & (ratio >= bound) & (own > by_noise / 2)
     shifts = np.exp(pd.Series(machine[-1], rows["op"].to_numpy()).groupby(level=0, sort=False).median())
-    judged = rows.assign(ratio=ratio, low=low, high=high, verdict=verdict)
-    return TimingComparison(judged, float(np.median(noise)), is_measured, shifts.to_dict(), same_reference)
+    return TimingComparison(
+        rows.assign(ratio=ratio, low=low, high=high, verdict=verdict, is_doubtful=is_doubtful),
+        float(np.median(noise)),
+        max(math.exp(np.median(for_most)), bound),
+        max(math.exp(np.median(for_one)), bound),
+        bool(is_measured.mean() >= 0.5),
+        shifts.to_dict(),
+        same_reference,
+    )
 
 
 def _moves(logs: Matrix) -> Matrix:
@@ -108,69 +116,58 @@ def _moves(logs: Matrix) -> Matrix:
     return logs[1:] - pd.DataFrame(logs).ffill().to_numpy()[:-1]
 
 
-def _shared(moves: Matrix, is_reference: np.ndarray, groups: list[np.ndarray]) -> Matrix:
-    """How far both the reference and the other backends of each group moved."""
-    shared = np.zeros_like(moves)
-    for columns in groups:
-        sides = (columns[is_reference[columns]], columns[~is_reference[columns]])
-        shared[:, columns] = robust.agreed(*(robust.median(moves[:, side].T) for side in sides))[:, None]
-    return shared
+def _by(values: Matrix, rows: pd.DataFrame, keys: list[str], statistic: str = "median") -> Matrix:
+    """For each column of `values`, a statistic of all the columns whose rows have the same `keys`."""
+    groups = rows.groupby(keys, sort=False).ngroup().to_numpy()
+    return pd.DataFrame(values.T).groupby(groups).transform(statistic).to_numpy().T.reshape(values.shape)
 
 
-def _noise(earlier: Matrix, move: Matrix, rows: pd.DataFrame) -> tuple[Matrix, Matrix]:
-    """The deviation of each row's move between two runs, and the degrees of freedom behind it."""
-    count = np.isfinite(earlier).sum(axis=0)
-    count[count < _FEWEST_MOVES] = 0
-    own = robust.spread(earlier)
-    assumed = max(ASSUMED_NOISE * math.sqrt(2), _spread_of_backends(np.vstack([earlier, move]), rows))
-    pooled = np.where(count > 0, np.median(own[count > 0]) if count.any() else 0, assumed)
-    blended = np.sqrt((_POOLED_WEIGHT * pooled**2 + count * own**2) / (_POOLED_WEIGHT + count))
-    # A row that is noisier than the rest gets no credit from them.
-    noise = np.maximum(np.where(count > 0, np.maximum(blended, own), blended), _LEAST_NOISE * math.sqrt(2))
-    return noise, np.minimum(_POOLED_WEIGHT + count, _MOST_FREEDOM)
+def _shared(moves: Matrix, rows: pd.DataFrame) -> Matrix:
+    """The part of each move that the other side shared: the reference, or for it the other backends.
+
+    They were timed in turns on the same case. Where that side has no time, the rest of its job stands in.
+    """
+    is_reference = (rows["backend"] == REFERENCE).to_numpy()
+    sides = np.vstack([np.where(is_reference, np.nan, moves), np.where(is_reference, moves, np.nan)])
+    of_case, of_job = _by(sides, rows, TIMED_CASE), _by(sides, rows, _JOB)
+    other = np.where(is_reference, *np.split(np.where(np.isnan(of_case), of_job, of_case), 2))
+    return np.clip(robust.agreed(moves, other), -math.log(_SLOWEST_MACHINE), math.log(_SLOWEST_MACHINE))
 
 
-def _spread_of_backends(moves: Matrix, rows: pd.DataFrame) -> float:
-    """How much the rows of the middle backend moved. The lower of two: one may really have changed."""
-    groups = rows.groupby("backend").indices
-    spreads = {name: float(robust.spread(moves[:, columns].ravel())) for name, columns in groups.items()}
-    middle = sorted(spreads.values())[(len(spreads) - 1) // 2] if len(spreads) > 1 else 0.0
-    # They may all share what has changed.
-    return min(middle, 2 * spreads.get(REFERENCE, math.inf), _MOST_ASSUMED_NOISE * math.sqrt(2))
+def _noise(past: Matrix, is_measured: np.ndarray, net: Matrix, rows: pd.DataFrame) -> Matrix:
+    """The deviation of each row's move: its own in earlier runs, drawn towards the typical row's.
+
+    Without those it is how much the rows of one backend now differ from each other.
+    """
+    assumed = max(_ASSUMED_NOISE, float(robust.spread(net - _by(net, rows, _BACKEND))))
+    own, count = robust.spread(past), np.isfinite(past).sum(axis=0)
+    typical = robust.median(own[is_measured])
+    return np.where(
+        is_measured, np.sqrt((_FEWEST * typical**2 + count * own**2) / (_FEWEST + count)), assumed
+    )
 
 
-def _spikes(moves: Matrix) -> Matrix:
-    """The size of each move that the next one undid, and zero for the others."""
-    moves = robust.packed(moves)
-    undone = np.abs(robust.agreed(moves[:-1], -moves[1:]))
-    return np.where(np.isfinite(moves[1:]), undone, np.nan)
-
-
-def _outliers_of_the_reference(moves: Matrix) -> Matrix:
-    """Outlier sizes without earlier runs: the reference's moves but its largest, doubled as they are few."""
-    return 2 * np.sort(np.abs(moves))[:-1] if len(moves) >= _FEWEST_REFERENCES else moves[:0]
-
-
-def _is_broad(moves: Matrix, noise: Matrix, rows: pd.DataFrame) -> np.ndarray:
-    """Rows that moved with most of their backend, further than it ever strayed, and so are no outliers."""
+def _is_broad(sizes: Matrix, rows: pd.DataFrame) -> np.ndarray:
+    """Rows that moved with most of their backend, or most of it in their dtype, direction or variant."""
     is_broad = np.zeros(len(rows), dtype=bool)
-    for columns in rows.groupby(["op", "backend", "clock"]).indices.values():
-        typical = robust.median(moves[:, columns].T)
-        usual = np.fmax.reduce(_spikes(typical[:-1, None]).ravel(), initial=3 * np.median(noise[columns]))
-        if len(columns) >= _FEWEST_MOVES and abs(typical[-1]) > usual:
-            is_broad[columns] = moves[-1, columns] * typical[-1] > 0
+    for part in ([], ["dtype"], ["direction"], ["variant"]):
+        middle, count = (_by(sizes, rows, [*_BACKEND, *part], each) for each in ("median", "count"))
+        is_broad |= (count >= _FEWEST) & (middle * np.sign(sizes) > _UNUSUAL)
     return is_broad
 
 
-def _critical(sizes: Matrix, freedom: Matrix, outliers: Matrix, is_broad: np.ndarray) -> Matrix:
-    """How many deviations a move needs, by Benjamini and Hochberg's rule over all rows.
+def _undone(moves: Matrix) -> Matrix:
+    """The moves, with zero for those that lasted: the moves on either side took back less than half."""
+    padded = np.nan_to_num(np.pad(moves, ((1, 1), (0, 0))))
+    return moves * (-np.sign(moves) * (padded[:-2] + padded[2:]) > np.abs(moves) / 2)
 
-    A move's chance is Student's. For a lone row it is the share of `outliers` as large, if that is more.
+
+def _largest_outlier(moves: Matrix, noise: Matrix) -> float:
+    """The size that an outlier exceeds in FALSE_ALARMS of all runs, judging by these moves of unchanged code.
+
+    It is extrapolated from the size seen once in ten runs, since the very largest may have been real.
     """
-    seen = np.sort(outliers[np.isfinite(outliers)])
-    as_large = (len(seen) - np.searchsorted(seen, sizes)) / max(len(seen), 1)
-    chances = np.sort(np.maximum(2 * special.stdtr(freedom, -sizes), np.where(is_broad, 0, as_large)))
-    levels = FALSE_ALARMS * np.arange(1, len(sizes) + 1) / len(sizes)
-    level = levels[chances <= levels].max(initial=levels[0])
-    by_outliers = seen[len(seen) - 1 - int(level * len(seen))] if len(seen) else 0.0
-    return np.maximum(-special.stdtrit(freedom, level / 2), np.where(is_broad, 0, by_outliers))
+    sizes = np.sort(np.abs(moves)[np.abs(moves) > _UNUSUAL * noise])
+    runs = np.isfinite(moves).sum() / moves.shape[1]
+    rank = 1 + int(runs * 2 * FALSE_ALARMS)
+    return sizes[-rank] * (rank / runs / FALSE_ALARMS) ** (1 / _TAIL) if len(sizes) >= rank else 0.0

@@ -136,13 +136,19 @@ def _tally(diff: Diff) -> list[str]:
     )
     is_cut = max(counts.get("slower", 0), counts.get("faster", 0)) > MOST_TIMINGS
     source = "as earlier runs show" if judged.is_measured else "a guess, with so few earlier runs"
-    visible = float(np.median(np.sqrt(rows["high"] / rows["low"])))
     lines = [
         f"{plural(len(rows), 'timing')}: {tally}."
         + (" The table has the largest changes." if is_cut else ""),
-        f"A timing moves by {judged.noise:.1%} between runs ({source}), so a change under about "
-        f"{change(visible)} does not show. `opbench pr` interleaves two revisions, and sees smaller ones.",
+        f"A timing moves by {judged.noise:.1%} between runs ({source}). A change shows from about "
+        f"{change(judged.seen_in_most)} in most rows of a backend, and {change(judged.seen_in_one)} in one. "
+        "`opbench pr` interleaves two revisions, and sees smaller ones.",
     ]
+    if diff.same_hardware and len(doubtful := rows[rows["is_doubtful"]]):
+        row = doubtful.loc[doubtful["ratio"].idxmax()].to_dict()
+        lines.append(
+            f"Perhaps slower, or outliers: {plural(len(doubtful), 'row')}. The largest is {row['op']} / "
+            f"{row['backend']}, {change(row['ratio'])} at {findings.case_in_words(row)}."
+        )
     moved = [f"{op} {change(shift)}" for op, shift in judged.shifts.items() if abs(np.log(shift)) > THRESHOLD]
     if moved and diff.same_hardware:
         cause = "put down to the machine" if judged.discounts_shifts else "counted, since the versions differ"

@@ -1,0 +1,60 @@
+"""`diff`'s verdicts on recorded and simulated timings of unchanged code."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opbench.changes import unpaired
+from opbench.workbench import simulation
+
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/history_accuracy.py"))
+simulated = SCRIPT["simulated"]
+_, TIMINGS = simulation.small_frames()
+
+
+def test_outliers_and_two_speeds_raise_under_5_percent_of_false_alarms():
+    kinds = [("outliers", 0), ("two speeds", 30), ("tails, outliers, slow nights, gaps", 0)]
+    alarms = [simulated(kind, seed).slower(earlier).any() for kind, earlier in kinds for seed in range(25)]
+    assert np.mean(alarms) < 0.05
+
+
+def test_in_recorded_timings_a_slower_backend_is_found_and_nothing_else():
+    random, found, alarms = np.random.default_rng(0), [], []
+    for index, nights in enumerate(SCRIPT["recorded"](SCRIPT["RECORDED"], 55)):
+        backend = nights.one_backend(random)
+        slower = nights.slower(30 * (index % 2), np.where(backend, 1.3, 1))
+        found.append(slower[backend].any())
+        alarms.append(slower[~backend].any())
+    assert np.mean(found) >= 0.9
+    assert np.mean(alarms) < 0.05
+
+
+def test_a_real_change_in_an_earlier_run_hides_no_later_one():
+    nights = simulated("normal, 2%", 0)
+    nights.medians[-20:, 100] *= 10  # it lasted
+    nights.medians[-10, 101] *= 10  # it was reverted the next day
+    row = nights.keys.index == 102
+    assert list(nights.slower(30, np.where(row, 1.5, 1))) == list(row)
+
+
+def test_part_of_a_backend_is_found_among_outliers_if_it_is_one_direction():
+    nights = simulated("outliers", 0)
+    keys = nights.keys.assign(direction=np.where(nights.keys.index % 48 < 12, "forward+backward", "forward"))
+    slowed = ((keys["backend"] == "cpp") & (keys["direction"] != "forward")).to_numpy()
+    slower = SCRIPT["Nights"](keys, nights.medians, nights.errors).slower(30, np.where(slowed, 1.2, 1))
+    assert slower[slowed].mean() > 0.5
+    assert not slower[~slowed].any()
+
+
+@pytest.mark.parametrize("backends", [["cpp"], ["pytorch"], ["pytorch", "cpp"]])
+@pytest.mark.parametrize("cases", [1, 2, 6])
+@pytest.mark.parametrize("earlier", [1, 12])
+def test_a_small_suite_shows_a_large_slowdown(backends, cases, earlier):
+    rows = TIMINGS[TIMINGS["backend"].isin(backends)].groupby("backend").head(cases)
+    times = np.exp(np.random.default_rng(0).normal(0, 0.02, (earlier + 1, len(rows))))
+    slowed = (rows["backend"] == backends[-1]).to_numpy()
+    rows = rows.assign(before_us=times[-2], after_us=times[-1] * np.where(slowed, 1.6, 1), error=0.005)
+    verdicts = unpaired.judge(rows, times[:-1], 0.05).rows["verdict"]
+    assert list(verdicts == "slower") == list(slowed)
