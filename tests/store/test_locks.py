@@ -7,6 +7,7 @@ import stat
 
 import pytest
 
+from opbench.jit import cache
 from opbench.store.writing import locked
 
 
@@ -47,3 +48,12 @@ def test_a_lock_that_only_its_owner_may_write_still_waits_for_the_owner(tmp_path
             assert not is_ours
     with locked(tmp_path / "lock", wait=False) as is_ours:
         assert is_ours
+
+
+def test_another_user_can_make_a_build_that_failed(tmp_path, monkeypatch, become_another_user):
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        cache.cached("kernel", ["key"], ".txt", lambda path: 1 / 0)
+    become_another_user()
+    cache.cached("kernel", ["key"], ".txt", lambda path: path.touch())
+    assert len(list(tmp_path.glob("kernel-*.txt"))) == 1

@@ -55,7 +55,7 @@ def cached(name: str, key: Sequence[str], suffix: str, build: Builder) -> Build:
     stem = re.sub(r"\W+", "_", name, flags=re.ASCII)[:60]
     manifests = cache_folder() / f"{stem}-{_digest([*key, suffix])}.manifests"
     if not (found := _find(manifests)):
-        with FileLock(manifests.with_suffix(".lock")):
+        with FileLock(manifests.with_suffix(".lock"), mode=0o666):  # other users must open it for writing
             found = _find(manifests) or _make(manifests, stem, suffix, build)
     sources.note(found.read)
     return found
