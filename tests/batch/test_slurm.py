@@ -27,7 +27,7 @@ HERE = pathlib.Path(__file__).parent
 
 def witness(x):
     if job := os.environ.get("SLURM_JOB_ID"):
-        seen = {name: os.environ.get(f"SLURM_{name.upper()}") for name in ("job_name", "cpus_on_node")}
+        seen = {name: os.environ.get(f"SLURM_{name.upper()}") for name in ("job_name", "cpus_on_node", "procid")}
         seen |= {"job": job, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "rows": len(x) if x.ndim else 0}
         with (HERE / "seen.jsonl").open("a") as file:
             print(json.dumps(seen), file=file)
@@ -113,8 +113,9 @@ class Driver:
 
 def test_slurm_gives_the_same_checks_as_the_local_engine(project):
     project.op(BACKENDS + "double.register('wrong')(lambda x: x * 2.01)")
+    project.write("broken.py", "import absent_module")
     options = {"partition": "test", "gpus": 1, "cpus": 2, "memory": "4G", "time": "10min"}
-    file = project.params(ops=["kernels.py", "rmsnorm"], backends=["mine", "wrong", "cpp"], slurm=options)
+    file = project.params(ops=["kernels.py", "broken.py"], backends=["mine", "wrong"], slurm=options)
     for engine in ("local", "slurm"):
         code, output = project.run("run", file, "--engine", engine, SBATCH_PARTITION="absent")
         assert code == 1, output
@@ -127,7 +128,8 @@ def test_slurm_gives_the_same_checks_as_the_local_engine(project):
 
     seen = calls(project)
     assert {call["gpu"] for call in seen} <= {"0", "1"}
-    assert {call["cpus_on_node"] for call in seen} == {"2"}  # of the step, also in a job that has all 8
+    # One task with 2 CPUs, also in a job that has all 8.
+    assert {(call["procid"], call["cpus_on_node"]) for call in seen} == {("0", "2")}
     # On the CPU a timing has the node: once one begins, each job's calls come in one stretch.
     first = [call["job_name"] for call in seen].index("opbench-benchmark")
     timing = [call["job"] for call in seen[first:]]

@@ -119,11 +119,12 @@ def test_sbatch_gets_the_users_defaults_unless_the_params_differ(cluster, monkey
 
 
 @pytest.mark.parametrize("options", [{"cpus": 6}, {"sbatch": {"cpus_per_task": 6}}])
-def test_cpus_reach_srun(cluster, options):
+def test_cpus_reach_srun_for_one_task(cluster, options):
     cluster.step = lambda: cluster.finish("1")
     cluster.run("a", **options)
     assert re.search(
-        r"(?ms)^#SBATCH --cpus-per-task=6$.*^srun [^\n]* --cpus-per-task=6 ", cluster.read("script1")
+        r"(?ms)^#SBATCH --cpus-per-task=6$.*^srun [^\n]* --ntasks=1 --cpus-per-task=6 ",
+        cluster.read("script1"),
     )
 
 

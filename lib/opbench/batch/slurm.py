@@ -66,7 +66,7 @@ class SlurmEngine:
             return
         # A GPU belongs to its job alone. For a timing on the CPU, the whole node must.
         exclusive = meta["device"] == "cpu" and any(job["table"] == "timings" for job in jobs)
-        submit = functools.partial(self._submit, names[-1].partition("-")[0], exclusive)
+        submit = functools.partial(self._submit, names[0].partition("-")[0], exclusive)
         notebooks = _Notebooks(submit, folder, progress, self.logs)
         try:
             self._watch(notebooks, names)
@@ -92,7 +92,8 @@ class SlurmEngine:
             array_parallelism=self.options["max_parallel"],
             setup=self.options["setup"],
             wckey=None,  # a cluster that checks these keys does not know submitit's
-            srun_args=[f"--cpus-per-task={cpus}"] if cpus else [],  # Slurm 22.05 and 23.02 do not pass it on
+            # Slurm 22.05 and 23.02 do not pass `cpus` on. Srun would fill an exclusive node with tasks.
+            srun_args=["--ntasks=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
             additional_parameters=options,
         )
         variables = sbatch_variables(options)
