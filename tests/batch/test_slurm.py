@@ -27,7 +27,8 @@ HERE = pathlib.Path(__file__).parent
 
 def witness(x):
     if job := os.environ.get("SLURM_JOB_ID"):
-        seen = {name: os.environ.get(f"SLURM_{name.upper()}") for name in ("job_name", "cpus_on_node", "procid")}
+        names = "job_name", "cpus_on_node", "procid"
+        seen = {name: os.environ.get(f"SLURM_{name.upper()}") for name in names}
         seen |= {"job": job, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"), "rows": len(x) if x.ndim else 0}
         with (HERE / "seen.jsonl").open("a") as file:
             print(json.dumps(seen), file=file)
