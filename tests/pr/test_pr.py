@@ -3,17 +3,15 @@
 import os
 import re
 import signal
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
 from github_stand_in import ACTIONS_TOKEN
 from projects import DOUBLE
+from repositories import commit, git, start, write
 from strided_kernel import COALESCED, LINES, UNCOALESCED
 
 import opbench
-from opbench.errors import UsageError
-from opbench.pr import git as repositories
 from opbench.report.pr.outcome import ADDED, NEW_FAILURE, OLD_FAILURE, UNMEASURED, VANISHED, Outcome
 
 BACKENDS = """
@@ -24,20 +22,6 @@ double.register("always_wrong")(lambda x: x * 5)
 double.register(helper.NAME)(lambda x: x + x)
 assert not any("ghs_" in value for value in os.environ.values()), "the code under test sees the token"
 """
-
-
-def git(folder, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    done = subprocess.run(
-        ["git", *identity, *arguments], cwd=folder, check=True, capture_output=True, text=True
-    )
-    return done.stdout.strip()
-
-
-def commit(folder):
-    git(folder, "add", "-A")
-    git(folder, "commit", "--allow-empty", "-m", "A commit")
-    return git(folder, "rev-parse", "HEAD")
 
 
 def helper(project, pause=0.001, factor=2, name="old"):
@@ -136,13 +120,17 @@ def test_a_file_in_a_package_imports_and_compiles_from_its_own_side(project):
     assert (code, found(project, NEW_FAILURE)) == (1, {"double / mine", "double / compiled"}), output
 
 
-@pytest.mark.parametrize("mistake", ["raise ImportError('no such module')", "import os; os.abort()"])
 @pytest.mark.slow
-def test_an_op_that_no_longer_loads_is_a_new_failure(project, mistake):
-    start_repository(project, "")
-    project.op(mistake)
+def test_an_op_that_no_longer_loads_is_a_new_failure_and_one_that_loads_again_is_new(project):
+    mistakes = {"raises": "raise ImportError('no such module')", "crashes": "import os; os.abort()"}
+    sound = {f"{name}.py": DOUBLE.replace("double", name) for name in (*mistakes, "mended")}
+    sound["mended.py"] += "mended.register('mine')(lambda x: x + x)"
+    project.params(ops=list(sound), backward=False, threads=1)
+    start(project.folder, sound | {"mended.py": mistakes["crashes"]})
+    write(project.folder, sound | {f"{name}.py": mistake for name, mistake in mistakes.items()})
     code, output = project.run("pr")
-    assert (code, found(project, NEW_FAILURE)) == (1, {"double"}), output
+    assert (code, found(project, NEW_FAILURE)) == (1, set(mistakes)), output
+    assert found(project, ADDED) == {"mended"}
 
 
 MORE = """
@@ -215,17 +203,6 @@ def test_a_stopped_comparison_says_so_and_leaves_no_process(project, number):
     (folder,) = project.runs()
     assert not opbench.load_run(folder).ok
     assert "Incomplete" in (folder / "summary.md").read_text()
-
-
-def test_the_base_is_where_the_branch_left_it(project):
-    fork = start_repository(project)
-    git(project.folder, "branch", "topic")
-    commit(project.folder)
-    git(project.folder, "switch", "topic")
-    assert repositories.find_base(project.folder, None).commit == fork
-    for name in ("nowhere", "--all"):
-        with pytest.raises(UsageError, match="has no revision"):
-            repositories.find_base(project.folder, name)
 
 
 @pytest.mark.parametrize(

@@ -82,13 +82,13 @@ def by_finding(pairs: Sequence[Pair]) -> list[Pair]:
         if not (now and before and before[0].get("symptom")):
             split += [(finding, base) for finding in now or [head]]
             continue
-        known, current = {_symptom(each): each for each in before}, set(map(_symptom, now))
-        spare = (each for each in before if _symptom(each) not in current)
-        split += [(each, known.get(_symptom(each)) or next(spare, _SOUND)) for each in now]
+        known, current = {plain_symptom(each): each for each in before}, set(map(plain_symptom, now))
+        spare = (each for each in before if plain_symptom(each) not in current)
+        split += [(each, known.get(plain_symptom(each)) or next(spare, _SOUND)) for each in now]
     return split
 
 
-def _symptom(finding: Row) -> str:
+def plain_symptom(finding: Row) -> str:
     """The symptom without its line number, which any edit above it moves."""
     return re.sub(r":\d+", "", finding["symptom"])
 

@@ -38,7 +38,15 @@ def pr_options(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="where the run's folder is made; default: results",
     )
-    add("--build", metavar="COMMAND", help="run in the base's files first, to build its extensions")
+    add("--build", metavar="COMMAND", help="run in the base's files first, to build or generate its own")
+    add(
+        "--unchanged",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="a file or folder that both sides share and that the change cannot affect; may be repeated",
+    )
     arguments.add_strict(parser)
     add("--post", action="store_true", help="create or update the pull request's comment")
     _add_where(parser)
@@ -60,6 +68,9 @@ def pr(given: Namespace) -> int:
     threshold = read_threshold("--threshold", given.threshold)
     if not given.post and (unused := [name for name in _WHERE if getattr(given, name) is not None]):
         raise UsageError(f"--{unused[0]} says where to post, so it goes with --post")
+    unchanged = [str(path.expanduser().resolve()) for path in given.unchanged]
+    if absent := [path for path in unchanged if not Path(path).exists()]:
+        raise UsageError(f"--unchanged: no such file or folder: {absent[0]}")
     file = launch.find_params(given.params)
     repository = git.repository_of(file)
     base = git.find_base(repository, given.base)
@@ -67,7 +78,9 @@ def pr(given: Namespace) -> int:
     notes = [*filter(None, [base.note]), *same_commit.check(repository, base, results)]
     where = _destination(given, repository) if given.post else None  # found out now, not after the work
     places = str(file), str(repository), str(results)
-    request = launch.Request(*places, base.name, base.commit, threshold, given.build, notes, given.strict)
+    request = launch.Request(
+        *places, base.name, base.commit, threshold, given.build, notes, given.strict, unchanged
+    )
     ending = launch.measure(request)
     if ending.code > 128 and ending.folder is None:
         print(f"Stopped by signal {ending.code - 128} before anything was measured.", file=sys.stderr)

@@ -18,6 +18,7 @@ from opbench.params.plan import RunConfig, make_plan, profile_job, tables
 from opbench.pr import findings, git, preparing, profiling
 from opbench.pr.checking import check_both
 from opbench.pr.launch import Request
+from opbench.pr.sharing import OutsideGit, Sharing
 from opbench.pr.sides import Sides, load_sides
 from opbench.pr.timing_pairs import PairedTimings
 from opbench.process.signals import Interrupted
@@ -41,19 +42,21 @@ from opbench.validation.grouping import records
 def compare(request: Request, scratch: Path) -> int:
     """Run the comparison and return its exit code. The run folder's path is left in `scratch`."""
     repository = Path(request.repository)
-    base = Checkout(repository, scratch / "base" / repository.name)
+    base = Checkout(repository, scratch / "base" / repository.name, scratch / "used-at-base")
+    head = Checkout(repository, repository, scratch / "used-at-head")
     state = git.describe_head(repository, Path(request.results))
     _say(f"Comparing the working tree with {request.base_name} at {request.base_commit[:10]}")
     notes = [*request.notes, *preparing.prepare_base(request, base)]
+    sharing = Sharing(base, head, preparing.copy_ignored_modules(base), list(map(Path, request.unchanged)))
     if not base.holds_opbench:
         loading.builtin_ops()  # every worker needs them, and a forked one then has them already
-    sides = load_sides(Path(request.params), base, Checkout(repository, repository))
+    sides = load_sides(Path(request.params), sharing)
     if request.strict:
         sides.config = sides.config.strictly()
     notes += sides.config.unused.values()
-    notes += preparing.shared_code(sides.config.targets, base)
+    notes += preparing.shared_builtins(sides.config.targets, base)
     notes += [f"At the base: {problem}" for problem in sides.base_problems]
-    comparison = _Comparison(request, sides, base, state, notes)
+    comparison = _Comparison(request, sides, sharing, state, notes)
     (scratch / "folder").write_bytes(os.fsencode(comparison.folder))
     stopped, code = [], None
     try:
@@ -68,9 +71,9 @@ def compare(request: Request, scratch: Path) -> int:
 
 class _Comparison:
     def __init__(
-        self, request: Request, sides: Sides, base: Checkout, state: dict[str, Any], notes: list[str]
+        self, request: Request, sides: Sides, sharing: Sharing, state: dict[str, Any], notes: list[str]
     ) -> None:
-        self.request, self.sides, self.base, self.notes = request, sides, base, notes
+        self.request, self.sides, self.sharing, self.notes = request, sides, sharing, notes
         self.checks: list[Pair] = []
         self.pairs = PairedTimings(request.threshold, _say)
         self.profiles: list[Pair] = []
@@ -123,7 +126,11 @@ class _Comparison:
             )
         journal.write_outcome("", time.monotonic() - began)
         self.checks += checked
-        return findings.newly_failing(checked, self.sides)
+        return findings.newly_failing(checked, self.sides, {target.name: self._outside_git(target)})
+
+    def _outside_git(self, target: Target) -> OutsideGit:
+        base = self.sides.base.get(target.name)
+        return self.sharing.of(target.source, base.source if base else None)
 
     def _profile(self, target: Target) -> None:
         options = self.sides.config.profile_options(target, by_default=True)
@@ -174,10 +181,16 @@ class _Comparison:
 
     def _outcome(self, stopped: list[str]) -> Outcome:
         timings = self._timings()
-        found = [*findings.of_sides(self.sides), *findings.of_rows(self.checks, timings, self.sides)]
+        targets = self.sides.config.targets
+        outside = {target.name: self._outside_git(target) for target in targets}
+        outside |= {op: self.sharing.of(None, source) for op, source in self.sides.unexcused.items()}
+        found = list(findings.of_sides(self.sides, outside))
+        found += findings.of_rows(self.checks, timings, self.sides, outside)
         limits = (self.sides.config.params["profile"] or {}).get("limits")
         moved = [replace(c, text=self._portable(c.text)) for c in profiles.compare(self.profiles, limits)]
-        found += findings.of_profiles(moved)
+        found += [*findings.of_profiles(moved), *findings.of_known_profiles(moved, outside)]
+        compared = {t.name: self.sides.base[t.name].source for t in targets if t.name in self.sides.base}
+        lacking = self.sharing.notes([target.source for target in targets], bool(self.request.build))
         return Outcome(
             base_name=self.request.base_name,
             base_commit=self.request.base_commit,
@@ -189,10 +202,11 @@ class _Comparison:
             command=_command(self.request),
             complete=not stopped,
             unchecked=False,
-            notes=[self._portable(note) for note in (*stopped, *self.notes)],
+            notes=[self._portable(note) for note in (*stopped, *lacking, *self.notes)],
             findings=[self._with_portable_paths(finding) for finding in found],
             changes=self.pairs.changes(),
             profiles=moved,
+            shared=self.sharing.for_report(compared | self.sides.unexcused),
             profiled=findings.profiled([head for head, _ in self.profiles]),
             head_only=[
                 Timed(**{name: head[name] for name in TIMING_KEY}, head_us=head["median_us"])
@@ -208,19 +222,24 @@ class _Comparison:
 
     def _portable(self, text: str) -> str:
         """Paths from the repository's root, since the reader is on another machine."""
-        return text.replace(f"{self.base.root}/", "").replace(f"{self.base.repository}/", "")
+        base = self.sharing.base
+        return text.replace(f"{base.root}/", "").replace(f"{base.repository}/", "")
 
 
 def _command(request: Request) -> str:
     """The command that repeats this comparison from the repository's root."""
-    file, repository, here = Path(request.params), Path(request.repository), Path.cwd()
-    is_inside = here.is_relative_to(repository)
-    shown = os.path.relpath(file, here if is_inside else repository) if repository in file.parents else file
-    words = ["opbench", "pr", str(shown), "--base", request.base_commit[:12]]
+    repository, here = Path(request.repository), Path.cwd()
+    start = here if here.is_relative_to(repository) else repository
+
+    def shown(path: str) -> str:
+        return os.path.relpath(path, start) if Path(path).is_relative_to(repository) else path
+
+    words = ["opbench", "pr", shown(request.params), "--base", request.base_commit[:12]]
     words += (
         ["--threshold", f"{100 * request.threshold:g}%"] if request.threshold != DEFAULT_THRESHOLD else []
     )
     words += ["--build", request.build] if request.build else []
+    words += [word for path in request.unchanged for word in ("--unchanged", shown(path))]
     words += ["--strict"] if request.strict else []
     move = f"cd {shlex.quote(str(here.relative_to(repository)))} && " if repository in here.parents else ""
     return move + shlex.join(words)

@@ -1,12 +1,14 @@
 """What a reviewer is told of both sides' rows: `changes.statuses` classifies them, and this words them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from operator import itemgetter
 
+from opbench.changes.profile_records import Kind as ProfileKind
 from opbench.changes.profile_records import ProfileChange
-from opbench.changes.statuses import Kind, Pair, by_finding, classify
+from opbench.changes.statuses import Kind, Pair, by_finding, classify, plain_symptom
 from opbench.dispatch import REFERENCE
+from opbench.pr.sharing import OutsideGit
 from opbench.pr.sides import Sides
 from opbench.profiling.measures import has_details, is_of_gpu
 from opbench.profiling.rows import details
@@ -22,7 +24,7 @@ from opbench.report.pr.outcome import (
     VANISHED,
     Finding,
 )
-from opbench.statuses import Cause, Level
+from opbench.statuses import Cause, Level, Status
 from opbench.store.journal import Row
 from opbench.text import listed, plural
 from opbench.validation import wording
@@ -30,14 +32,17 @@ from opbench.validation.grouping import CauseGroup, by_cause, grouped, level_of
 from opbench.validation.results import properties
 
 _OLD = (Kind.STILL_FAILING, Kind.KNOWN)
+_REJECTED = (Cause.OUTSIDE_DOMAIN, Cause.BROKEN_OP)
 
 
-def of_sides(sides: Sides) -> Iterator[Finding]:
+def of_sides(sides: Sides, outside: Mapping[str, OutsideGit]) -> Iterator[Finding]:
     """The ops, backends and dtypes that only one side registers, and the ops that no longer load."""
     wanted = sides.config.params["backends"]
     heads = {target.name: target for target in sides.config.targets}
     for op, reason in sides.broken.items():
-        yield Finding(NEW_FAILURE, op, "", f"it no longer loads: {reason}", status="error")
+        doubt = _shares(outside[op].shared) if op in sides.unexcused else ""
+        reason = reason if doubt else f"it no longer loads: {reason}"
+        yield Finding(NEW_FAILURE, op, "", reason, status="error", unexcused=doubt)
     for op, base in sides.base.items():
         if op in heads:
             gone = [name for name in base.backends if name not in heads[op].backends]
@@ -56,16 +61,22 @@ def of_sides(sides: Sides) -> Iterator[Finding]:
                 yield Finding(ADDED, op, name, "the base has no such backend")
 
 
-def of_rows(checks: list[Pair], timings: list[Pair], sides: Sides) -> list[Finding]:
+def of_rows(
+    checks: list[Pair], timings: list[Pair], sides: Sides, outside: Mapping[str, OutsideGit] | None = None
+) -> list[Finding]:
     """One finding for each cause, new or old. Other rows get one for each backend, kind and cause of skip."""
     causes: list[Finding] = []
+    ran = {head["op"] for head, _ in checks if head["status"] != Status.SKIPPED}
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for verb, whole in (("checked", checks), ("timed", timings)):
         pairs = by_finding(whole)
         kinds = classify(pairs)
-        causes += _of_causes([head for head, _ in pairs], kinds)
-        for (head, base), kind in zip(pairs, kinds, strict=True):
+        doubts = [_doubt(head, base, (outside or {}).get(head["op"])) for head, base in pairs]
+        causes += _of_causes([head for head, _ in pairs], kinds, doubts)
+        for (head, base), kind, doubt in zip(pairs, kinds, doubts, strict=True):
             if not level_of(head) and (finding := _of_pair(kind, head, base, sides, verb)):
+                if doubt and finding.kind == UNMEASURED and _cannot_run(head, head["op"] in ran):
+                    finding = replace(_finding(NEW_FAILURE, head, head["reason"], "error"), unexcused=doubt)
                 cause = (verb, head["cause"], head["status"] == "ok" and base and base.get("cause"))
                 group = (finding.op, finding.backend, finding.kind, finding.kind == UNMEASURED and cause)
                 groups.setdefault(group, []).append(finding)
@@ -74,18 +85,53 @@ def of_rows(checks: list[Pair], timings: list[Pair], sides: Sides) -> list[Findi
     return [*causes, *(f for f in others if f.kind == NEW_FAILURE or f.subject not in failing)]
 
 
-def _of_causes(rows: list[Row], kinds: list[Kind]) -> Iterator[Finding]:
-    """The new causes and then the old ones. A cause that has spread to more rows is among both."""
-    for is_old, failure, caveat in ((False, NEW_FAILURE, NEW_CAVEAT), (True, OLD_FAILURE, OLD_CAVEAT)):
+def _doubt(head: Row, base: Row | None, outside: OutsideGit | None) -> str:
+    """Why the base's row cannot excuse a failure of the head's, or "" if it can."""
+    if not (base and outside):
+        return ""
+    if outside.shared:
+        return _shares(outside.shared)
+    # For want of a file, the base would raise, and not in the words of the side that has it. A timing has no
+    # symptom to tell by, so that is left to the checks.
+    has_symptoms = base.get("symptom") and head.get("symptom") and base["cause"] != Cause.BROKEN_SOURCE
+    is_alike = has_symptoms and plain_symptom(base) == plain_symptom(head)
+    if (
+        outside.missing
+        and "probe" in base
+        and base["status"] in (Status.ERROR, Status.SKIPPED)
+        and not is_alike
+    ):
+        return f"the base fails too, but lacks {listed(outside.missing, 3)}: commit it, or give --build"
+    return ""
+
+
+def _shares(files: list[str]) -> str:
+    return f"the base fails too, but runs the same {listed(files, 3)}"
+
+
+def _cannot_run(row: Row, has_op_run: bool) -> bool:
+    """Whether this skip shows broken code: a backend that does not build, or an op that takes no input."""
+    is_plain_call = (row["backend"], row.get("probe")) == (REFERENCE, "base")
+    return row["cause"] == Cause.BROKEN_SOURCE or (
+        is_plain_call and not has_op_run and row["cause"] in _REJECTED
+    )
+
+
+def _of_causes(rows: list[Row], kinds: list[Kind], doubts: list[str]) -> Iterator[Finding]:
+    """The new causes, the unexcused and then the old ones. One that has spread to more rows is in several."""
+    ages = [
+        (False, doubt) if doubt and kind == Kind.STILL_FAILING else (kind in _OLD, "")
+        for kind, doubt in zip(kinds, doubts, strict=True)
+    ]
+    for is_old, doubt in sorted(dict.fromkeys(ages), key=lambda age: (age[0], bool(age[1]))):
+        failure, caveat = (OLD_FAILURE, OLD_CAVEAT) if is_old else (NEW_FAILURE, NEW_CAVEAT)
         own = [
-            row
-            for row, kind in zip(rows, kinds, strict=True)
-            if not level_of(row) or (kind in _OLD) == is_old
+            row for row, age in zip(rows, ages, strict=True) if not level_of(row) or age == (is_old, doubt)
         ]
         for group in by_cause(own):
             found = _finding(failure if group.fails else caveat, group.first, _reason(group))
-            remedy = group.first.get("remedy") or ""
-            yield replace(found, rows=len(group.findings), level=group.level.value, remedy=remedy)
+            found = replace(found, rows=len(group.findings), level=group.level.value)
+            yield replace(found, remedy=group.first.get("remedy") or "", unexcused=doubt)
 
 
 def _reason(group: CauseGroup) -> str:
@@ -106,6 +152,15 @@ def of_profiles(changes: list[ProfileChange]) -> list[Finding]:
     return [Finding(NEW_FAILURE, c.op, c.backend, c.about, status=c.kind) for c in changes if c.fails]
 
 
+def of_known_profiles(changes: list[ProfileChange], outside: Mapping[str, OutsideGit]) -> list[Finding]:
+    """The kernels that would fail but for the base, of ops that use a shared file."""
+    return [
+        Finding(NEW_FAILURE, c.op, c.backend, c.about, status=c.kind, unexcused=_shares(outside[c.op].shared))
+        for c in changes
+        if c.kind == ProfileKind.KNOWN and outside[c.op].shared
+    ]
+
+
 def profiled(rows: list[Row]) -> str:
     """A sentence on what the profiles cover."""
     if not (made := [row for row in rows if has_details(row) and is_of_gpu(row)]):
@@ -119,8 +174,8 @@ def profiled(rows: list[Row]) -> str:
     return f"Profiled: {plural(len(made), 'call')} ({scope}).{sampled}"
 
 
-def newly_failing(checks: list[Pair], sides: Sides) -> set[str]:
-    return {finding.backend for finding in of_rows(checks, [], sides) if finding.kind == NEW_FAILURE}
+def newly_failing(checks: list[Pair], sides: Sides, outside: Mapping[str, OutsideGit]) -> set[str]:
+    return {finding.backend for finding in of_rows(checks, [], sides, outside) if finding.kind == NEW_FAILURE}
 
 
 def _of_pair(kind: Kind, head: Row, base: Row | None, sides: Sides, verb: str) -> Finding | None:

@@ -1,7 +1,6 @@
 """Ask git for the base revision and its files. Nothing here writes to the repository."""
 
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from opbench.errors import UsageError
 
 _SUBMODULE = "160000"
 _SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
-_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard")
+_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 _READ_ONLY = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
 _NO_CHANGE = ("__pycache__", "*.egg-info", ".ipynb_checkpoints")
 _MARKS = ("pyvenv.cfg", "conda-meta", "latest/run.json")  # of an environment, or of other results
@@ -152,25 +151,41 @@ def export(repository: Path, commit: str, destination: Path) -> Iterator[str]:
         variables["GIT_DIR"] = git(repository, "rev-parse", "--absolute-git-dir")
         git(destination, "-c", "core.sparseCheckout=false", "read-tree", commit, **variables)
         git(destination, "checkout-index", "--all", **variables)
+    for path, pinned in _submodules(repository, commit):
+        inner = repository / path
+        if (inner / ".git").exists() and ask(inner, "cat-file", "-t", pinned) == "commit":
+            yield from export(inner, pinned, destination / path)
+        else:
+            yield (
+                f"The base lacks the submodule {path}, whose commit {pinned[:10]} has not been fetched. "
+                "Check it out with its history."
+            )
+
+
+def stale_submodules(repository: Path) -> Iterator[str]:
+    """A note for each submodule that is checked out at another commit than the working tree records."""
+    for path, pinned in _submodules(repository, "HEAD"):
+        if (repository / path / ".git").exists() and (now := commit_of(repository / path, "HEAD")) != pinned:
+            yield (
+                f"The working tree has the submodule {path} at {now[:10]}, but HEAD names {pinned[:10]}. "
+                "Unless that is the change, run `git submodule update`."
+            )
+
+
+def _submodules(repository: Path, commit: str) -> Iterator[tuple[str, str]]:
+    """Each submodule's path and commit."""
     for entry in git(repository, "ls-tree", "-r", "-z", commit).split("\0"):
         about, _, path = entry.partition("\t")
         if about.startswith(_SUBMODULE):
-            inner, pinned = repository / path, about.split()[2]
-            if (inner / ".git").exists() and ask(inner, "cat-file", "-t", pinned) == "commit":
-                yield from export(inner, pinned, destination / path)
-            else:
-                yield f"The base lacks the submodule {path}, whose commit {pinned[:10]} has not been fetched."
+            yield path, about.split()[2]
 
 
-def copy_generated_files(repository: Path, destination: Path) -> list[str]:
-    """Copy ignored Python files, such as _version.py. Returns the built libraries, which are not copied.
+def ignored_modules(repository: Path) -> list[str]:
+    """The Python files that git ignores, apart from those in folders that it ignores whole."""
+    return [name for name in git(repository, *_IGNORED).split("\0") if name.endswith(".py")]
 
-    With the working tree's libraries, the base would run the very kernels that it is to be compared with.
-    """
-    listing = git(repository, *_IGNORED, "--directory")
-    ignored = [name for name in listing.split("\0") if (destination / name).parent.is_dir()]
-    for name in ignored:
-        if name.endswith(".py") and (repository / name).is_file() and not os.path.lexists(destination / name):
-            shutil.copyfile(repository / name, destination / name)
-    built = git(repository, *_IGNORED, "--", "*.so", ":(exclude)*/site-packages/*").split("\0")
-    return [name for name in built if name and not (destination / name).exists()]
+
+def ignored(repository: Path, names: list[str]) -> list[str]:
+    """Those of these files that git ignores."""
+    listing = set(git(repository, *_IGNORED).split("\0")) if names else set()
+    return [name for name in names if name in listing or any(f"{p}/" in listing for p in Path(name).parents)]

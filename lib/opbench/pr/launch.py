@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import opbench
@@ -43,6 +43,7 @@ class Request:
     build: str | None
     notes: list[str]
     strict: bool = False
+    unchanged: list[str] = field(default_factory=list)  # files and folders that both sides may share
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,11 @@
-"""Check out and build the base revision, and warn where base and head would run the same code."""
+"""Check out and build the base revision."""
 
-import contextlib
-import json
+import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from opbench.errors import UsageError
 from opbench.pr import git
@@ -20,40 +18,50 @@ from opbench.targets.target import Target
 def prepare_base(request: Request, checkout: Checkout) -> list[str]:
     """Write the base's files into `checkout` and build them. Returns notes for the report."""
     notes = list(git.export(checkout.repository, request.base_commit, checkout.root))
+    notes += git.stale_submodules(checkout.repository)
+    _mend_links(checkout)
     if request.build:
         print(f"Building the base: {request.build}", file=sys.stderr)
-        done = subprocess.run(request.build, shell=True, cwd=checkout.root, stdout=sys.stderr, check=False)
+        # A generator that imports its own package must not find the working tree's.
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(checkout.import_path())}
+        done = subprocess.run(
+            request.build, shell=True, cwd=checkout.root, env=env, stdout=sys.stderr, check=False
+        )
         if done.returncode in (126, 127):
             raise UsageError(f"--build: the shell could not run {request.build!r}")
         if done.returncode:
             notes.append(f"The base's build failed with exit code {done.returncode}.")
-    if unbuilt := git.copy_generated_files(checkout.repository, checkout.root):
-        advice = "" if request.build else " Give --build the command that makes it."
-        notes.append(f"The working tree has a built {', '.join(unbuilt[:3])}, and the base has not.{advice}")
     return notes
 
 
-def shared_code(targets: list[Target], checkout: Checkout) -> Iterator[str]:
-    """A note for each op or package that both sides would import from the same place."""
+def _mend_links(checkout: Checkout) -> None:
+    """Point absolute links into the working tree at the base, and links out of it where they led."""
+    for link in [path for path in checkout.root.rglob("*") if path.is_symlink()]:
+        target = link.readlink()
+        place = Path(os.path.normpath(checkout.repository / link.parent.relative_to(checkout.root) / target))
+        if target.is_absolute() or not place.is_relative_to(checkout.repository):
+            link.unlink()
+            link.symlink_to(checkout.twin(place))
+
+
+def copy_ignored_modules(checkout: Checkout) -> dict[Path, int]:
+    """Give the base the ignored Python files that it lacks. Returns each copy's time of change.
+
+    A package may not import without its _version.py. Built libraries are not copied, since the base would
+    then run the very kernels that it is to be compared with.
+    """
+    copies = {}
+    for name in git.ignored_modules(checkout.repository):
+        original, copy = checkout.repository / name, checkout.root / name
+        if original.is_file() and copy.parent.is_dir() and not os.path.lexists(copy):
+            shutil.copy2(original, copy)
+            copies[copy] = copy.stat().st_mtime_ns
+    return copies
+
+
+def shared_builtins(targets: list[Target], checkout: Checkout) -> Iterator[str]:
+    """A note for each built-in op, unless this is opbench's own repository."""
     for target in targets:
         source = target.source or ""
-        file = split_file_source(source)
-        is_builtin = not file and ":" not in source
-        if (file and not checkout.holds(file[0])) or (is_builtin and not checkout.holds_opbench):
+        if not (checkout.holds_opbench or ":" in source or split_file_source(source)):
             yield f"{target.name} is defined outside this repository, so both sides share that definition."
-    for package in _installed_copies(checkout):
-        yield (
-            f"{package} is installed from this repository as a copy, which both sides may import in place "
-            "of their own. Install it with `pip install -e`."
-        )
-
-
-def _installed_copies(checkout: Checkout) -> set[str]:
-    found = set()
-    for distribution in metadata.distributions():
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-            origin = json.loads(distribution.read_text("direct_url.json") or "")
-            folder = Path(unquote(urlsplit(origin["url"]).path))
-            if not origin["dir_info"].get("editable") and checkout.holds(folder):
-                found.add(distribution.name)
-    return found

@@ -11,6 +11,7 @@ from opbench.params import resolving, schema
 from opbench.params.loader import RawParams, read
 from opbench.params.plan import BY_OP_KEYS, RunConfig
 from opbench.params.selection import known_backends
+from opbench.pr.sharing import Sharing
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.targets.cases import Case
 from opbench.targets.checkout import Checkout, CheckoutTarget
@@ -25,15 +26,20 @@ class Sides:
     base: dict[str, Target]  # by op
     base_problems: list[str]  # why sources that the base has would not load
     broken: dict[str, str] = field(default_factory=dict)  # op -> why it no longer loads
+    unexcused: dict[str, str] = field(
+        default_factory=dict
+    )  # of those, if it fails there too: the base's source
 
 
-def load_sides(file: Path, base: Checkout, head: Checkout) -> Sides:
-    raw = read(file)
-    sources = schema.validate(raw).ops
+def load_sides(file: Path, sharing: Sharing) -> Sides:
+    base, head, raw = sharing.base, sharing.head, read(file)
+    given = schema.validate(raw)
+    # The base builds its extensions anew as it loads, which the default `timeout` does not allow for.
+    timeout = given.timeout if "timeout" in given.model_fields_set else LOAD_TIMEOUT
     loaded, problems = {}, {}
-    for source in dict.fromkeys([*sources, *_sources_at_base(base.twin(file))]):
+    for source in dict.fromkeys([*given.ops, *_sources_at_base(base.twin(file))]):
         try:
-            loaded[source] = _load(base, source, file.parent)
+            loaded[source] = _load(base, source, file.parent, timeout)
         except UsageError as error:
             problems[source] = str(error)
     at_base: dict[str, Target] = {}
@@ -43,7 +49,7 @@ def load_sides(file: Path, base: Checkout, head: Checkout) -> Sides:
     try:
         sides = Sides(_resolve(head, raw, file.parent, list(at_base)), at_base, [])
     except UsageError as error:
-        sides = _what_is_left(raw, file.parent, head, loaded, at_base, error)
+        sides = _what_is_left(raw, file.parent, sharing, loaded, at_base, error)
     if any(target.name not in at_base for target in sides.config.targets):
         sides.base_problems = list(dict.fromkeys(problems.values()))
     return sides
@@ -57,14 +63,18 @@ def _sources_at_base(file: Path) -> list[str]:
         return []
 
 
-def _load(checkout: Checkout, source: str, folder: Path) -> list[Target]:
-    located = Source.parse(source).moved(lambda path: checkout.twin((folder / path).resolve()))
+def _located(checkout: Checkout, source: str, folder: Path) -> Source:
+    return Source.parse(source).moved(lambda path: checkout.twin((folder / path).resolve()))
+
+
+def _load(checkout: Checkout, source: str, folder: Path, timeout: float) -> list[Target]:
+    located = _located(checkout, source, folder)
     for path in located.files:
         if not path.is_file():
             if checkout.root != checkout.repository:
                 return []
             raise UsageError(f"no such file: {path}")
-    return describe_in_worker(_describe, str(located), checkout)
+    return describe_in_worker(_describe, str(located), checkout, timeout=timeout)
 
 
 def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
@@ -95,24 +105,29 @@ def _resolved(head: Checkout, raw: RawParams, folder: Path, spare_ops: list[str]
 def _what_is_left(
     raw: RawParams,
     folder: Path,
-    head: Checkout,
+    sharing: Sharing,
     loaded: dict[str, list[Target]],
     at_base: dict[str, Target],
     mistake: UsageError,
 ) -> Sides:
     """The sides without what the params name and only the base has. Otherwise, raises `mistake`."""
-    given = schema.validate(raw)
-    working = {}
+    given, head = schema.validate(raw), sharing.head
+    working, unexcused = {}, {}
     broken: dict[str, str] = {}
     for source in given.ops:
         try:
-            working[source] = _load(head, source, folder)
+            working[source] = _load(head, source, folder, given.timeout)
         except UsageError as error:
-            if not loaded.get(source):
+            twin = str(_located(sharing.base, source, folder))
+            if loaded.get(source):
+                broken |= {target.name: str(error) for target in loaded[source]}
+            elif sharing.of(None, twin).shared:  # no side knows the names of its ops
+                broken[source], unexcused[source] = str(error), twin
+            else:
                 raise mistake from None
-            broken |= {target.name: str(error) for target in loaded[source]}
     if not working:
-        return Sides(RunConfig(given.model_dump() | {key: {} for key in BY_OP_KEYS}, []), at_base, [], broken)
+        nothing = RunConfig(given.model_dump() | {key: {} for key in BY_OP_KEYS}, [])
+        return Sides(nothing, at_base, [], broken, unexcused)
     present = {name.lower() for targets in working.values() for name in known_backends(targets)}
     gone = {name.lower() for name in known_backends(at_base.values())} - present
     changes: dict[str, Any] = {"ops": list(working)}
@@ -120,7 +135,7 @@ def _what_is_left(
         changes["backends"] = [name for name in given.backends if name.lower() not in gone] or ["pytorch"]
     data = {key: value for key, value in raw.data.items() if key.strip().lower() not in changes}
     config = _resolve(head, replace(raw, data=data | changes), folder, list(at_base))
-    return Sides(replace(config, unused={}), at_base, [], broken)  # the broken ops are still in the file
+    return Sides(replace(config, unused={}), at_base, [], broken, unexcused)  # its keys name broken ops
 
 
 def case_at_base(case: Case, head: Target, base: Target) -> Case | None:

@@ -1,6 +1,7 @@
 """Make a worker import a repository's code from another checkout of it, however that code is installed."""
 
 import functools
+import hashlib
 import importlib
 import os
 import sys
@@ -15,6 +16,8 @@ from typing import Any
 import opbench
 from opbench.dispatch import OpsProxy
 from opbench.errors import UsageError, describe_error, find_name
+from opbench.sources import hooks, journal
+from opbench.sources.source import Source
 from opbench.targets import loading
 from opbench.targets.target import Target
 
@@ -31,6 +34,7 @@ def is_installed(path: str | Path) -> bool:
 class Checkout:
     repository: Path  # the working tree
     root: Path  # where this side's files lie: there, or in a copy
+    journals: Path  # the folder in which its workers record the files that they use
 
     def holds(self, path: str | Path) -> bool:
         """Whether this is a file of the working tree, and not of an environment that lives inside it."""
@@ -53,6 +57,8 @@ class Checkout:
     def load(self, source: str) -> list[OpsProxy]:
         """The ops of a built-in's name, "module:attribute" or a file. Only for workers: it calls `enter`."""
         self.enter()
+        os.environ[hooks.VARIABLE] = str(self._journal(source))
+        hooks.watch()
         if ":" in source or loading.split_file_source(source):
             return loading.load_source(source)
         try:
@@ -62,6 +68,19 @@ class Checkout:
         if loading.names_a_module(source, builtins):
             return loading.load_source(source)
         return [builtins[find_name("op", source, builtins)]]
+
+    def sources_used(self, source: str | None) -> list[Source]:
+        """What has been imported and compiled so far by the workers that loaded `source`."""
+        return journal.read([self._journal(source)]) if source else []
+
+    def _journal(self, source: str) -> Path:
+        return self.journals / hashlib.sha256(os.fsencode(source)).hexdigest()
+
+    def import_path(self) -> list[str]:
+        """This process's `sys.path`, leading to this side's files."""
+        # For packages that have since moved or gone; on both sides, so that an unchanged tree loads alike.
+        entries = [*sys.path, str(self.repository), str(self.repository / "src")]
+        return entries if self.root == self.repository else [str(self.twin(each or ".")) for each in entries]
 
     def enter(self) -> None:
         """Make this process import the repository's modules from this side. It cannot be undone."""
@@ -90,11 +109,9 @@ class CheckoutTarget(Target):
 def _enter(checkout: Checkout) -> None:
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    # For packages that have since moved or gone; on both sides, so that an unchanged tree loads alike.
-    sys.path += [str(checkout.repository), str(checkout.repository / "src")]
+    sys.path[:] = checkout.import_path()
     if checkout.root == checkout.repository:
         return
-    sys.path[:] = [str(checkout.twin(entry or ".")) for entry in sys.path]
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     here = checkout.twin(Path.cwd())
     os.chdir(here if here.is_dir() else checkout.root)

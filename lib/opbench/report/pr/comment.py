@@ -1,9 +1,11 @@
 """The comment on a pull request, which is also summary.md."""
 
+import sys
 from collections.abc import Mapping, Sequence
 
 from opbench.changes.profile_records import Kind, ProfileChange
 from opbench.plots.units import format_us
+from opbench.report.pr import shared_files
 from opbench.report.pr.outcome import (
     ADDED,
     NEW_CAVEAT,
@@ -16,11 +18,12 @@ from opbench.report.pr.outcome import (
     Change,
     Finding,
     Outcome,
+    Shared,
     Timed,
 )
 from opbench.statuses import Level
 from opbench.table import Strong, Table
-from opbench.text import fenced, listed, markdown, plural, printable
+from opbench.text import fenced, first_few, listed, markdown, plural, printable
 
 # GitHub takes 65,536 characters. Counting bytes is on the safe side, and the marker needs some room.
 COMMENT_BYTES = 65_000
@@ -33,11 +36,7 @@ def render(
     outcome: Outcome, plots: Mapping[str, str], remark: str = "", limit: int | None = COMMENT_BYTES
 ) -> str:
     """The comment as Markdown, with its lists cut to fit `limit` bytes. `plots` has addresses, by caption."""
-    for most in (
-        _LONGEST_LISTS
-        if limit
-        else (len(outcome.changes) + len(outcome.findings) + len(outcome.profiles) + SHOWN,)
-    ):
+    for most in _LONGEST_LISTS if limit else (sys.maxsize,):
         body = "\n\n".join(filter(None, _Comment(outcome, most).blocks(plots, remark))) + "\n"
         if limit is None or len(body.encode()) <= limit:
             break
@@ -47,14 +46,17 @@ def render(
 def verdict(outcome: Outcome) -> str:
     slower = sum(change.verdict == "slower" for change in outcome.changed) - len(outcome.regressions)
     threshold = f"{100 * outcome.threshold:g}%"
+    shared = {file for each in outcome.shared_files(harmless=False) for file in each.files}
     counted = (
         *((len(outcome.new(level)), f"new {level}", f"new {level}s") for level in Level),
+        (len(outcome.unexcused), *(f"{n} that the base cannot excuse" for n in ("failure", "failures"))),
         (len(outcome.regressions), f"regression past {threshold}", f"regressions past {threshold}"),
         (len(outcome.of_kind(VANISHED)), "op or backend vanished", "ops or backends vanished"),
         (len(_never_ran(outcome)), "new backend never ran", "new backends never ran"),
         (slower, f"row slower within {threshold}", f"rows slower within {threshold}"),
         (sum(change.verdict == "faster" for change in outcome.changes), "row faster", "rows faster"),
         (len(_inconclusive(outcome)), "row inconclusive", "rows inconclusive"),
+        (len(shared), "file shared by both sides", "files shared by both sides"),
     )
     parts = ["nothing could be checked"] if outcome.unchecked else []
     parts += [f"{count:,} {one if count == 1 else many}" for count, one, many in counted if count]
@@ -98,7 +100,8 @@ def _gaps(outcome: Outcome) -> str:
 
 def in_words(outcome: Outcome) -> list[str]:
     """The comment in a few lines of plain text."""
-    causes = [f"{f.subject}: {about(f)}" for level in Level for f in outcome.new(level)]
+    new = [finding for level in Level for finding in outcome.new(level)]
+    causes = [f"{f.subject}: {about(f)}" for f in (*new, *outcome.unexcused)]
     found = [f"{f.subject}: {about(f)}" for f in outcome.of_kind(VANISHED)]
     changed = [f"{change.op} / {change.backend}: {describe(change)}" for change in outcome.changed]
     moved = list(map(str, outcome.profile_changes(Kind.MOVED, Kind.NOT_COMPARED, Kind.KNOWN)))
@@ -106,8 +109,10 @@ def in_words(outcome: Outcome) -> list[str]:
     rest = len(found) + len(changed) + len(moved) - len(lines)
     lines = [*causes, *lines, *([f"and {rest:,} more"] if rest else [])]
     notes = [_cut(note, 400) for note in outcome.notes]
+    notes += first_few([f"Both sides share {shared_files.describe(each, 3)}" for each in outcome.shared])
+    notes += [shared_files.CONSEQUENCE] if outcome.shared_files(harmless=False) else []
     headline = " ".join(filter(None, [f"{verdict(outcome)}.", _unusable_gpu(outcome), _gaps(outcome)]))
-    return [f"{headline} {_where(outcome)}.", *(f"  {_cut(line, 400)}" for line in lines), *notes]
+    return [f"{headline} {_where(outcome)}.", *(f"  {_cut(line, 600)}" for line in lines), *notes]
 
 
 def describe(change: Change) -> str:
@@ -121,13 +126,14 @@ def percent(ratio: float) -> str:
 
 class _Comment:
     def __init__(self, outcome: Outcome, most: int) -> None:
-        self.outcome, self.most = outcome, most
+        self.outcome, self.most, self.is_uncut = outcome, most, most == sys.maxsize
 
     def blocks(self, plots: Mapping[str, str], remark: str) -> list[str]:
         outcome = self.outcome
         sign = "✅" if outcome.passed else "❌" if outcome.complete else "⚠️"
         has_doubts = any(change.is_worse or change.kind == Kind.NOT_COMPARED for change in outcome.profiles)
-        if outcome.passed and (outcome.unusable_gpu or outcome.new(Level.WARNING) or has_doubts):
+        shared, harmless = (outcome.shared_files(harmless=each) for each in (False, True))
+        if outcome.passed and (outcome.unusable_gpu or outcome.new(Level.WARNING) or has_doubts or shared):
             sign = "⚠️"
         headline = f"{verdict(outcome)}. {markdown(_unusable_gpu(outcome))}".rstrip()
         of_profiles = {name for pair in outcome.profile_plots().values() for name in pair}
@@ -137,7 +143,11 @@ class _Comment:
         return [
             f"{sign} **{headline}** {markdown(f'{_gaps(outcome)} {_where(outcome)}'.lstrip())}.",
             *(self._findings(f"New {level}s", outcome.new(level)) for level in Level),
+            self._findings("Failures that the base cannot excuse", outcome.unexcused),
             self._findings("Vanished", outcome.of_kind(VANISHED)),
+            f"#### Shared by both sides\n\n{self._shared(shared)}\n\n{shared_files.CONSEQUENCE}"
+            if shared
+            else "",
             *(f"> {markdown(_cut(note, 400))}" for note in outcome.notes[: min(self.most, SHOWN)]),
             self._changed(),
             *(image for name, image in images.items() if name not in of_profiles),
@@ -154,12 +164,18 @@ class _Comment:
             self._head_only(),
             self._folded_changes("Findings in new GPU code", outcome.profile_changes(Kind.NEW)),
             self._unmeasured(),
+            _folded("Shared by both sides, with no bearing", self._shared(harmless)),
             self._properties(),
             self._method(),
         ]
 
     def _findings(self, title: str, findings: Sequence[Finding]) -> str:
         return f"#### {title}\n\n{self._items(findings)}" if findings else ""
+
+    def _shared(self, groups: Sequence[Shared]) -> str:
+        most = self.most if self.is_uncut else min(self.most, SHOWN)
+        lines = [f"- {markdown(shared_files.describe(each, most))}" for each in groups[: self.most]]
+        return "\n".join(lines) + self._left_out(len(groups))
 
     def _profiles(self) -> str:
         outcome = self.outcome
@@ -255,6 +271,10 @@ class _Comment:
 
 def about(finding: Finding) -> str:
     """The finding on one line, without its subject."""
+    return _cause(finding) + (f" ({_cut(finding.unexcused, 300)})" if finding.unexcused else "")
+
+
+def _cause(finding: Finding) -> str:
     first, *rest = finding.reason.split("\n")
     first = first.removesuffix(" The log ends:")
     if first.endswith(":"):  # a compiler's message follows

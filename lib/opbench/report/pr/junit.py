@@ -3,8 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opbench.changes.profile_records import Kind, ProfileChange
-from opbench.report.pr import comment
+from opbench.report.pr import comment, shared_files
 from opbench.report.pr.outcome import (
+    HARMLESS,
     NEW_CAVEAT,
     NEW_FAILURE,
     OLD_CAVEAT,
@@ -14,7 +15,7 @@ from opbench.report.pr.outcome import (
     Finding,
     Outcome,
 )
-from opbench.text import printable
+from opbench.text import listed, printable
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -31,6 +32,13 @@ def render(outcome: Outcome) -> bytes:
         _judge(_case(checks, op, backend or "all backends"), findings)
     if outcome.unchecked or not outcome.complete:
         _remark(_case(checks, "opbench", "the run"), "error", comment.verdict(outcome), *outcome.notes)
+    for shared in outcome.shared:
+        case = _case(checks, "opbench.shared", listed(shared.files, 3))
+        words = f"Both sides share {shared_files.describe(shared, len(shared.files) + len(shared.ops))}"
+        if shared.kind in HARMLESS:
+            SubElement(case, "system-out").text = _legal(words)
+        else:
+            _remark(case, "skipped", words, shared_files.CONSEQUENCE)
     for change in outcome.changes:
         case = _case(timings, f"{change.op}.{change.backend}", change.case)
         if outcome.is_regression(change):
@@ -63,7 +71,9 @@ def _add_profiles(suite: Element, changes: list[ProfileChange]) -> None:
 def _judge(case: Element, findings: list[Finding]) -> None:
     by_kind = {finding.kind: finding for finding in reversed(findings)}
     if failures := [finding for finding in findings if finding.kind == NEW_FAILURE]:
-        details = [text for f in failures for text in (f"{f.status}: {f.reason}", f.case, f.command)]
+        details = [
+            text for f in failures for text in (f"{f.status}: {f.reason}", f.unexcused, f.case, f.command)
+        ]
         _remark(case, "failure", *details)
     elif old := by_kind.get(OLD_FAILURE):
         _remark(case, "skipped", f"it fails at the base too: {old.reason}")

@@ -4,6 +4,7 @@ import json
 import math
 import typing
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +38,34 @@ class Finding:
     command: str = ""  # runs that row again
     level: str = Level.FAILURE.value
     remedy: str = ""
+    unexcused: str = ""  # for a failure that the base has too: why it counts as new all the same
 
     @property
     def subject(self) -> str:
         return f"{self.op} / {self.backend}" if self.backend else self.op
+
+
+class SharedKind(StrEnum):
+    """How both sides came to run the same file."""
+
+    IGNORED = "ignored"  # by git, and so copied to the base
+    WORKING_TREE = "working_tree"  # the base reached it there, as by an absolute path
+    OUTSIDE = "outside"  # the repository
+    INSTALLED = "installed"  # the repository's own package, by its name
+    VERSION = "version"  # it only names one
+    VOUCHED = "unchanged"  # the user says that the change does not affect it
+
+
+HARMLESS = (SharedKind.VERSION, SharedKind.VOUCHED)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Files that both sides ran, for one reason and in the same ops."""
+
+    kind: str
+    files: list[str]
+    ops: list[str]
 
 
 @dataclass(frozen=True)
@@ -95,13 +120,22 @@ class Outcome:
     properties: list[str] = field(default_factory=list)  # a line for each backend
     profiles: list[ProfileChange] = field(default_factory=list)  # those that fail are `findings` too
     profiled: str = ""  # a sentence on what they cover
+    shared: list[Shared] = field(default_factory=list)
 
     def of_kind(self, kind: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind == kind]
 
     def new(self, level: Level) -> list[Finding]:
         """The causes of this level that the base does not have."""
-        return [f for f in self.findings if f.kind in (NEW_FAILURE, NEW_CAVEAT) and f.level == level]
+        new = (f for f in self.findings if f.kind in (NEW_FAILURE, NEW_CAVEAT) and not f.unexcused)
+        return [finding for finding in new if finding.level == level]
+
+    @property
+    def unexcused(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.unexcused]
+
+    def shared_files(self, *, harmless: bool) -> list[Shared]:
+        return [shared for shared in self.shared if (shared.kind in HARMLESS) == harmless]
 
     def is_regression(self, change: Change) -> bool:
         return change.verdict == "slower" and change.ratio > 1 + self.threshold
