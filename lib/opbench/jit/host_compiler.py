@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from opbench import sources
 from opbench.jit import header_search, listings
 from opbench.jit.cache import cached
 from opbench.jit.errors import BuildError, CompileError
 from opbench.jit.inputs import Inputs
 
 _WRITES_RULES = re.compile(r"-MM?D|-MP|-M[FTQ].*|-Wp,-MM?D,.*")
+_IN_A_MESSAGE = re.compile(r"^(?:(?:In file included| +) from )?(/[^:\n]+):\d+", re.MULTILINE)
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -57,7 +59,12 @@ def compile_library(name: str, text: str, flags: Sequence[str]) -> Path:
 
 def link(name: str, command: Sequence[str], library: Path, folder: Path = Path()) -> Inputs:
     """Make a shared library with a command that names its sources and objects. It runs in `folder`."""
-    trace = _run(name, [*command, "-shared", listings.TRACE_LINKER, "-o", str(library)], folder).stdout
+    try:
+        trace = _run(name, [*command, "-shared", listings.TRACE_LINKER, "-o", str(library)], folder).stdout
+    except CompileError as error:  # where it cannot even list its headers, its messages name some
+        named = (folder / file for file in _IN_A_MESSAGE.findall(str(error)))
+        sources.note([*_preprocessed(command, folder).read, *named])
+        raise
     return _preprocessed(command, folder) | listings.linked(trace, command, folder)
 
 

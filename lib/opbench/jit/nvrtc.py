@@ -15,6 +15,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
+from opbench import sources
 from opbench.jit import cuda_headers, device_includes, header_search
 from opbench.jit.cache import cached
 from opbench.jit.device_code import DEFAULT_DEVICE, compile_device_code
@@ -78,7 +79,11 @@ def compile_cuda(
     # The line information has each header's full path.
     folders = [str(folder.absolute()) for folder in named_folders(flags)]
     key = [_revision(), text, version, *options, *functions, *folders]
-    image, symbols, ptx = json.loads(cached(name, key, ".json", build).path.read_text())
+    try:
+        image, symbols, ptx = json.loads(cached(name, key, ".json", build).path.read_text())
+    except CompileError:
+        sources.note(_inputs(texts, flags).read)
+        raise
     return Binary(base64.b64decode(image), symbols, ptx)
 
 
