@@ -100,6 +100,7 @@ def tuned(measured, monkeypatch):
             "cwd": str(folder),
             "code": provenance.digests(params),
             "device": "cpu",
+            "jobs": [],
         }
         meta = described | {"hardware": host.hardware()} | meta
         run = SimpleNamespace(
