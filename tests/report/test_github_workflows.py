@@ -43,6 +43,8 @@ def softsign(x):
     return x / (ONE + x.abs())
 """,
 }
+EXTENSION = "import setuptools as s\ns.setup(name='fast', ext_modules=[s.Extension('fast', ['fast.c'])])"
+INSTALLED = "venv/lib/*/site-packages/opbench-*"
 PACKAGE = "python/theirs/__init__.py"
 BACKEND = '\n@softsign.register("{}")\ndef _(x):\n    return {}\n'
 RIGHT = "torch.nn.functional.softsign(x)"
@@ -204,6 +206,26 @@ def test_an_enterprise_server_gets_its_comment_and_its_runner_the_newest_opbench
         job = actions.night()["nightly"]
         assert (job.failed_step, "no CUDA device" in job.log) == ("Require a GPU", True), job.log
         assert list(project.folder.glob(f"opbench-nightly/venv/lib/*/site-packages/opbench/{name}.py"))
+
+
+@pytest.mark.parametrize(
+    ("files", "made"),
+    [
+        ({"pyproject.toml": "[tool.ruff]"}, INSTALLED),
+        ({"pyproject.toml": "[project]\nname = 'app'\nversion = '1'", "a/a.py": "", "b/b.py": ""}, INSTALLED),
+        ({"setup.py": EXTENSION, "fast.c": "int one = 1;"}, "clone/fast*.so"),
+    ],
+    ids=["no package", "an application", "an extension"],
+)
+@pytest.mark.special("installs three times, for which CI lacks the time")
+def test_each_kind_of_repository_is_installed(project, github, installed_site, files, made):
+    team = Team(project, github, installed_site)
+    team.init()
+    team.commit(files)
+    env = team.actions.env | {"PATH": f"{team.actions.python}:{team.env['PATH']}"}
+    command = ["python3", ".github/opbench/install.py", project.folder / "venv"]
+    subprocess.run(command, cwd=team.clone, env=env, check=True)
+    assert list(project.folder.glob(made))
 
 
 @pytest.mark.special("needs actionlint")

@@ -78,6 +78,7 @@ def _source_of_opbench(folder: Path, given: str | None) -> tuple[dict[str, bytes
         wanted = f"./{_OWN}/{name}"
         if not kept or wanted in kept:
             files[f"{_OWN}/{name}"] = data
+            files[f"{_OWN}/.gitattributes"] = b"*.whl binary -filter\n"  # a checkout skips Git LFS
             advice.append(
                 f"Commit {_OWN}/ too. Its wheel is this opbench, for all who can read the repository."
             )

@@ -56,6 +56,7 @@ jobs:
           id=$(python3 -I -c 'import json, sys; print(max(a["id"] for a in json.load(sys.stdin)["artifacts"]))' < "$RUNNER_TEMP/artifacts.json")
           get "artifacts/$id/zip" run.zip
           python3 -I -m zipfile --extract "$RUNNER_TEMP/run.zip" "$RUNNER_TEMP/run"
+
 #% else
       - uses: actions/download-artifact@<= download =>
         continue-on-error: true # a job that died left none
@@ -64,8 +65,8 @@ jobs:
           path: ${{ runner.temp }}/run
           run-id: ${{ github.event.workflow_run.id }}
           github-token: ${{ github.token }}
-#% endif
 
+#% endif
       - name: Create or update the comment
         env:
           GITHUB_TOKEN: ${{ github.token }}

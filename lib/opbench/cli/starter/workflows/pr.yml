@@ -60,10 +60,10 @@ jobs:
         with:
           name: opbench-pr
           path: ${{ runner.temp }}/results/latest/
-          retention-days: 14
 #% if not is_server
           overwrite: true
 #% endif
+          retention-days: 14
 
   # GitHub runs <= names.comment =>.yml only from the default branch. Until it is there, this job posts for
   # branches of this repository, whose authors can write to it anyway. After that you can delete the job.
