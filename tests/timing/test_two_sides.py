@@ -72,7 +72,7 @@ def test_sides_whose_inputs_differ_are_not_compared(square):
 
 def test_a_factory_that_crashes_at_the_base_leaves_the_head_timed(square):
     base = square({"inputs": lambda dtype, device, rows=4, cols=8: ctypes.string_at(0)})
-    assert causes(screened(base, square())) == {"pytorch": ("crash", "")}
+    assert causes(screened(base, square())) == {"pytorch": ("reference_crash", "")}
 
 
 def test_when_one_side_remembers_its_inputs_both_get_new_values(square):

@@ -104,9 +104,7 @@ def test_a_row_that_a_full_disk_spoilt_is_not_recorded(tmp_path):
     op = square()
     op.register_lazy("mine", raising(DISK_FULL))
     with pytest.raises(OSError, match="1 rows could not be made"):
-        measuring.record_missing(
-            RunConfig({"timeout": 60}, resolve_targets(op)), "availability", tmp_path, "job"
-        )
+        measuring.record_missing(RunConfig({}, resolve_targets(op)), "availability", tmp_path, "job")
     assert list(Journal(tmp_path, "job").recorded(["backend"])) == [("pytorch",)]
 
 

@@ -22,6 +22,7 @@ from opbench.store import listings, load_run
 from opbench.store.journal import Journal, Key, Row, key_of
 from opbench.targets import availability
 from opbench.targets.op_failures import OpFailure
+from opbench.targets.resolving import LOAD_TIMEOUT
 from opbench.targets.target import Target
 from opbench.virtual.card import CARD
 
@@ -39,7 +40,7 @@ def produce(
     key = layout(table)["key"]
     for target in only or config.targets:
         if table == "availability":
-            yield from _availability(target, done, config.params["timeout"])
+            yield from _availability(target, done, config.params.get("timeout", LOAD_TIMEOUT))
             continue
         wanted = [item for item in config.planned(table, target) if key_of(item.key(), key) not in done]
         if not wanted:
