@@ -25,7 +25,8 @@ shapes:
   m_rope: {batch: 1, seq: *tokens, heads: 16, kv_heads: 2, head_dim: 128}
   rot_pos_emb: &grids {images: [1, 8], frames: 1, height: 16, width: 16}    # 448 pixels square
   get_window_index: *grids
-  get_rope_index: {batch: [1, 8], text: 512, images: 2, frames: 8, height: 16, width: 16}
+  get_rope_index: &prompts {batch: [1, 8], text: 512, images: 2, frames: 8, height: 16, width: 16}
+  get_rope_index_spatial: *prompts
   permute: {tokens: [1, 256], cols: 2048, topk: 8, experts: 128}    # Qwen3-30B-A3B
   unpermute: {tokens: [1, 256], cols: 2048, topk: 8}
   cross_entropy: {rows: [1, 64], classes: 151936}
@@ -63,7 +64,8 @@ gpu_shapes:
     - {batch: 1, seq: *all, heads: 28, kv_heads: 4, head_dim: 128}
   rot_pos_emb: &videos {images: [1, 8], frames: [1, 64], height: 26, width: 46}    # 720p
   get_window_index: *videos
-  get_rope_index: {batch: [1, 8], text: 4k, images: 4, frames: 16, height: 26, width: 46}
+  get_rope_index: &long_prompts {batch: [1, 8], text: 4k, images: 4, frames: 16, height: 26, width: 46}
+  get_rope_index_spatial: *long_prompts
   permute: {tokens: [2k, 8k, 32k], cols: 2048, topk: 8, experts: 128}
   unpermute: {tokens: [2k, 8k, 32k], cols: 2048, topk: 8}
   cross_entropy: {rows: [256, 2k, 4k], classes: [151936, 152064]}
@@ -107,7 +109,8 @@ check_shapes:
   m_rope: {batch: 1, seq: [1, 32], heads: 16, kv_heads: 2, head_dim: 128}
   rot_pos_emb: &image {images: 1, frames: 1, height: 16, width: 16}
   get_window_index: *image
-  get_rope_index: {batch: 2, text: 512, images: 2, frames: 2, height: 16, width: 16}
+  get_rope_index: &prompt {batch: 2, text: 512, images: 2, frames: 2, height: 16, width: 16}
+  get_rope_index_spatial: *prompt
   permute: {tokens: 8, cols: 2048, topk: 8, experts: 128}
   unpermute: {tokens: 8, cols: 2048, topk: 8}
   cross_entropy: {rows: 4, classes: 151936}
