@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,11 @@ from opbench.timing import rows as timing_rows
 
 Meta = dict[str, Any]
 
-_COMPLETE = {"checks": dict, "timings": timing_rows.complete, "profiles": profile_rows.complete}
+_COMPLETE: dict[str, Callable[[Row], Row]] = {
+    "checks": dict,
+    "timings": timing_rows.complete,
+    "profiles": profile_rows.complete,
+}
 
 
 def note(run: Path, op: str, failure: OpFailure) -> None:

@@ -88,17 +88,17 @@ def load_source(text: str) -> list[OpsProxy]:
         if isinstance(error, UsageError) and not imported:
             raise
         own = [frame for frame in frames if Path(frame.filename) in (*source.files, *imported[:1])]
-        place, line, problem = "", "", describe_error(error)
+        place, line, detail = "", "", describe_error(error)
         if own:
             name, number = Path(own[-1].filename).name, own[-1].lineno
             place = f", line {number}" + ("" if own[-1].filename == source.place else f" of {name}")
             line = f"{name}:{number}"
         elif isinstance(error, SyntaxError) and error.filename:  # its message has the place
             line = f"{Path(error.filename).name}:{error.lineno}"
-        message = f"cannot load {text}{place}: {problem}"
+        message = f"cannot load {text}{place}: {detail}"
         if isinstance(error, ModuleNotFoundError) and not imported:  # like a path that does not exist
             raise UsageError(message) from error
-        raise LoadError(message, problem, line) from error
+        raise LoadError(message, detail, line) from error
 
 
 def _given_inputs(source: Source) -> Any:
