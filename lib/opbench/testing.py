@@ -34,7 +34,7 @@ def backend_tests(
     one of `shapes`. One that is available but ran on nothing fails, as does a shape outside the op's domain.
     Warnings and refusals go to pytest's summary of warnings, and fail with `strict=True`.
     """
-    targets = resolve_targets(target, candidate, inputs=inputs)
+    targets = resolve_targets(target, candidate, inputs=inputs, timeout=options.get("timeout"))
     shapes = shapes_by_op(options.pop("shapes", None), (each.name for each in targets))
     cases = [
         pytest.param(each, backend, id=f"{each.name}-{backend}")

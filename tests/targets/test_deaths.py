@@ -1,14 +1,18 @@
 """What a factory or a reference that hangs or exhausts memory costs `check`, `bench` and `profile`."""
 
 import os
+import shutil
 import time
 
 import pytest
 import torch
+from projects import DOUBLE
 
 import opbench
+from opbench.errors import UsageError
 from opbench.machine import host
 from opbench.process import workers
+from opbench.targets.resolving import resolve_targets
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a worker must inherit the test's state")
 DTYPES = ["float32", "bfloat16"]
@@ -119,6 +123,21 @@ def test_nor_does_a_large_default_shape_where_a_small_one_is_given(hang):
     report = check(make(lambda n: n > 1000 and hang(), default=1 << 21))
     assert set(report.failures["backend"]) == {"wrong_at_5"}
     assert "the input factory hung" in report.headline()
+
+
+@pytest.mark.parametrize("call", [opbench.check, opbench.bench, opbench.profile])
+def test_an_import_has_the_callers_timeout(call, tmp_path):
+    (tmp_path / "hangs.py").write_text("import time; time.sleep(600)")
+    with pytest.raises(UsageError, match=r"no answer within 0\.1 s"):
+        call(tmp_path / "hangs.py", timeout=0.1)
+
+
+@pytest.mark.slow
+def test_but_a_build_does_not_count(tmp_path):
+    (tmp_path / "ninja").symlink_to(shutil.which("sleep"))
+    build = f"import subprocess; subprocess.run(['sleep', '4'], executable={str(tmp_path / 'ninja')!r})\n"
+    (tmp_path / "builds.py").write_text(build + DOUBLE)
+    assert [target.name for target in resolve_targets(tmp_path / "builds.py", timeout=3)] == ["double"]
 
 
 def test_a_timing_that_hangs_at_its_first_shape_keeps_the_others(hang):

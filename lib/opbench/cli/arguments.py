@@ -28,7 +28,7 @@ def add_shared(parser: ArgumentParser) -> None:
     add("--variant", action="append", default=[], metavar="NAME=VALUE", help="only this variant; repeatable")
     add("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or virtual")
     add("--seed", type=int, default=0, metavar="N", help="the inputs' random seed; default: 0")
-    add("--timeout", default="120", metavar="SECONDS", help="a backend's time for a case; default: 120")
+    add("--timeout", default="120", metavar="SECONDS", help="for a case or an import; default: 120")
     add("--no-isolate", dest="isolate", action="store_false", help="run in this process, for a debugger")
     documents.add_option(parser)
     add("--csv", metavar="FILE", help="also write every row to this file")
@@ -78,15 +78,16 @@ def selections(given: Namespace) -> list[tuple["Target", dict[str, Any]]]:
     from opbench.params.selection import backends_of, known_backends
     from opbench.targets.resolving import resolve_targets
 
+    timeout = seconds("--timeout", given.timeout)
     shared = {
         "dtypes": parsers.names(given.dtype) or None,
         "shapes": given.shape and [grid(text) for text in given.shape],
         "device": given.device,
         "seed": given.seed,
-        "timeout": seconds("--timeout", given.timeout),
+        "timeout": timeout,
         "isolate": given.isolate,
     }
-    targets = resolve_targets(given.targets, inputs=given.inputs)
+    targets = resolve_targets(given.targets, inputs=given.inputs, timeout=timeout)
     wanted = [find_name("backend", name, known_backends(targets)) for name in parsers.names(given.backend)]
     selected = []
     for target in targets:

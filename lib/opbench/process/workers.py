@@ -30,6 +30,7 @@ CHECK_SECONDS = 0.1  # between checks of a worker's life, phase and memory
 _NOTICE_SECONDS = 10.0
 _STACK_SECONDS = 1.0  # for a worker to write its stack
 _STACK_BYTES = 1 << 16
+_COMPILERS = ("ninja", "make", "cmake", "nvcc", "cc", "c++", "gcc", "g++", "clang", "clang++")
 _DUMP = "Stack (most recent call first):\n"
 _SIGNAL_CAUSES: dict[int, Cause] = {signal.SIGKILL: Cause.OUT_OF_MEMORY, signal.SIGTERM: Cause.TERMINATED}
 
@@ -55,6 +56,7 @@ def run_in_worker(
     isolate: bool = True,
     virtual: bool = False,
     notice: str = "",
+    build_seconds: float = 0.0,
 ) -> Generator[T, None, None]:
     """Yield what the module-level generator function `job(*args)` yields in a process of its own.
 
@@ -62,6 +64,7 @@ def run_in_worker(
     `set_phase` or `progress.heartbeat` for `timeout` seconds. A UsageError in the job is raised here.
     The worker and everything it started end with this generator, or with this process, however that ends.
     With `virtual`, the job's `cuda:0` is the virtual GPU. A `notice` is shown once if the job is slow.
+    In the first `build_seconds`, a compiler that the job has started restarts the timeout too.
     """
     if not isolate:
         if virtual:
@@ -69,7 +72,7 @@ def run_in_worker(
         yield from job(*args)
         return
     task = functools.partial(_send_all, job, args)
-    with contextlib.closing(Worker(task, timeout, virtual, notice)) as worker:
+    with contextlib.closing(Worker(task, timeout, virtual, notice, build_seconds)) as worker:
         while batch := worker.receive():
             yield from batch
 
@@ -91,7 +94,15 @@ def activate_virtual_gpu() -> None:
 class Worker:
     """A child process that runs `task`. Its time and memory are limited while `receive` waits for it."""
 
-    def __init__(self, task: worker_main.Task, timeout: float, virtual: bool, notice: str = "") -> None:
+    def __init__(
+        self,
+        task: worker_main.Task,
+        timeout: float,
+        virtual: bool,
+        notice: str = "",
+        build_seconds: float = 0.0,
+    ) -> None:
+        self._builds_until = time.monotonic() + build_seconds
         self._notice, self._notice_time = notice, time.monotonic() + min(_NOTICE_SECONDS, timeout / 2)
         self._timeout, self._memory_limit = timeout, host.worker_memory_limit()
         self._outbox, self._inbox = bytearray(), bytearray()
@@ -180,6 +191,8 @@ class Worker:
             self._notice = ""
         if (phase := self._read_phase()) != self._phase:
             self._phase, self._deadline = phase, now + self._timeout
+        if now < self._builds_until and _runs_a_compiler(self.child.pid):
+            self._deadline = now + self._timeout
         if (status := os.pread(self._phase_file.fileno(), STATUS.size, PHASE.size)) != self._status:
             self._status = status
             progress.heartbeat(status.rstrip(b"\0").decode(errors="replace"))
@@ -214,6 +227,18 @@ class Worker:
         while not self.child.has_ended() and time.monotonic() < deadline:
             time.sleep(0.002)
         return os.pread(self._phase_file.fileno(), _STACK_BYTES, SHARED_BYTES).decode(errors="replace")
+
+
+def _runs_a_compiler(pid: int) -> bool:
+    """Whether a child of this process is a compiler or a build tool. False where Linux does not say."""
+    try:
+        children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children")).split()
+        return any(
+            Path(f"/proc/{child}/comm").read_text(errors="replace").strip() in _COMPILERS
+            for child in children
+        )
+    except OSError:
+        return False
 
 
 def _open_files(pid: int) -> list[Path]:

@@ -56,7 +56,7 @@ def profile(
     options = ProfileOptions(
         backends, dtypes, device, shapes, variants, directions, arch, seed, timeout, artifacts, isolate
     )
-    targets = resolve_targets(target, candidate, inputs=inputs)
+    targets = resolve_targets(target, candidate, inputs=inputs, timeout=timeout)
     grids = shapes_by_op(options.shapes, (each.name for each in targets))
     work = [(each, dataclasses.replace(options, shapes=grids[each.name])) for each in targets]
     plans = [(each, plan_profiles(each, own), own) for each, own in work]

@@ -37,7 +37,7 @@ def rows_of(target: Target, timeout: float = LOAD_TIMEOUT) -> list[dict[str, Any
     while remaining:
         try:
             for reason, cause in run_in_worker(
-                _failures, target, remaining[:], timeout=timeout, isolate=isolate
+                _failures, target, remaining[:], timeout=timeout, isolate=isolate, build_seconds=LOAD_TIMEOUT
             ):
                 rows.append((target.name, remaining.pop(0), not reason, reason, cause))
         except WorkerDied as death:

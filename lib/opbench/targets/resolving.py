@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from types import ModuleType, NoneType
 from typing import Any
@@ -20,7 +21,7 @@ from opbench.targets.target import Target, describe
 from opbench.text import printable
 from opbench.virtual import activation
 
-LOAD_TIMEOUT = 600.0  # a file may build an extension as it loads
+LOAD_TIMEOUT = 600.0  # for builds as a file loads, and for all of its loading where no `timeout` applies
 _TEXT = (str, os.PathLike)
 _Loaded = tuple[list[Target], UsageError | None, bool]
 
@@ -38,6 +39,8 @@ def resolve_targets(
     With `candidate`, `given` is its reference. Relative paths start at `base` (default: the current folder).
     `timeout` is the user's own limit for loading a file, if there is one.
     """
+    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if isinstance(given, _TEXT) and isinstance(candidate, _TEXT):
         given, candidate = f"{os.fspath(candidate)}:problem={os.fspath(given)}", None
     if candidate is not None:
@@ -105,10 +108,17 @@ def describe_in_worker(
 
 
 def _loaded(job: Any, source: str, args: Any, timeout: float, virtual: bool) -> _Loaded:
-    notice = printable(f"Still loading {source}, which may take up to {timeout:g} s.")
+    notice = printable(f"Still loading {source}, which may take up to {timeout:g} s, not counting builds.")
     try:
         (answer,) = run_in_worker(
-            _load_watching, job, source, args, timeout=timeout, virtual=virtual, notice=notice
+            _load_watching,
+            job,
+            source,
+            args,
+            timeout=timeout,
+            virtual=virtual,
+            notice=notice,
+            build_seconds=LOAD_TIMEOUT,
         )
     except WorkerDied as death:
         return [], deaths.load_error(source, death), False

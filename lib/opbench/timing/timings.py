@@ -96,7 +96,7 @@ def bench(
     for name in options.keys() - set(known):
         raise unknown("option of bench", name, known)
     chosen = TimingOptions(**options)
-    targets = resolve_targets(target, candidate, inputs=inputs)
+    targets = resolve_targets(target, candidate, inputs=inputs, timeout=chosen.timeout)
     grids = shapes_by_op(chosen.shapes, (each.name for each in targets))
     work = [(each, dataclasses.replace(chosen, shapes=grids[each.name])) for each in targets]
     plans = [(each, plan_timings(each, own), own) for each, own in work]

@@ -85,7 +85,7 @@ def check(
         require=require,
         reuses_buffers=reuses_buffers,
     )
-    targets = resolve_targets(target, candidate, inputs=inputs)
+    targets = resolve_targets(target, candidate, inputs=inputs, timeout=timeout)
     grids = shapes_by_op(options.shapes, (each.name for each in targets))
     work = [(each, dataclasses.replace(options, shapes=grids[each.name])) for each in targets]
     plans = [(each, plan_checks(each, own), own) for each, own in work]
