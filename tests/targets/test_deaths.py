@@ -125,6 +125,16 @@ def test_nor_does_a_large_default_shape_where_a_small_one_is_given(hang):
     assert "the input factory hung" in report.headline()
 
 
+@pytest.mark.slow
+def test_a_backend_that_makes_the_reference_hang_is_blamed_and_hides_no_other(hang):
+    held = []
+    op = make(in_reference=lambda x: held and hang())
+    op.register("keeps_a_lock")(lambda x: (held.append(len(x)), x + x)[1])
+    op.register("wrong_on_strides")(lambda x: x + x + (not x.is_contiguous()))
+    failures = check(op, dtypes="float32", only=["base", "layout"], strict=True).failures
+    assert {"keeps_a_lock", "wrong_on_strides"} <= set(failures["backend"])
+
+
 @pytest.mark.parametrize("call", [opbench.check, opbench.bench, opbench.profile])
 def test_an_import_has_the_callers_timeout(call, tmp_path):
     (tmp_path / "hangs.py").write_text("import time; time.sleep(600)")

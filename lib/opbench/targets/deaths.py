@@ -93,6 +93,7 @@ class Deaths:
         self.target, default = target, target.probed_shape
         self.first_shape = min([default, *asked], key=_volume) if is_large(default) else default
         self._answered: set[tuple[str, ...]] = set()
+        self._passed: set[tuple[str, ...]] = set()
         self._hangs: list[_Hang] = []
 
     def try_first_case(self, start: Case, kind: str, timeout: float) -> None:
@@ -114,6 +115,13 @@ class Deaths:
     def answered(self, case: Case, kind: str) -> None:
         self.target.state.has_answered = True
         self._answered.add(_call(case, kind))
+
+    def passed(self, case: Case, probe: str) -> None:
+        """Note that a backend passed, so the reference has done all that this probe asks of it."""
+        self._passed.add((case.dtype, *_call(case, probe)))
+
+    def has_passed(self, case: Case, probe: str) -> bool:
+        return (case.dtype, *_call(case, probe)) in self._passed
 
     def ends_op(self, case: Case, kind: str, death: WorkerDied) -> bool:
         return ends_op(self.target, death, on_first_case=self._is_first(case, kind))

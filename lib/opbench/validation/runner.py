@@ -166,6 +166,8 @@ class _BackendRun:
                         check = self.queue.popleft()
                         if row["status"] != Status.SKIPPED:
                             self.deaths.answered(check.case, _kind(check))
+                        if row["status"] == Status.OK:
+                            self.deaths.passed(check.case, check.probe)
                         yield check, self._confirmed(check, row)
         except WorkerDied as death:
             if not self.queue:
@@ -197,10 +199,7 @@ class _BackendRun:
         return row | {"reason": f"{row['reason']}\n{_NOT_ALONE}", "shrunk_shape": "", "reproduce": command}
 
     def _row_for_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
-        # A backend can corrupt memory for the reference to trip over, so try the reference alone.
-        if death.phase in _OUTSIDE_THE_BACKEND and (
-            death.status == "timeout" or self._dies(replace(check, backend=REFERENCE))
-        ):
+        if death.phase in _OUTSIDE_THE_BACKEND and self._is_the_references(check, death):
             if death.cause != Cause.CRASH:
                 cause = Cause.OVER_BUDGET if death.cause == Cause.TIMEOUT else death.cause
                 self.deaths.remember(check.case, _kind(check), death)
@@ -220,6 +219,16 @@ class _BackendRun:
         row["remedy"] = remedy_for(level, check.probe)
         command = evidence.reproduce(self.target, check, check.case.shape, self.options)
         return {"kind": death.status.value, "reproduce": command} | row
+
+    def _is_the_references(self, check: PlannedCheck, death: WorkerDied) -> bool:
+        """Try the reference alone: a backend may have corrupted its memory, or kept a lock that it needs."""
+        alone = replace(check, backend=REFERENCE)
+        if death.status != Status.TIMEOUT:
+            return self._dies(alone)
+        # A second timeout is worth risking only where the reference has answered before.
+        return not self.deaths.has_passed(check.case, check.probe) or isinstance(
+            self._alone(alone), WorkerDied
+        )
 
     def _investigate_death(self, check: PlannedCheck, death: WorkerDied) -> Row:
         """Shrink a crash, and save its arguments."""
