@@ -9,6 +9,7 @@ from typing import Any
 from opbench._compat import private, wrap
 from opbench.import_hooks import after_import
 
+IMPORT_BY_NAME = "importlib._bootstrap._gcd_import"  # all copies of the name `import_module` lead to it
 EXTENSIONS = "torch.utils.cpp_extension"
 BUILD_EXTENSION = f"{EXTENSIONS}._jit_compile"
 

@@ -1,13 +1,11 @@
 """Watch a job's or a worker's process for the code that it loads. A training job is never watched.
 
-An audit hook sees each file that is run, opened or linked. It does not see the import of a module that is
-already loaded, so the two functions that import are wrapped as well.
+The functions that import, open, link and start programs are wrapped. An audit hook would see the same, but it
+cannot be removed, and makes each `id()` and `sys._getframe()` in a timed kernel several times as slow.
 """
 
-import builtins
 import contextlib
 import functools
-import importlib
 import os
 import re
 import subprocess
@@ -15,14 +13,15 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from opbench._compat import watching
-from opbench.sources import record
+from opbench._compat import watching, wrap
+from opbench.sources import record, wrapping
 from opbench.sources.journal import SourceJournal
 from opbench.sources.places import Place, place_of
 from opbench.sources.source import SOURCE_SUFFIXES
+from opbench.sources.wrapping import Function, LikeABuiltin
 
 VARIABLE = "OPBENCH_SOURCES"  # the journal of the job that this process works for
 
@@ -32,9 +31,9 @@ _LOADERS = tuple(
     str(Path(__file__).parents[1] / name)
     for name in ("targets", "dispatch/external.py", "dispatch/executors")
 )
+_WRAPPERS = (__file__, wrapping.__file__)
 _QUOTING = ("linecache.py", "tokenize.py")  # they read source to show it
 
-_plain_import: Callable[..., Any] = builtins.__import__
 _is_watching, _counts_main = False, True
 
 
@@ -43,53 +42,77 @@ def watch(*, counts_main: bool = True) -> None:
 
     Without `counts_main`, the imports of `__main__` are left out: it is one of opbench's own notebooks.
     """
-    global _is_watching, _counts_main, _plain_import
+    global _is_watching, _counts_main
     with record.recording():
         record.journal = SourceJournal(Path(os.environ[VARIABLE])) if os.environ.get(VARIABLE) else None
     if _is_watching:
         return
-    _is_watching, _counts_main, _plain_import = True, counts_main, builtins.__import__
-    builtins.__import__ = _import
-    importlib.import_module = _watched(importlib.import_module)
-    sys.addaudithook(_audit)
-    watching.hide_from_dynamo(_audit, _import, importlib.import_module)
+    _is_watching, _counts_main = True, counts_main
+    wrapping.replace(["builtins.open", "io.open"], lambda plain: LikeABuiltin(_before(_on_open)(plain)))
+    wrappers = [
+        LikeABuiltin.__call__,
+        wrapping.replace(["builtins.__import__"], _watched_import),
+        wrapping.replace([watching.IMPORT_BY_NAME], _watched_import_by_name),
+        wrapping.replace(["io.open_code"], _before(note_running)),
+        wrapping.replace(["os.system"], _before(_on_command)),
+        wrapping.replace(["sys.audit"], _before(_on_event)),
+    ]
+    # These run once for each file, so they stay on while a kernel is timed.
+    wrap("importlib.machinery.SourceFileLoader.get_code", _before(_on_module))
+    wrap("importlib.machinery.ExtensionFileLoader.create_module", _before(_on_module))
+    wrap("ctypes.CDLL.__init__", _before(_on_library))
+    watching.hide_from_dynamo(*wrappers)
     watching.around_extension_builds(_extension_build)
 
 
-@contextlib.contextmanager
-def at_full_speed() -> Iterator[None]:
-    """Let import statements run unwrapped while a kernel is timed. New files are still seen."""
-    if builtins.__import__ is not _import:
-        yield
-        return
-    builtins.__import__ = _plain_import
-    try:
-        yield
-    finally:
-        builtins.__import__ = _import
-
-
-def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-    module = _plain_import(name, globals, locals, fromlist, level)
-    if not record.thread.is_recording and (frame := sys._getframe().f_back) and _counts(frame):
+def note_running(path: str | os.PathLike[str]) -> None:
+    """Record a file whose code is about to run."""
+    if _is_watching:
         with record.recording():
-            whole = getattr(module, "__name__", name) if level else name
-            _imported(record.named_by_import(whole, fromlist or ()), frame)
-    return module
+            if file := _loaded(path, is_run=True):
+                record.by_module.setdefault(file, set())
 
 
-def _watched(plain: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(plain)
-    def import_module(name: str, package: str | None = None) -> Any:
-        module = plain(name, package)
-        if not record.thread.is_recording:
+def _watched_import(plain: Function) -> Function:
+    def call(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        module = plain(name, globals, locals, fromlist, level)
+        if not record.thread.is_recording and (frame := sys._getframe().f_back) and _counts(frame):
+            with record.recording():
+                whole = getattr(module, "__name__", name) if level else name
+                _imported(record.named_by_import(whole, fromlist or ()), frame)
+        return module
+
+    return call
+
+
+def _watched_import_by_name(plain: Function) -> Function:
+    def call(name: str, package: str | None = None, level: int = 0) -> Any:
+        module = plain(name, package, level)
+        if not record.thread.is_recording and sys._getframe(1).f_code.co_name == "import_module":
             with record.recording():
                 frame = _asker(sys._getframe())[0]
                 if frame and (_counts(frame) or _is_loader(frame)):
-                    _imported([getattr(module, "__name__", name) if name.startswith(".") else name], frame)
+                    _imported([getattr(module, "__name__", name) if level else name], frame)
         return module
 
-    return import_module
+    return call
+
+
+def _before(handler: Function) -> Callable[[Function], Function]:
+    """A decorator that first gives `handler` the arguments. Bad ones are for the function to reject."""
+
+    def decorator(plain: Function) -> Function:
+        @functools.wraps(plain)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not record.thread.is_recording:
+                # The working folder may be gone.
+                with record.recording(), contextlib.suppress(FileNotFoundError, TypeError, ValueError):
+                    handler(*args, **kwargs)
+            return plain(*args, **kwargs)
+
+        return call
+
+    return decorator
 
 
 def _imported(names: Sequence[str], frame: FrameType) -> None:
@@ -121,40 +144,35 @@ def _asker(frame: FrameType | None) -> tuple[FrameType | None, str]:
                 return None, ""
             if code.co_name == "_find_and_load":
                 module = module or frame.f_locals.get("name", "")
-        elif not (frame.f_globals is globals() or (place is Place.TORCH and code.co_name == "load_library")):
+        elif not (code.co_filename in _WRAPPERS or (place is Place.TORCH and code.co_name == "load_library")):
             break
         frame = frame.f_back
     return frame, module
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _HANDLERS and not record.thread.is_recording:
-        with record.recording(), contextlib.suppress(FileNotFoundError):  # the working folder may be gone
-            _HANDLERS[event](*args)
+def _on_module(loader: Any, *rest: Any, **options: Any) -> None:
+    note_running(loader.path)
 
 
-def _on_exec(code: Any) -> None:
-    has_file = isinstance(code, CodeType) and not code.co_filename.startswith("<")
-    if has_file and (file := _loaded(code.co_filename, is_run=True)):
-        record.by_module.setdefault(file, set())
-
-
-def _on_open(path: Any, mode: Any, flags: int) -> None:
-    if _is_path(path) and os.fsdecode(path).endswith(_SUFFIXES):
-        if flags & (os.O_WRONLY | os.O_RDWR):
-            record.generated.add(record.absolute(path))
+def _on_open(file: Any, mode: str = "r", *rest: Any, **options: Any) -> None:
+    if _is_path(file) and os.fsdecode(file).endswith(_SUFFIXES):
+        if set(mode) & set("wxa+"):
+            _on_scratch(file)
         else:
-            _loaded(path)
+            _loaded(file)
 
 
-def _on_import(module: str, file: str | None, *rest: Any) -> None:
-    if file:  # only an extension module has one
-        _loaded(file, is_run=True)
+def _on_library(library: Any, name: Any, *rest: Any, **options: Any) -> None:
+    if _is_path(name) and os.sep in os.fsdecode(name):
+        _loaded(name, is_run=True)
 
 
-def _on_dlopen(path: Any) -> None:
-    if _is_path(path) and os.sep in os.fsdecode(path):
-        _loaded(path, is_run=True)
+def _on_event(event: str, *args: Any) -> None:
+    """The standard library announces these through `sys.audit`."""
+    if event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
+        _on_scratch(args[0])
+    elif event == "subprocess.Popen":
+        _on_command(args[1])
 
 
 def _on_scratch(path: Any) -> None:
@@ -192,18 +210,6 @@ def _loaded(path: Any, *, is_run: bool = False) -> str | None:
     if not module:  # the wrappers attribute an import, since they know which module was meant
         record.attribute([file], frame)
     return file
-
-
-_HANDLERS: dict[str, Callable[..., None]] = {
-    "exec": _on_exec,
-    "open": _on_open,
-    "import": _on_import,
-    "ctypes.dlopen": _on_dlopen,
-    "tempfile.mkdtemp": _on_scratch,
-    "tempfile.mkstemp": _on_scratch,
-    "subprocess.Popen": lambda executable, arguments, *rest: _on_command(arguments),
-    "os.system": _on_command,
-}
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
+from opbench.sources import hooks
+
 _already_run: set[Path] = set()
 
 
@@ -21,6 +23,7 @@ def run_file(path: Path, text: bytes) -> ModuleType:
         name = package if path.stem == "__init__" else f"{package}.{path.stem}"
         if is_first_time and "." not in path.stem:
             return importlib.import_module(name)  # the one to which the package's other files add backends
+    hooks.note_running(path)
     exec(compile(text, str(path), "exec"), vars(module))
     return module
 

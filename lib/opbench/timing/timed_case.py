@@ -12,7 +12,7 @@ import torch
 
 from opbench.dispatch import OpsProxy, tuning
 from opbench.dispatch.choice import CHOSEN
-from opbench.sources import hooks, on_behalf_of
+from opbench.sources import on_behalf_of, wrapping
 from opbench.statuses import Cause, Status
 from opbench.targets.cases import Case
 from opbench.timing import identity
@@ -157,7 +157,7 @@ class TimedCase:
         if self.core is not None:  # go there, but do not pass the confinement on to threads that it starts
             os.sched_setaffinity(0, {self.core})
             os.sched_setaffinity(0, self.cores)
-        with backend.running(), hooks.at_full_speed(), contextlib.ExitStack() as held:
+        with backend.running(), wrapping.at_full_speed(), contextlib.ExitStack() as held:
             if self.changes_values and backend.takes_new_values:
                 held.enter_context(self.new_values.in_every_batch(backend.work))
             seconds = self.sources[name, clock].measure(calls)

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from opbench.sources import hooks
 from opbench.targets.scripts import module_for
 
 _SIZES = "__opbench_sizes__"
@@ -69,6 +70,7 @@ class Script:
         dependent = _dependent(steps)
         self._sized = [step for index, step in enumerate(steps) if index in dependent]
         self._shared = vars(module_for(self.path))
+        hooks.note_running(self.path)
         for index, step in enumerate(steps):
             if index not in dependent:
                 exec(step.code, self._shared)
