@@ -175,6 +175,18 @@ def test_an_edit_during_the_build_is_built_next_time(monkeypatch):
     assert [cpp("", ["-include", "k.h"]) for _ in range(2)] == [2, 3]
 
 
+def test_a_compiler_that_lists_no_files_is_warned_of(monkeypatch):
+    write(
+        "compiler", f'#!/bin/sh\ncase " $* " in *" -M "*) exit 1;; esac\nexec "{shutil.which("c++")}" "$@"\n'
+    )
+    Path("compiler").chmod(0o755)
+    monkeypatch.setenv("CXX", "./compiler")
+    for number in (2, 3):
+        define("k.h", number)
+        with pytest.warns(RuntimeWarning, match="did not list the files"):
+            assert cpp("", ["-include", "k.h"]) == number
+
+
 def test_checkouts_share_a_build_only_if_their_files_are_equal(monkeypatch):
     top, noted = Path.cwd(), []
     monkeypatch.setattr(sources, "note", lambda paths: noted.extend(Path(each).absolute() for each in paths))

@@ -88,6 +88,13 @@ def _make(manifests: Path, stem: str, suffix: str, build: Builder) -> Build:
         contents = [(state.path, state.names, state.content) for state in states]
         version = _digest([manifests.name, contents if is_known else uuid.uuid4().hex])
         target = built.replace(manifests.with_name(f"{stem}-{version}{suffix}"))
+    if not used.is_complete:
+        warnings.warn(
+            f"the compiler or linker did not list the files that it read for {stem}, so every process builds "
+            "it again; set CXX to a GCC or Clang that takes -M and -Wl,-t",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if is_known:
         manifests.mkdir(exist_ok=True)
         _write(manifests / f"{target.name}.json", inputs.digest(target), states)
