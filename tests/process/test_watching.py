@@ -46,24 +46,33 @@ Path("written.h").write_text(""), open(file="written.h").close()
 with tempfile.TemporaryDirectory() as scratch:
     os.symlink(os.path.abspath("read.cuh"), f"{scratch}/scratch.h"), open(f"{scratch}/scratch.h").close()
 
+sys.path.append("site-packages")
+os.environ["VENDOR_CACHE_DIR"] = os.path.abspath("scratch")
+import vendor
+for name in ("given.cu", ".vendor/cache/1/kernel.ptx", "scratch/1/kernel.cubin"):
+    vendor.read(name)
+
 class Reader:
     opener = open
 Reader().opener("in_a_class.cu").close()
 assert pickle.loads(pickle.dumps(open)) is open is io.open
-found["recorded"] = sorted(Path(file).name for file in record.digests)
+found["recorded"] = sorted(os.path.relpath(file) for file in record.digests)
 print(json.dumps(found))
 """
 SEEN = [
     *("loaded_before.py", "loaded_late.py", "by_path.py", "opened.cu", "read.cuh", "in_a_class.cu"),
-    *("by_shell.cpp", "by_program.cpp", "linked.so"),
+    *("by_shell.cpp", "by_program.cpp", "linked.so", "given.cu", "site-packages/vendor.py"),
 ]
+CACHED = [".vendor/cache/1/kernel.ptx", "scratch/1/kernel.cubin"]
 
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
-    for name in SEEN:
+    for name in [*SEEN, *CACHED]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
+    (folder / "site-packages/vendor.py").write_text("def read(name):\n    open(name).close()")
     (folder / "linked.so").unlink()
     with Path("/proc/self/maps").open() as maps:
         (folder / "linked.so").symlink_to(next(line.split()[-1] for line in maps if "/libm." in line))
@@ -78,5 +87,5 @@ def test_none_of_it_runs_inside_a_timed_call(found):
     assert "sources" not in found["timed"] and not found["audit hooks"]
 
 
-def test_it_sees_each_way_to_load_a_file_but_not_what_the_process_wrote(found):
+def test_it_sees_each_way_to_load_a_file_but_not_what_the_process_wrote_or_a_library_cached(found):
     assert found["recorded"] == sorted(SEEN)

@@ -19,7 +19,7 @@ from typing import Any
 from opbench._compat import watching, wrap
 from opbench.sources import record, wrapping
 from opbench.sources.journal import SourceJournal
-from opbench.sources.places import Place, place_of
+from opbench.sources.places import COUNTED, Place, is_in_a_cache, place_of
 from opbench.sources.source import SOURCE_SUFFIXES
 from opbench.sources.wrapping import Function, LikeABuiltin
 
@@ -198,12 +198,15 @@ def _loaded(path: Any, *, is_run: bool = False) -> str | None:
     """Record a file that is being loaded, if that is for the user. Returns its whole path if so."""
     file = record.absolute(path)
     place = place_of(file)
-    if place in (Place.TORCH, Place.SYSTEM, Place.OPBENCH):
+    if place not in COUNTED:
         return None
     frame, module = _asker(sys._getframe())
     if frame is None:
         return None
-    # A user's module counts whoever imports it. What a library loads by path is its own cache.
+    is_for_a_library = not module and place_of(frame.f_code.co_filename) is Place.INSTALLED
+    if is_for_a_library and place is Place.LOCAL and is_in_a_cache(file):
+        return None  # as Triton's binaries, which follow from code that counts
+    # A user's module counts whoever imports it.
     is_wanted = place is Place.LOCAL if module else _is_loader(frame) and is_run
     if not ((is_wanted or _counts(frame)) and record.add(file, module)):
         return None

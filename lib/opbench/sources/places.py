@@ -17,6 +17,12 @@ SEARCH_PATH = [str(Path(entry).absolute()) for entry in sys.path[0 if sys.flags.
 _SITES = ("site-packages", "dist-packages")
 _IN_A_SITE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 _TORCH = ("torch", "functorch", "torchgen")
+# Importing Liger or transformers brings many of these, and no two environments have the same versions of all.
+_UTILITIES = re.compile(
+    r"(anyio|certifi|charset_normalizer|click|filelock|fsspec|h11|hf_xet|httpcore\d*|httpx\d*|huggingface_hub|idna"
+    r"|markupsafe|packaging|PIL|psutil|pydantic(_core)?|pygments|regex|requests|rich|safetensors|setuptools|six"
+    r"|tokenizers|tqdm|truststore|typing_extensions|urllib3|yaml)(\.py)?"
+)
 _SYSTEM = (
     "<frozen ",
     f"{Path(os.__file__).parent}/",
@@ -38,6 +44,7 @@ class Place(enum.Enum):
     BUILT_IN = enum.auto()  # opbench's ops and their headers
     OPBENCH = enum.auto()  # the rest of it
     TORCH = enum.auto()
+    UTILITY = enum.auto()  # an installed package that is known to hold no kernel
     SYSTEM = enum.auto()  # the standard library, and the compilers with their headers
 
 
@@ -54,11 +61,19 @@ def place_of(file: str) -> Place:
         )  # it names them all
         return Place.BUILT_IN if is_built_in else Place.OPBENCH
     if installed := _IN_A_SITE.match(file):
+        if _UTILITIES.fullmatch(installed[1]):
+            return Place.UTILITY
         return Place.TORCH if installed[1] in _TORCH else Place.INSTALLED
     if file.startswith(_SYSTEM) or _TOOLCHAIN.search(file):
         return Place.SYSTEM
     torch = getattr(sys.modules.get("torch"), "__file__", None)  # which may be a checkout
     return Place.TORCH if torch and file.startswith(f"{Path(torch).parent}/") else Place.LOCAL
+
+
+def is_in_a_cache(file: str) -> bool:
+    """By the name of a folder above it, or by a variable such as TRITON_CACHE_DIR."""
+    chosen = (value.rstrip("/") for name, value in os.environ.items() if "CACHE" in name)
+    return "cache/" in file or any(folder and file.startswith(f"{folder}/") for folder in chosen)
 
 
 def _site_of(path: Path) -> Path | None:
