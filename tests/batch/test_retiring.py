@@ -82,7 +82,7 @@ USED = {
     "headers/mine.tpp": "",
 }
 UNUSED = {"r_unrelated.py": "", "far/r_first.py": "", "lazy/r_space/second.py": RUN, "headers/other.h": ""}
-VENDORS = {"r_vendor": "import r_beneath", "r_beneath": "", "r_other_vendor": ""}
+VENDORS = {"r_vendor": "import r_beneath, filelock", "r_beneath": "", "r_other_vendor": ""}
 
 
 def write(folder, files):
@@ -188,6 +188,23 @@ def test_no_file_of_this_machine_counts(timed):
     (entry,) = read_entries(timed / "tuning.json")
     files = [Path(source.name) for own in entry.sources.values() for source in own if source.kind == "file"]
     assert [file.name for file in files if not file.is_relative_to(timed)] == ["abi.h"]
+
+
+def test_a_package_that_runs_no_kernel_does_not_count(timed):
+    (entry,) = read_entries(timed / "tuning.json")
+    packages = {source.name for source in entry.sources["third"] if source.kind == "package"}
+    assert packages == {"torch", "r_vendor_kernels", "r_beneath_kernels"}
+
+
+def test_a_table_does_not_name_the_home_folder(timed, moved, monkeypatch):
+    (entry,) = read_entries(timed / "tuning.json")
+    monkeypatch.setenv("HOME", str(timed))
+    tune.Tuned(buckets={("any",): entry}).write(table := moved / "tuning.json")
+    assert str(timed) not in table.read_text() and read_entries(table) == [entry]
+    monkeypatch.setenv("HOME", str(moved / "another"))
+    assert verdict(moved) == ""
+    write(moved, {"far/r_constants.py": "TWO = 2.0"})
+    assert "r_constants.py has changed" in verdict(moved)
 
 
 def test_a_notebooks_entry_goes_by_the_cells_of_its_functions(tmp_path, monkeypatch):

@@ -4,8 +4,9 @@ import hashlib
 import json
 import linecache
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,11 @@ class Source:
     def as_json(self) -> dict[str, str]:
         return {name: value for name, value in vars(self).items() if value or name == "version"}
 
+    def with_tilde(self) -> "Source":
+        """With `~` for the home folder, as suits a file that is shared. `from_json` expands it."""
+        home = re.compile(f"^{re.escape(_expanded('~'))}(?=/|$)")
+        return replace(self, name=home.sub("~", self.name), folder=self.folder and home.sub("~", self.folder))
+
     @classmethod
     def from_json(cls, item: Any) -> "Source":
         """Raises TypeError for anything that `as_json` does not give. Further keys are left out."""
@@ -33,11 +39,17 @@ class Source:
         values = {field.name: item[field.name] for field in fields(cls) if field.name in item}
         if not all(isinstance(value, str) for value in values.values()):
             raise TypeError(f"a source holds only text, unlike {item!r}")
-        return cls(**values)
+        return cls(
+            **values | {name: _expanded(values[name]) for name in ("name", "folder") if name in values}
+        )
+
+
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown user
 
 
 def dumps(sources: Iterable[Source]) -> str:
-    return json.dumps([source.as_json() for source in sorted(sources)])
+    return json.dumps([source.with_tilde().as_json() for source in sorted(sources)])
 
 
 def loads(text: str) -> list[Source]:

@@ -70,7 +70,7 @@ def as_text(entries: list[Entry], run: str) -> str:
     """The table's file. Entries share their sources, which stand once under their fingerprint."""
     items = [{k: v for k, v in asdict(entry).items() if k != "sources"} for entry in entries]
     sources = {
-        entry.fingerprints[name]: [source.as_json() for source in own]
+        entry.fingerprints[name]: [source.with_tilde().as_json() for source in own]
         for entry in entries
         for name, own in entry.sources.items()
     }
