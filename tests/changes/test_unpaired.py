@@ -35,8 +35,24 @@ def test_a_real_change_in_an_earlier_run_hides_no_later_one():
     nights = simulated("normal, 2%", 0)
     nights.medians[-20:, 100] *= 10  # it lasted
     nights.medians[-10, 101] *= 10  # it was reverted the next day
+    nights.medians[-15, nights.keys["backend"] == "cpp"] *= 2  # and so was this, of a whole backend
     row = nights.keys.index == 102
     assert list(nights.slower(30, np.where(row, 1.5, 1))) == list(row)
+
+
+def test_without_earlier_runs_a_large_change_of_the_reference_hides_no_other():
+    nights = simulated("normal, 2%", 0)
+    factors = np.ones(len(nights.keys))
+    factors[[0, 102]] = 0.1, 5
+    assert list(nights.slower(0, factors)) == list(factors > 1)
+
+
+def test_without_earlier_runs_half_of_a_backend_is_not_taken_for_noise():
+    rows = TIMINGS[TIMINGS["backend"].isin(["pytorch", "cpp"])].groupby("backend").head(4)
+    slowed = rows.index.isin(rows.index[rows["backend"] == "cpp"][:2])
+    rows = rows.assign(before_us=1.0, after_us=np.where(slowed, 3.0, 1.0), error=0.005)
+    verdicts = unpaired.judge(rows, np.ones((1, len(rows))), 0.05).rows["verdict"]
+    assert list(verdicts == "slower") == list(slowed)
 
 
 def test_part_of_a_backend_is_found_among_outliers_if_it_is_one_direction():

@@ -1,5 +1,6 @@
 """`opbench diff`, on simulated runs."""
 
+import re
 import sys
 
 import numpy as np
@@ -50,3 +51,14 @@ def test_a_move_that_may_be_an_outlier_is_named_and_does_not_fail(tmp_path):
     diff = diff_runs(opbench.load_run(base), opbench.load_run(head))
     assert diff.ok
     assert "or outliers: 2 rows. The largest is rmsnorm / cpp, +80% at" in "\n".join(closing(diff))
+
+
+def test_a_shift_beyond_what_is_discounted_is_told_whole(tmp_path):
+    base = simulation.write_night(tmp_path, 0, CHECKS, TIMINGS)
+    slower = simulation.with_medians(TIMINGS, TIMINGS["median_us"] * 3)
+    head = simulation.write_night(tmp_path, 1, CHECKS, slower)
+    diff = diff_runs(opbench.load_run(base), opbench.load_run(head))
+    assert not diff.ok
+    assert re.search(
+        r"3\.0.\)\. That is put down to the machine, up to a factor of 2", "\n".join(closing(diff))
+    )

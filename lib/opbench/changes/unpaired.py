@@ -6,6 +6,8 @@ row's noise and the outliers that unchanged code has shown.
 """
 
 import math
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +25,7 @@ EARLIER_RUNS = 30
 
 # benchmarks/history_accuracy.py shows what a change to these does, on recorded timings.
 _ASSUMED_NOISE = 0.04  # of a move, at the least, until earlier runs show better
-_SLOWEST_MACHINE = 2.0  # what all backends moved beyond this factor is the code's
+SLOWEST_MACHINE = 2.0  # what a time moved beyond this factor is the code's
 _FEWEST = 4  # rows or runs, for a median that one outlier or real change cannot sway
 _UNUSUAL = 2.5  # deviations
 _TAIL = 5  # a move twice as large is 2 ** _TAIL times as rare: Student's degrees of freedom
@@ -75,7 +77,8 @@ def judge(
         judged = rows.assign(ratio=move, low=move, high=move, verdict="", is_doubtful=False)
         return TimingComparison(judged, math.nan, math.nan, math.nan, False, {}, False)
     moves = np.vstack([_moves(np.log(earlier[-EARLIER_RUNS:])), move])
-    machine = _shared(moves, rows)
+    shared = _shared(moves, rows)
+    machine = _by_machine(shared)
     past, net = (moves - machine)[:-1], move - machine[-1]
     is_measured = np.isfinite(past).sum(axis=0) >= _FEWEST
     noise = np.maximum(_noise(past, is_measured, net, rows), threshold / 10)
@@ -85,7 +88,8 @@ def judge(
     is_broad = _is_broad(own / deviation, rows)
     is_unchanged = (rows["backend"] == REFERENCE).to_numpy() & ~is_broad
     is_unchanged &= is_unchanged.sum() >= _FEWEST
-    unchanged = np.vstack([_undone(moves - machine)[:-1], np.where(is_unchanged, net, np.nan)])
+    undone = _undone(moves - machine)[:-1] * ~_is_broad(past / deviation, rows)  # a broad one was reverted
+    unchanged = np.vstack([undone, np.where(is_unchanged, _by_machine(net), np.nan)])
     outlier = _largest_outlier(unchanged, noise)
     by_noise = deviation * -special.stdtrit(_TAIL, FALSE_ALARMS / 2 / len(rows))
     for_most, for_one = _UNUSUAL * deviation, np.maximum(by_noise, outlier)
@@ -99,7 +103,7 @@ def judge(
         "inconclusive",
     )
     is_doubtful = (verdict != "slower") & (ratio >= bound) & (own > by_noise / 2)
-    shifts = np.exp(pd.Series(machine[-1], rows["op"].to_numpy()).groupby(level=0, sort=False).median())
+    shifts = np.exp(pd.Series(shared[-1], rows["op"].to_numpy()).groupby(level=0, sort=False).median())
     return TimingComparison(
         rows.assign(ratio=ratio, low=low, high=high, verdict=verdict, is_doubtful=is_doubtful),
         float(np.median(noise)),
@@ -116,7 +120,7 @@ def _moves(logs: Matrix) -> Matrix:
     return logs[1:] - pd.DataFrame(logs).ffill().to_numpy()[:-1]
 
 
-def _by(values: Matrix, rows: pd.DataFrame, keys: list[str], statistic: str = "median") -> Matrix:
+def _by(values: Matrix, rows: pd.DataFrame, keys: list[str], statistic: str | Callable = "median") -> Matrix:
     """For each column of `values`, a statistic of all the columns whose rows have the same `keys`."""
     groups = rows.groupby(keys, sort=False).ngroup().to_numpy()
     return pd.DataFrame(values.T).groupby(groups).transform(statistic).to_numpy().T.reshape(values.shape)
@@ -131,7 +135,12 @@ def _shared(moves: Matrix, rows: pd.DataFrame) -> Matrix:
     sides = np.vstack([np.where(is_reference, np.nan, moves), np.where(is_reference, moves, np.nan)])
     of_case, of_job = _by(sides, rows, TIMED_CASE), _by(sides, rows, _JOB)
     other = np.where(is_reference, *np.split(np.where(np.isnan(of_case), of_job, of_case), 2))
-    return np.clip(robust.agreed(moves, other), -math.log(_SLOWEST_MACHINE), math.log(_SLOWEST_MACHINE))
+    return robust.agreed(moves, other)
+
+
+def _by_machine(moves: Matrix) -> Matrix:
+    """As much of each move as the machine could have caused."""
+    return np.clip(moves, -math.log(SLOWEST_MACHINE), math.log(SLOWEST_MACHINE))
 
 
 def _noise(past: Matrix, is_measured: np.ndarray, net: Matrix, rows: pd.DataFrame) -> Matrix:
@@ -139,7 +148,8 @@ def _noise(past: Matrix, is_measured: np.ndarray, net: Matrix, rows: pd.DataFram
 
     Without those it is how much the rows of one backend now differ from each other.
     """
-    assumed = max(_ASSUMED_NOISE, float(robust.spread(net - _by(net, rows, _BACKEND))))
+    middle = _by(net, rows, _BACKEND, statistics.median_low)  # one of its moves, even if half have changed
+    assumed = max(_ASSUMED_NOISE, float(robust.spread(net - middle)))
     own, count = robust.spread(past), np.isfinite(past).sum(axis=0)
     typical = robust.median(own[is_measured])
     return np.where(
@@ -149,7 +159,7 @@ def _noise(past: Matrix, is_measured: np.ndarray, net: Matrix, rows: pd.DataFram
 
 def _is_broad(sizes: Matrix, rows: pd.DataFrame) -> np.ndarray:
     """Rows that moved with most of their backend, or most of it in their dtype, direction or variant."""
-    is_broad = np.zeros(len(rows), dtype=bool)
+    is_broad = np.zeros(sizes.shape, dtype=bool)
     for part in ([], ["dtype"], ["direction"], ["variant"]):
         middle, count = (_by(sizes, rows, [*_BACKEND, *part], each) for each in ("median", "count"))
         is_broad |= (count >= _FEWEST) & (middle * np.sign(sizes) > _UNUSUAL)

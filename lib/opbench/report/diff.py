@@ -6,7 +6,7 @@ import pandas as pd
 from opbench.changes import profiles, statuses
 from opbench.changes.profile_records import Kind
 from opbench.changes.runs import Diff
-from opbench.changes.unpaired import THRESHOLD
+from opbench.changes.unpaired import SLOWEST_MACHINE, THRESHOLD
 from opbench.plots.units import format_us
 from opbench.report import findings
 from opbench.report.history import change
@@ -140,8 +140,8 @@ def _tally(diff: Diff) -> list[str]:
         f"{plural(len(rows), 'timing')}: {tally}."
         + (" The table has the largest changes." if is_cut else ""),
         f"A timing moves by {judged.noise:.1%} between runs ({source}). A change shows from about "
-        f"{change(judged.seen_in_most)} in most rows of a backend, and {change(judged.seen_in_one)} in one. "
-        "`opbench pr` interleaves two revisions, and sees smaller ones.",
+        f"{change(judged.seen_in_most)} in most rows of a backend, and {change(judged.seen_in_one)} in "
+        "a single row. `opbench pr` interleaves two revisions, and sees smaller ones.",
     ]
     if diff.same_hardware and len(doubtful := rows[rows["is_doubtful"]]):
         row = doubtful.loc[doubtful["ratio"].idxmax()].to_dict()
@@ -151,6 +151,7 @@ def _tally(diff: Diff) -> list[str]:
         )
     moved = [f"{op} {change(shift)}" for op, shift in judged.shifts.items() if abs(np.log(shift)) > THRESHOLD]
     if moved and diff.same_hardware:
-        cause = "put down to the machine" if judged.discounts_shifts else "counted, since the versions differ"
+        discounted = f"put down to the machine, up to a factor of {SLOWEST_MACHINE:g}"
+        cause = discounted if judged.discounts_shifts else "counted, since the versions differ"
         lines.append(f"The reference moved with the other backends ({', '.join(moved)}). That is {cause}.")
     return lines
