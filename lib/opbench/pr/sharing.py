@@ -24,7 +24,10 @@ from opbench.sources.source import FILE, PACKAGE, Source
 from opbench.targets.checkout import Checkout
 from opbench.text import listed
 
-_OF_A_VERSION = re.compile(r"version|commit|revision|^_*git_|^(__all__|TYPE_CHECKING)$", re.IGNORECASE)
+_OF_A_VERSION = re.compile(
+    r"_*((short_|full_)?version(_tuple|_info)?|commit(_id|_hash)?|revision|git_\w+)_*|__all__|TYPE_CHECKING",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -163,4 +166,4 @@ def _holds_only_a_version(path: Path) -> bool:
         isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Call, ast.Import, ast.Raise)) for node in nodes
     )
     is_plain = not has_code and modules <= {"typing", "__future__"}
-    return is_plain and bool(names) and all(map(_OF_A_VERSION.search, names))
+    return is_plain and bool(names) and all(map(_OF_A_VERSION.fullmatch, names))
