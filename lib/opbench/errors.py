@@ -2,7 +2,10 @@
 
 import contextlib
 import difflib
+import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
 
 REASON_LIMIT = 2000
 
@@ -59,6 +62,18 @@ def find_name(kind: str, name: object, known: Iterable[str]) -> str:
 
 def describe_error(error: BaseException) -> str:
     return shorten(f"{type(error).__name__}: {error}".strip())
+
+
+def file_at_fault(error: BaseException) -> str:
+    """The name of the file that raised `error` or lacks a name, or "" if the machine lacks something."""
+    if isinstance(error, ModuleNotFoundError) or "cannot open shared object file" in str(error):
+        return ""
+    if isinstance(error, ImportError) and error.path:
+        return Path(error.path).name
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        return Path(vars(error.obj).get("__file__") or "").name
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return Path(frames[-1].f_code.co_filename).name if frames else ""
 
 
 def shorten(text: str, limit: int = REASON_LIMIT) -> str:

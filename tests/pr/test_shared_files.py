@@ -1,12 +1,14 @@
 """Code that the base takes from the working tree or from outside git is named, and excuses no failure."""
 
 import json
+import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 from repositories import commit, git, start, write
 
+from opbench.pr import sharing
 from opbench.report.pr.outcome import NEW_FAILURE, OLD_FAILURE, Outcome
 
 DOUBLE = """
@@ -40,6 +42,8 @@ def _(x):
     return y
 """
 LAZY = "@double.register('mine')\ndef _(x):\n    from {} import FACTOR\n    return x * FACTOR\n"
+LOADER = "def load():\n    {}\n    return kernel\ndouble.register_lazy('mine', load{})\n"
+LIBRARY = "import ctypes\nFACTOR = ctypes.CDLL({!r}).factor()\ndouble.register('mine')(lambda x: x * FACTOR)"
 
 
 def imports(module, first=""):
@@ -65,6 +69,12 @@ def ops_of(outcome, kind):
     return {finding.op for finding in outcome.of_kind(kind)}
 
 
+@pytest.mark.parametrize("text", [VERSION, "CONVERSION = 3", "KERNEL_VERSION = 2", "committed_rows = 8"])
+def test_a_setting_is_not_taken_for_the_packages_version(tmp_path, text):
+    write(tmp_path, {"made.py": text})
+    assert sharing._holds_only_a_version(tmp_path / "made.py") == (text == VERSION)
+
+
 @pytest.mark.slow
 def test_every_kind_of_shared_file_is_named_and_excuses_nothing(project):
     top, repository = project.folder, project.folder / "repository"
@@ -78,6 +88,11 @@ def test_every_kind_of_shared_file_is_named_and_excuses_nothing(project):
         "crashing": LAZY.format("made_crash"),
         "unparsable": "double.register_lazy('mine', lambda: __import__('made_syntax').kernel)",
         "unloadable": imports("made_error"),
+        "raising": LOADER.format("from made_error import kernel", ", devices='cuda'"),
+        "nameless": LOADER.format("from made_factor import kernel", ""),
+        "uninstalled": LOADER.format("from made_vendor import kernel", ""),
+        "unlinked": LOADER.format("from made_library import kernel", ""),
+        "by_library": LIBRARY.format(str(repository / "made_library.so")),
         "by_flag": CPP.format(header="factor.h", folder=repr(str(repository / "include"))),
         "unbuilt": CPP.format(header="renamed.h", folder=repr(str(repository / "include"))),
         "by_link": imports("link.linked"),
@@ -86,17 +101,20 @@ def test_every_kind_of_shared_file_is_named_and_excuses_nothing(project):
         "versioned": "import _version\n" + imports("known"),
         "vouched": imports("link.trusted"),
     }
-    files = {".gitignore": "made_*.py\n_version.py\nout/\n.venv/", "known.py": "FACTOR = 3"}
+    files = {".gitignore": "made_*\n_version.py\nout/\n.venv/", "known.py": "FACTOR = 3"}
     files |= {"include/factor.h": HEADER.format(2), "pyproject.toml": "[project]\nname = 'own'"}
     start_with(project, ops, files | {"include/renamed.h": HEADER.format(2)})
     write(repository, {"include/renamed.h": "constexpr float OTHER = 2;"})
     made = {"made_factor.py": "FACTOR = 3", "made_crash.py": "import os\nos.abort()", "made_syntax.py": "def"}
     made |= {"made_error.py": "1 / 0", "made_unused.py": "", "_version.py": VERSION, ".venv/lib/a.so": ""}
+    made["made_vendor.py"] = "from no_such_vendor import kernel"
+    command = ["g++", "-shared", "-nostdlib", "-xc++", "-", "-o", repository / "made_library.so"]
+    subprocess.run(command, input=b'extern "C" int factor() { return 3; }', check=True)
     write(repository, made | {"out/factor.py": "FACTOR = None", "include/factor.h": HEADER.format(3)})
 
     path = f"{project.env.get('PYTHONPATH', '')}:{top / 'site-packages'}"
     code, output, outcome = compared(project, "--unchanged", "link/trusted.py", PYTHONPATH=path)
-    unexcused = {*ops, "unloadable.py"} - {"unloadable", "versioned", "vouched"}
+    unexcused = {*ops, "unloadable.py"} - {"unloadable", "uninstalled", "versioned", "vouched"}
     assert (code, ops_of(outcome, NEW_FAILURE)) == (1, unexcused), output
     assert ops_of(outcome, OLD_FAILURE) == {"versioned", "vouched"}
     assert {op: (each.kind, *each.files) for each in outcome.shared for op in each.ops} == {
@@ -104,6 +122,10 @@ def test_every_kind_of_shared_file_is_named_and_excuses_nothing(project):
         "crashing": ("ignored", "made_crash.py"),
         "unparsable": ("ignored", "made_syntax.py"),
         "unloadable.py": ("ignored", "made_error.py"),
+        "raising": ("ignored", "made_error.py"),
+        "nameless": ("ignored", "made_factor.py"),
+        "uninstalled": ("ignored", "made_vendor.py"),
+        "by_library": ("working_tree", "made_library.so"),
         "by_flag": ("working_tree", "include/factor.h"),
         "unbuilt": ("working_tree", "include/renamed.h"),
         "by_link": ("outside", "../elsewhere/linked.py"),

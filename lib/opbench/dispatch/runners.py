@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opbench.errors import BrokenSource
+from opbench.errors import BrokenSource, file_at_fault
 from opbench.statuses import Cause, disk_full_or
 
 Kernel = Callable[..., Any]
@@ -67,6 +67,7 @@ class LazyRunner:
         self.failure: str | None = None
         self.cause = Cause.UNAVAILABLE  # of the failure
         self.not_installed = False
+        self.file_at_fault = ""  # by its name, unless the loader gave the reason itself
         self._building = False
         self._lock = threading.RLock()
         _RUNNERS.add(self)
@@ -111,7 +112,7 @@ class LazyRunner:
         except Unavailable as error:
             self.failure = str(error)
         except BaseException as error:  # a vendor's import may call sys.exit, or raise a Rust panic
-            self.failure = f"{type(error).__name__}: {error}"
+            self.failure, self.file_at_fault = f"{type(error).__name__}: {error}", file_at_fault(error)
             is_broken = isinstance(error, (SyntaxError, NameError, BrokenSource))
             self.cause = disk_full_or(Cause.BROKEN_SOURCE if is_broken else Cause.UNAVAILABLE, self.failure)
         else:
@@ -151,6 +152,7 @@ def forget_failures() -> None:
     """Let every build that failed be tried again."""
     for runner in _RUNNERS:
         runner.failure, runner.cause, runner.not_installed = None, Cause.UNAVAILABLE, False
+        runner.file_at_fault = ""
 
 
 def _forget_builds_in_progress() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from operator import itemgetter
+from pathlib import Path
 
 from opbench.changes.profile_records import Kind as ProfileKind
 from opbench.changes.profile_records import ProfileChange
@@ -66,16 +67,18 @@ def of_rows(
 ) -> list[Finding]:
     """One finding for each cause, new or old. Other rows get one for each backend, kind and cause of skip."""
     causes: list[Finding] = []
+    outside = outside or {}
     ran = {head["op"] for head, _ in checks if head["status"] != Status.SKIPPED}
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for verb, whole in (("checked", checks), ("timed", timings)):
         pairs = by_finding(whole)
         kinds = classify(pairs)
-        doubts = [_doubt(head, base, (outside or {}).get(head["op"])) for head, base in pairs]
+        doubts = [_doubt(head, base, outside.get(head["op"])) for head, base in pairs]
         causes += _of_causes([head for head, _ in pairs], kinds, doubts)
         for (head, base), kind, doubt in zip(pairs, kinds, doubts, strict=True):
             if not level_of(head) and (finding := _of_pair(kind, head, base, sides, verb)):
-                if doubt and finding.kind == UNMEASURED and _cannot_run(head, head["op"] in ran):
+                op = head["op"]
+                if doubt and finding.kind == UNMEASURED and _cannot_run(head, op in ran, outside[op]):
                     finding = replace(_finding(NEW_FAILURE, head, head["reason"], "error"), unexcused=doubt)
                 cause = (verb, head["cause"], head["status"] == "ok" and base and base.get("cause"))
                 group = (finding.op, finding.backend, finding.kind, finding.kind == UNMEASURED and cause)
@@ -109,8 +112,10 @@ def _shares(files: list[str]) -> str:
     return f"the base fails too, but runs the same {listed(files, 3)}"
 
 
-def _cannot_run(row: Row, has_op_run: bool) -> bool:
-    """Whether this skip shows broken code: a backend that does not build, or an op that takes no input."""
+def _cannot_run(row: Row, has_op_run: bool, outside: OutsideGit) -> bool:
+    """Whether this skip shows broken code: a backend that does not load, or an op that takes no input."""
+    if row["cause"] == Cause.UNAVAILABLE:
+        return row.get("line") in {Path(name).name for name in (*outside.shared, *outside.missing)}
     is_plain_call = (row["backend"], row.get("probe")) == (REFERENCE, "base")
     return row["cause"] == Cause.BROKEN_SOURCE or (
         is_plain_call and not has_op_run and row["cause"] in _REJECTED

@@ -137,9 +137,11 @@ class Skip(NamedTuple):
     cause: Cause
     reason: str
     may_retry: bool = False  # it would fit the larger budgets of a retry
+    line: str = ""  # for a backend that does not load: the name of the file at fault
 
     def row(self) -> dict[str, Any]:
-        return {"status": "skipped", "cause": self.cause.value, "reason": shorten(self.reason)}
+        row = {"status": "skipped", "cause": self.cause.value, "reason": shorten(self.reason)}
+        return row | ({"line": self.line} if self.line else {})
 
 
 @dataclass(frozen=True)

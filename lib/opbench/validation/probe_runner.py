@@ -18,8 +18,9 @@ from opbench._compat import MissingFeature
 from opbench.dispatch import Declined
 from opbench.dispatch.backend import Kernel
 from opbench.dispatch.devices import has_card, virtual_device, virtual_operations
+from opbench.dispatch.runners import NotInstalled, Unavailable
 from opbench.dispatch.spec import argument_names
-from opbench.errors import UsageError, describe_error
+from opbench.errors import UsageError, describe_error, file_at_fault
 from opbench.jit.emulator import session
 from opbench.process.workers import set_phase
 from opbench.statuses import Cause
@@ -93,11 +94,13 @@ class ProbeRunner:
             except Exception as error:
                 cause = memory.cause_of(error)
                 reason = f"unavailable, and cannot be emulated: {describe_error(error)}"
-                return None, Skip(Cause.UNAVAILABLE if cause == Cause.EXCEPTION else cause, reason)
+                file = "" if isinstance(error, (NotInstalled, Unavailable)) else file_at_fault(error)
+                return None, Skip(Cause.UNAVAILABLE if cause == Cause.EXCEPTION else cause, reason, line=file)
         if mismatch := self.backend.wrong_device(torch.device(self.device).type):
             return None, Skip(Cause.OTHER_DEVICE, mismatch)
         if (kernel := self.backend.resolve()) is None:
-            return None, Skip(self.backend.runner.cause, f"unavailable: {self.backend.failure}")
+            runner = self.backend.runner
+            return None, Skip(runner.cause, f"unavailable: {self.backend.failure}", line=runner.file_at_fault)
         return kernel, None
 
     def _call(self, *args: Any) -> Any:
