@@ -15,6 +15,7 @@ SERVER = f"https://{HOST}/api/v3", f"https://{HOST}"
 ON_CLOUD, ON_SERVER = f"git@github.com:{NAME}.git", f"git@{HOST}:{NAME}.git"
 ON_GITLAB = f"https://name:secret@gitlab.example.invalid/{NAME}.git"
 WEB, API = f"GITHUB_SERVER_URL={SERVER[1]}", f"GITHUB_API_URL={SERVER[0]}"
+LOCAL = "http://127.0.0.1:8080"
 
 
 @pytest.fixture
@@ -47,6 +48,8 @@ def choose(monkeypatch, tmp_path):
         (ON_GITLAB, f"github.com/{NAME}", "", CLOUD, "plain"),
         (f"acme@acme.ghe.com:{NAME}.git", NAME, "", TENANT, "plain"),
         ("", NAME, f"GITHUB_API_URL={TENANT[0]}", TENANT, "plain"),
+        (ON_CLOUD, None, f"GITHUB_API_URL={LOCAL}", (LOCAL, CLOUD[1]), "plain"),
+        ("", NAME, f"GITHUB_API_URL={LOCAL} GITHUB_SERVER_URL={CLOUD[1]}", (LOCAL, CLOUD[1]), "plain"),
         ("", NAME, f"GH_HOST={HOST}", SERVER, "enterprise"),
         ("", NAME, WEB, SERVER, "enterprise"),
         ("", NAME, API, SERVER, "enterprise"),
@@ -74,6 +77,7 @@ def test_the_token_is_for_the_repositorys_host(choose, remote, repo, settings, a
         (f"https://github.com@{HOST}/{NAME}", NAME, "", "may not be GitHub"),
         (f"https://github.com.{HOST}/{NAME}", NAME, "", "may not be GitHub"),
         (ON_GITLAB, None, f"GH_HOST={HOST}", "remote is on gitlab.example.invalid, but GH_HOST"),
+        (ON_SERVER, NAME, f"GITHUB_API_URL={LOCAL}", f"remote is on {HOST}"),
         (ON_CLOUD, None, API, "remote is on github.com, but GITHUB_API_URL"),
         (ON_SERVER, NAME, f"GITHUB_SERVER_URL={CLOUD[1]}", f"remote is on {HOST}"),
         ("", NAME, f"{WEB} GITHUB_API_URL={CLOUD[0]}", "GITHUB_API_URL names github.com"),

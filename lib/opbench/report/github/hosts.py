@@ -1,9 +1,10 @@
 """Which server holds the repository, and which token belongs to that server. Nothing here connects."""
 
+import contextlib
 import re
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from opbench.errors import UsageError
@@ -70,6 +71,16 @@ def is_cloud(host: str) -> bool:
 
 def find_repository(given: str | None, remote: Remote | None, variables: Mapping[str, str]) -> Repository:
     """From `--repo`, the environment and the remote. Raises UsageError if they leave the host in doubt."""
+    api = read_address(_API_URL, variables[_API_URL]) if variables.get(_API_URL, "").strip() else ""
+    if host_of(api) in LOOPBACK:  # for github.com, a proxy or a stand-in on this machine is no other host
+        with contextlib.suppress(UsageError):
+            found = _on_one_host(given, remote, {**variables, _API_URL: ""})
+            if host_of(found.server) == GITHUB:
+                return replace(found, api=api)
+    return _on_one_host(given, remote, variables)
+
+
+def _on_one_host(given: str | None, remote: Remote | None, variables: Mapping[str, str]) -> Repository:
     addresses = {
         name: read_address(name, variables[name])
         for name in (_SERVER_URL, _API_URL, "GH_HOST")
