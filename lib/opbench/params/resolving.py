@@ -24,10 +24,12 @@ Unloaded = dict[str, OpFailure]  # by source
 Errors = tuple[type[UsageError], ...]
 
 
-class NothingLoaded(LocatedError):
-    def __init__(self, message: str, unloaded: Unloaded) -> None:
+class NotLoaded(LocatedError):
+    """The params are of no use without these entries of `ops`."""
+
+    def __init__(self, message: str, unloaded: Unloaded | None = None) -> None:
         super().__init__(message)
-        self.unloaded = unloaded
+        self.unloaded = unloaded or {}
 
 
 def locate(given: str | Path) -> Path:
@@ -142,12 +144,14 @@ def _targets(
                 try:
                     targets = resolve_targets([*targets, source], base=base, timeout=params.timeout)
                     continue
-                except survives as error:
+                except UsageError as error:
                     failure = OpFailure.of_loading(error)
                     errors.append(str(raw.error(("ops", index), str(error))))
+                    if not isinstance(error, survives):
+                        raise NotLoaded(errors[-1], {whole: failure}) from None
             failed[whole] = failure
     if not targets:
-        raise NothingLoaded("\n".join(errors or [f"cannot load {source}" for source in failed]), failed)
+        raise NotLoaded("\n".join(errors or [f"cannot load {source}" for source in failed]), failed)
     return targets, failed
 
 

@@ -11,8 +11,10 @@ from opbench.params import resolving, schema
 from opbench.params.loader import RawParams, read
 from opbench.params.plan import BY_OP_KEYS, RunConfig
 from opbench.params.selection import known_backends
+from opbench.params.unloaded import earlier_failure
 from opbench.pr.sharing import Sharing
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
+from opbench.statuses import Status
 from opbench.targets.cases import Case
 from opbench.targets.checkout import Checkout, CheckoutTarget
 from opbench.targets.resolving import LOAD_TIMEOUT, describe_in_worker, resolve_targets
@@ -34,12 +36,10 @@ class Sides:
 def load_sides(file: Path, sharing: Sharing) -> Sides:
     base, head, raw = sharing.base, sharing.head, read(file)
     given = schema.validate(raw)
-    # The base builds its extensions anew as it loads, which the default `timeout` does not allow for.
-    timeout = given.timeout if "timeout" in given.model_fields_set else LOAD_TIMEOUT
     loaded, problems = {}, {}
     for source in dict.fromkeys([*given.ops, *_sources_at_base(base.twin(file))]):
         try:
-            loaded[source] = _load(base, source, file.parent, timeout)
+            loaded[source] = _load(base, source, file.parent, given.timeout)
         except UsageError as error:
             problems[source] = str(error)
     at_base: dict[str, Target] = {}
@@ -86,20 +86,28 @@ def _describe(source: str, checkout: Checkout) -> Iterator[Target]:
 
 def _resolve(head: Checkout, raw: RawParams, folder: Path, spare_ops: Collection[str]) -> RunConfig:
     """Resolve the params in a worker, so that this process imports neither side's ops."""
-    sources = schema.validate(raw).ops
+    given = schema.validate(raw)
+    timeout = (LOAD_TIMEOUT + given.timeout) * len(given.ops)
     try:
-        job = run_in_worker(_resolved, head, raw, folder, spare_ops, timeout=LOAD_TIMEOUT * len(sources))
-        (config,) = job
+        (config,) = run_in_worker(_resolved, head, raw, folder, spare_ops, timeout=timeout)
     except WorkerDied as death:
-        raise UsageError(f"cannot load {', '.join(sources)}: {death.reason}") from None
+        raise UsageError(f"cannot load {', '.join(given.ops)}: {death.reason}") from None
+    if isinstance(config, resolving.NotLoaded):
+        raise config
     return replace(config, at=raw.at)
 
 
-def _resolved(head: Checkout, raw: RawParams, folder: Path, spare_ops: list[str]) -> Iterator[RunConfig]:
+def _resolved(
+    head: Checkout, raw: RawParams, folder: Path, spare_ops: list[str]
+) -> Iterator[RunConfig | resolving.NotLoaded]:
     head.enter()
     set_phase("loading")
-    config = resolving.resolve(raw, folder, spare_ops)
-    yield replace(config, targets=[CheckoutTarget.of(target, head) for target in config.targets])
+    try:
+        config = resolving.resolve(raw, folder, spare_ops)
+    except resolving.NotLoaded as error:
+        yield error  # raised, it would arrive as a plain UsageError
+    else:
+        yield replace(config, targets=[CheckoutTarget.of(target, head) for target in config.targets])
 
 
 def _what_is_left(
@@ -114,8 +122,12 @@ def _what_is_left(
     given, head = schema.validate(raw), sharing.head
     working, unexcused = {}, {}
     broken: dict[str, str] = {}
+    failed = mistake.unloaded if isinstance(mistake, resolving.NotLoaded) else {}
     for source in given.ops:
         try:
+            failure = earlier_failure(str(_located(head, source, folder)), failed)
+            if failure and failure.status != Status.ERROR:  # another try would cost another timeout
+                raise mistake
             working[source] = _load(head, source, folder, given.timeout)
         except UsageError as error:
             twin = str(_located(sharing.base, source, folder))

@@ -208,7 +208,7 @@ def _config_of_job(folder: Path, given: dict[str, Any], *, is_profile: bool) -> 
     unloaded = failed_ops.unloaded(folder, meta)
     try:
         config = resolving.resolve(raw, Path.cwd(), survives=(UsageError,), unloaded=unloaded)
-    except resolving.NothingLoaded as error:
+    except resolving.NotLoaded as error:
         failed_ops.note_unloaded(folder, meta, error.unloaded)
         raise
     failed_ops.note_unloaded(folder, meta, config.unloaded)
