@@ -9,6 +9,7 @@ from projects import DOUBLE
 import opbench
 from opbench.batch import driver
 from opbench.changes.runs import diff_runs
+from opbench.errors import UsageError
 from opbench.report import diff
 from opbench.store.journal import Journal
 
@@ -102,7 +103,7 @@ def test_each_hang_is_waited_for_once_and_not_in_silence(night, module_project):
         assert set(rows.query("op == 'stuck'")["cause"]) == {"after_failure"}
 
 
-def test_a_resume_finishes_the_run_and_does_not_wait_again(night, module_project, monkeypatch):
+def test_a_resume_finishes_the_run_and_does_not_wait_again(night, module_project, monkeypatch, capsys):
     project = module_project
     folder = shutil.copytree(night[1].path, project.folder / "copy" / night[1].path.name)
     for job in ("benchmark-stuck", "validation-hangs", "benchmark-late"):
@@ -115,6 +116,10 @@ def test_a_resume_finishes_the_run_and_does_not_wait_again(night, module_project
     assert resumed.complete and not resumed.ok
     assert list(resumed.checks["status"]) == list(night[1].checks["status"])
     assert len((project.folder / "waits").read_text().split()) == 2
+    assert "Only a new run tries the ops that failed as a whole again: " in capsys.readouterr().err
+    project.write("raises.py", DOUBLE)
+    with pytest.raises(UsageError, match=r"code has changed: .*raises\.py.* Only a new run tries .*raises"):
+        driver.resume(folder)
 
 
 def test_diff_gives_the_cause_and_line_for_the_ops_of_the_file(night, tmp_path):

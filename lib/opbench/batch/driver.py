@@ -77,6 +77,8 @@ def resume(
     with signals_raise(), _locked(run.path):
         run = load_run(run.path)
         config = resuming.unchanged_config(run, given, strict)
+        if advice := resuming.about_failed_ops(run):
+            print(printable(advice), file=sys.stderr)
         if run.complete:
             print(f"{run.path} is complete: nothing to run.", file=sys.stderr)
             newest = resuming.find_run(run.path.parent)

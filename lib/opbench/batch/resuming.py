@@ -83,4 +83,11 @@ def _require_same(run: Run, what: str, before: Mapping[str, Any], now: Mapping[s
 
 
 def _refusal(run: Run, cause: str) -> UsageError:
-    return UsageError(f"cannot resume {run.path}: {cause}. Undo that, or start a new run.")
+    refusal = f"cannot resume {run.path}: {cause}. Undo that, or start a new run."
+    return UsageError(f"{refusal} {about_failed_ops(run)}".strip())
+
+
+def about_failed_ops(run: Run) -> str:
+    """A sentence for a user who has mended an op, or nothing if no op failed as a whole."""
+    ops = list(failed_ops.failures(run.path, run.meta))
+    return f"Only a new run tries the ops that failed as a whole again: {listed(ops, 8)}." if ops else ""
