@@ -26,6 +26,10 @@ class LoadError(UsageError):
         self.problem, self.line, self.status = problem, line, status
 
 
+class LoadStopped(UsageError):
+    """A SIGTERM or a full disk ended an import, which says nothing of the user's code."""
+
+
 def picklable(error: UsageError) -> UsageError:
     """`error` as another process can rebuild it, which it could not with every subclass."""
     return error if type(error) is LoadError else UsageError(str(error))

@@ -49,6 +49,13 @@ def test_mistakes_and_a_run_in_which_nothing_loads_are_still_usage_errors(load, 
         load(**params)
 
 
+def test_an_import_that_a_scheduler_ends_is_no_failure_of_the_op(project):
+    project.write("preempted.py", "import signal; signal.raise_signal(signal.SIGTERM)")
+    with pytest.raises(UsageError, match="SIGTERM") as caught:
+        resolving.load(project.params(ops=["preempted.py", "rope"]), survives=(UsageError,))  # as a job does
+    assert not isinstance(caught.value, resolving.NotLoaded)
+
+
 @pytest.mark.slow
 def test_a_dry_run_refuses_a_slow_build_within_the_timeout_and_leaves_no_lock(project):
     build = """

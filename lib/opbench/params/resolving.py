@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from opbench.errors import UsageError, find_name, unknown
+from opbench.errors import LoadStopped, UsageError, find_name, unknown
 from opbench.params import bundled, calls, parsers, schema, user_notebooks
 from opbench.params.loader import Bracketed, KeyPath, LocatedError, RawParams, read
 from opbench.params.plan import BY_OP_KEYS, RunConfig
@@ -144,6 +144,8 @@ def _targets(
                 try:
                     targets = resolve_targets([*targets, source], base=base, timeout=params.timeout)
                     continue
+                except LoadStopped:
+                    raise
                 except UsageError as error:
                     failure = OpFailure.of_loading(error)
                     errors.append(str(raw.error(("ops", index), str(error))))

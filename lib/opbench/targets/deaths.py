@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from opbench.errors import LoadError, UsageError
+from opbench.errors import LoadError, LoadStopped, UsageError
 from opbench.process.workers import WorkerDied, run_in_worker, set_phase
 from opbench.statuses import Cause
 from opbench.targets.arguments import Arguments
@@ -28,7 +28,7 @@ _LARGE = 1 << 20  # the product of the sizes
 def load_error(source: str, death: WorkerDied) -> UsageError:
     """The error for a worker that died while it loaded `source`. A LoadError, unless the machine did it."""
     if death.cause in (Cause.DISK_FULL, Cause.TERMINATED):
-        return UsageError(f"cannot load {source}: {death.reason}")
+        return LoadStopped(f"cannot load {source}: {death.reason}")
     line, detail = line_in_stack(death.stack), _detail(death)
     return LoadError(f"cannot load {source}{in_brackets(line)}: {detail}", detail, line, death.status)
 
