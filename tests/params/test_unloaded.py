@@ -3,10 +3,12 @@
 import pickle
 
 import pytest
+from projects import DOUBLE
 
 from opbench.batch import driver
 from opbench.errors import LoadError, UsageError
 from opbench.params import plan, resolving
+from opbench.store import environment
 
 
 @pytest.fixture
@@ -47,6 +49,19 @@ def test_other_keys_may_name_its_ops_and_backends(load):
 def test_mistakes_and_a_run_in_which_nothing_loads_are_still_usage_errors(load, params, words):
     with pytest.raises(UsageError, match=words):
         load(**params)
+
+
+@pytest.mark.slow
+def test_its_entries_are_no_change_of_params(load, project):
+    def meta(**more):
+        config = load(shapes={"double": {"rows": 1}}, profile={"shapes": {"double": {"rows": 2}}}, **more)
+        return plan.make_plan(config).meta | {"params": config.params}
+
+    today, reseeded = meta(), meta(seed=1)
+    project.write("broken.py", DOUBLE)
+    mended = meta()
+    assert environment.differences(mended, today) == environment.differences(today, mended) == []
+    assert [each.name for each in environment.differences(mended, reseeded)] == ["seed"]
 
 
 def test_an_import_that_a_scheduler_ends_is_no_failure_of_the_op(project):

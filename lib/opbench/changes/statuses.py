@@ -15,7 +15,6 @@ from opbench.store import environment
 from opbench.store.journal import Row
 from opbench.store.runs import Run
 from opbench.store.series import KEYS, tuples
-from opbench.targets.sources import without_op
 from opbench.validation.grouping import by_cause, findings_in, level_of
 
 Pair = tuple[Row, Row | None]  # a row of the head, and the base's row of the same key if it has one
@@ -188,10 +187,7 @@ def _causes(rows: list[Row]) -> list[list[Row]]:
 
 def _unloaded_ops(head: Run, base: Run) -> dict[str, str]:
     """The base's ops whose file did not load in `head`, with the reason. There they go by the file's name."""
-
-    def file(job: Row) -> str:
-        return without_op(job.get("parameters", {}).get("ops", [""])[0])
-
+    file = environment.file_of
     if not (failed := head.meta.get("failed_ops")):
         return {}
     reasons = {file(job): failed[job["op"]]["reason"] for job in head.meta["jobs"] if job.get("unloaded")}

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opbench.targets.sources import without_op
+
 Meta = Mapping[str, Any]
 
 _UNDER_THE_REFERENCE = ("python", "torch", "cuda", "driver")
@@ -44,13 +46,39 @@ def machine_of(meta: Meta) -> tuple[str, ...]:
 
 
 def differences(before: Meta, after: Meta) -> list[Difference]:
-    old, new = _described(before), _described(after)
+    old, new = map(_described, _without_unloaded(before, after))
     return [
         Difference(kind, name, old[kind].get(name), new[kind].get(name))
         for kind in old
         for name in {**old[kind], **new[kind]}
         if old[kind].get(name) != new[kind].get(name)
     ]
+
+
+def _without_unloaded(*metas: Meta) -> list[Meta]:
+    """The runs without the params of files that one of them could not load, since it recorded none."""
+    jobs = [job for meta in metas for job in meta.get("jobs", [])]
+    files = {file_of(job) for job in jobs if job.get("unloaded")}
+    if not files:
+        return list(metas)
+    ops = {job["op"] for job in jobs if job["op"] and file_of(job) in files}
+
+    def kept(name: str, value: Any) -> Any:
+        if name == "ops":
+            return [source for source in value if without_op(source) not in files]
+        if name == "profile" and value:
+            return {key: kept(key, each) for key, each in value.items()}
+        is_by_op = name in ("variants", "calls") or name.endswith("shapes")
+        if is_by_op and isinstance(value, Mapping):
+            return {op: each for op, each in value.items() if op not in ops}
+        return value
+
+    return [{**meta, "params": {k: kept(k, v) for k, v in meta["params"].items()}} for meta in metas]
+
+
+def file_of(job: Meta) -> str:
+    """The file or module of a job's op."""
+    return without_op(job.get("parameters", {}).get("ops", [""])[0])
 
 
 def _described(meta: Meta) -> dict[str, dict[str, Any]]:
