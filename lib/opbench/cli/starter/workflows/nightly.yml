@@ -58,9 +58,9 @@ jobs:
           file=$(find "$RESULTS" -mindepth 2 -maxdepth 2 -name run.json -newer "$RUNNER_TEMP/began" | sort | tail -n 1)
           if [ -n "$file" ]; then
             run=$(dirname "$file")
+            echo "folder=$run" >> "$GITHUB_OUTPUT"
             python -m opbench report "$run" || true
             grep -v '^!\[' "$run/summary.md" >> "$GITHUB_STEP_SUMMARY"
-            echo "folder=$run" >> "$GITHUB_OUTPUT"
           fi
 
       - uses: actions/upload-artifact@<= upload =>
