@@ -1,7 +1,9 @@
 """What `opbench init` writes. test_github_workflows.py runs its workflows."""
 
-import functools
+import os
+import runpy
 import subprocess
+import tomllib
 import zipfile
 from argparse import Namespace
 from email import message_from_bytes
@@ -11,17 +13,12 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from opbench.cli import init, wheel
+from opbench.cli import init
 from opbench.errors import UsageError
 from opbench.params import resolving
 
 ADDRESS = "opbench @ git+https://example.invalid/opbench@abc"
-pack = functools.cache(wheel.pack)
-
-
-@pytest.fixture(autouse=True)
-def _pack_once(monkeypatch):
-    monkeypatch.setattr(wheel, "pack", pack)
+OWN = "-r .github/opbench.txt"
 
 
 def start(folder, requirement=None, host=None):
@@ -62,23 +59,32 @@ def test_it_never_overwrites(tmp_path, capsys):
     (tmp_path / "params").mkdir()
     (tmp_path / "params/pr.yaml").write_text("mine")
     (tmp_path / ".gitignore").symlink_to(tmp_path / "absent")
-    start(tmp_path)
+    start(tmp_path, ADDRESS)
     assert "kept  params/pr.yaml" in capsys.readouterr().out
     assert ((tmp_path / "params/pr.yaml").read_text(), (tmp_path / "absent").exists()) == ("mine", False)
     (tmp_path / "kernels/relu2.py").write_text("edited")
     before = contents(tmp_path)
-    start(tmp_path)
+    start(tmp_path, ADDRESS)
     assert contents(tmp_path) == before
     with pytest.raises(UsageError, match="cannot write"):
-        start(tmp_path / "params/pr.yaml")
+        start(tmp_path / "params/pr.yaml", ADDRESS)
+
+
+def test_a_copy_without_an_address_gives_the_workflows_itself(tmp_path):
+    start(tmp_path)
+    lines = (tmp_path / ".github/opbench.txt").read_text().splitlines()
+    named = [line for line in lines if not line.startswith("#")]
+    assert len(named) == 1
+    assert "opbench/cli/init.py" in zipfile.ZipFile(tmp_path / named[0]).namelist()
 
 
 def test_its_workflows_take_names_that_are_free(tmp_path):
     theirs = {"pr.yml": "name: pr", "opbench-pr.yml": "name: lint", "tests.yaml": "name: 'opbench-pr-2'"}
     write(tmp_path / ".github/workflows", theirs)
-    start(tmp_path)
-    start(tmp_path)
+    start(tmp_path, ADDRESS)
+    start(tmp_path, ADDRESS)
     found = workflows_in(tmp_path)
+    assert sum("opbench pr params/pr.yaml" in str(workflow) for workflow in found.values()) == 1
     assert len(found) == 6 and found["opbench-pr"] == {"name": "lint"}
     on = found["opbench-comment"][True]  # YAML 1.1 reads `on` so
     assert on["workflow_run"]["workflows"] == [found["opbench-pr-3"]["name"]] == ["opbench-pr-3"]
@@ -122,9 +128,59 @@ def test_it_says_what_would_stop_the_workflows(tmp_path, capsys):
     assert "not this project" in output and "names another opbench" in output
 
 
+@pytest.mark.parametrize(
+    ("files", "folder", "warning"),
+    [
+        ({"setup.py": "setup(ext_modules=[CUDAExtension('a', ['a.cu'])])"}, ".", "no nvcc"),
+        ({"pyproject.toml": "[project]", "setup.cfg": "[flake8]"}, ".", "setuptools cannot tell"),
+        ({".gitignore": "kernels/"}, ".", "git add --force kernels/relu2.py"),
+        ({}, "benchmarks", "only at a repository's root"),
+        ({"pyproject.toml": "[project]", "setup.py": "setup(packages=['a'])"}, ".", "tutorial.ipynb"),
+    ],
+)
+def test_its_last_word_is_what_stands_in_the_way(tmp_path, capsys, files, folder, warning):
+    subprocess.run(["git", "init"], cwd=tmp_path, check=True, capture_output=True)
+    write(tmp_path, files)
+    start(tmp_path / folder, ADDRESS)
+    assert warning in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("setup", "requires", "tool", "expected"),
+    [
+        ("", "poetry-core", "[tool.poetry]\npackage-mode = false", []),
+        ("", "hatchling", "[tool.uv]\npackage = false", []),
+        ("", "hatchling", "", ["--editable ."]),
+        ("", "torch", "", ["setuptools wheel ninja torch", OWN, "--no-build-isolation --editable ."]),
+        ("setup(ext_modules=[])", "pybind11", "", ["setuptools wheel ninja pybind11", OWN, "--editable ."]),
+    ],
+)
+def test_what_pip_is_asked_for_each_kind_of_package(tmp_path, monkeypatch, setup, requires, tool, expected):
+    start(tmp_path, ADDRESS)
+    write(tmp_path, {"setup.py": setup} if setup else {})
+    monkeypatch.chdir(tmp_path)
+    settings = tomllib.loads(f"[build-system]\nrequires = ['{requires}']\n{tool}")
+    pip = ["sh", "-c", 'echo "$*" >> asked', "pip"]
+    (asked := tmp_path / "asked").touch()
+    runpy.run_path(".github/opbench/install.py")["install_package"](pip, settings)
+    assert asked.read_text().splitlines() == expected
+
+
+def test_a_package_that_cannot_be_built_ends_the_job_with_a_remedy(tmp_path, monkeypatch):
+    start(tmp_path, ADDRESS)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="OPBENCH_RUNNER"):
+        runpy.run_path(".github/opbench/install.py")["install_package"](["false"], {"build-system": {}})
+
+
 @pytest.mark.slow
-def test_a_checkouts_wheel_holds_what_pip_installs_from_it(tmp_path, installed_site):
-    start(tmp_path)
+@pytest.mark.parametrize("is_installed", [False, True], ids=["checkout", "installed"])
+def test_its_wheel_holds_what_pip_installs(tmp_path, installed_site, is_installed):
+    if is_installed:
+        env = os.environ | {"PYTHONPATH": str(installed_site)}
+        subprocess.run([installed_site / "bin/opbench", "init", tmp_path], env=env, check=True)
+    else:
+        start(tmp_path)
     with zipfile.ZipFile(tmp_path / (tmp_path / ".github/opbench.txt").read_text().split()[-1]) as archive:
         packed = {name: archive.read(name) for name in archive.namelist()}
     installed = {

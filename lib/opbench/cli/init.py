@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import tomllib
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -38,8 +37,7 @@ def init_options(parser: ArgumentParser) -> None:
 
 def init(given: Namespace) -> int:
     """Start a repository: an example op, params, notebooks and workflows. Never overwrites a file."""
-    from opbench.cli import workflows
-    from opbench.pr import git
+    from opbench.cli import obstacles, workflows
 
     folder = given.folder.expanduser()
     if given.requirement and not given.requirement.isprintable():
@@ -49,12 +47,11 @@ def init(given: Namespace) -> int:
     written = [name for name, data in (files | github_files).items() if _create(folder, name, data)]
     print(f"\nNext, in {shlex.quote(str(folder.resolve()))}:")
     print("  opbench check kernels/relu2.py\n  opbench run params/quick.yaml")
-    print("  jupyter lab notebooks/tutorial.ipynb", *advice, sep="\n")
-    if ignored := git.ask(folder, "check-ignore", "--", *github_files, "params/pr.yaml").splitlines():
-        print(f"The workflows need files that git ignores. Run: git add --force {shlex.join(ignored)}")
+    print("  opbench virtual --on-demand jupyter lab notebooks/tutorial.ipynb", *advice, sep="\n")
     if ".gitignore" not in written:
         print("Have git ignore results/, where runs are kept.")
-    _warn_of_package_discovery(folder)
+    for obstacle in obstacles.find(folder, [*_starter_files(), *github_files]):
+        print(obstacle)
     return 0
 
 
@@ -94,19 +91,3 @@ def _notebook(name: str) -> str:
                 re.sub(r'^(params|ops) = ("\w+"|None)', pointed, line) for line in cell["source"]
             ]
     return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
-
-
-def _warn_of_package_discovery(folder: Path) -> None:
-    """setuptools refuses to guess a flat project's packages once folders such as ours stand beside them."""
-    try:
-        project = tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return
-    backend = project.get("build-system", {}).get("build-backend", "setuptools")
-    says_more = any((folder / name).exists() for name in ("src", "setup.py", "setup.cfg"))
-    named = {"packages", "py-modules", "package-dir"} & project.get("tool", {}).get("setuptools", {}).keys()
-    if "project" in project and backend.startswith("setuptools") and not (says_more or named):
-        print(
-            "setuptools cannot tell your package from kernels/, params/ and notebooks/. Before you install "
-            'it, name it in pyproject.toml: [tool.setuptools.packages.find] include = ["NAME*"]'
-        )

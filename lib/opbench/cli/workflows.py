@@ -31,7 +31,7 @@ def plan(folder: Path, requirement: str | None, host: str | None) -> tuple[dict[
     """The files to write, by their paths in `folder`, and what to tell the user."""
     host = _host(folder, host)
     files, advice, lines = _source_of_opbench(folder, requirement)
-    existing = {path.name: _text(path) for path in sorted((folder / _WORKFLOWS).glob("*.y*ml"))}
+    existing = {path.name: text_of(path) for path in sorted((folder / _WORKFLOWS).glob("*.y*ml"))}
     names = {role: _free_name(f"opbench-{role}", existing) for roles in _GROUPS.values() for role in roles}
     is_server = not hosts.is_cloud(host)
     values = (_SERVER if is_server else _CLOUD) | {
@@ -67,7 +67,7 @@ def _source_of_opbench(folder: Path, given: str | None) -> tuple[dict[str, bytes
     By default that is a wheel of this copy, since an address may be private, and a clone may have edits.
     """
     files, advice = {}, []
-    kept = [line.strip() for line in _text(folder / _REQUIREMENT).splitlines()]
+    kept = [line.strip() for line in text_of(folder / _REQUIREMENT).splitlines()]
     kept = [line for line in kept if line and not line.startswith("#")]
     if given:
         wanted = given
@@ -125,7 +125,7 @@ def _render(role: str, values: dict[str, object]) -> bytes:
     return environment.from_string((_TEMPLATES / f"{role}.yml").read_text("utf-8")).render(values).encode()
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:

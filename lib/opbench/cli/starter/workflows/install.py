@@ -24,13 +24,26 @@ def text(name: str) -> str:
 
 def install_package(install: list[str], settings: dict) -> None:
     """In place, so that the base of a pull request imports its own files."""
-    if "torch" in text("setup.py"):  # an extension must be built against the torch that will load it
-        run(*install, "setuptools", "wheel", "ninja", *settings.get("build-system", {}).get("requires", []))
-        run(*install, "--no-build-isolation", "--editable", ".")
-    elif text("setup.py") or "build-system" in settings:
-        run(*install, "--editable", ".")
-    elif "project" in settings and not succeeds(*install, "--editable", "."):
-        print("pyproject.toml names no build system, so its dependencies will have to do.")
+    tools = settings.get("tool", {})
+    if not (tools.get("poetry", {}).get("package-mode", True) and tools.get("uv", {}).get("package", True)):
+        return
+    requires = settings.get("build-system", {}).get("requires", [])
+    # An extension must be built against the torch that will load it.
+    needs_torch = "torch" in " ".join([text("setup.py"), *requires])
+    if needs_torch or "ext_modules" in text("setup.py"):  # the base's extension is built in this venv too
+        run(*install, "setuptools", "wheel", "ninja", *requires)
+        run(*install, *OPBENCH)  # a build may pin an older numpy than opbench can use
+    if not (text("setup.py") or "build-system" in settings or "project" in settings):
+        return
+    if succeeds(*install, *(["--no-build-isolation"] if needs_torch else []), "--editable", "."):
+        return
+    if text("setup.py") or "build-system" in settings:
+        sys.exit(
+            "This repository's package could not be installed. If this runner lacks a tool such as nvcc, "
+            "set the repository variable OPBENCH_RUNNER to one that has it. If your ops can do without "
+            "the package, remove the call of install_package from .github/opbench/install.py."
+        )
+    print("pyproject.toml names no build system, so its dependencies will have to do.")
 
 
 def main(venv: Path) -> None:

@@ -14,7 +14,7 @@ concurrency:
 jobs:
   # This job runs the pull request's code, so it has no secret and can write nothing.
   compare:
-    # The variable OPBENCH_RUNNER names a runner's label, such as gpu. Forks do not get that runner.
+    # The variable OPBENCH_RUNNER names a runner's label, such as gpu. Forks get any runner labelled <= runner =>.
     runs-on: ${{ github.event.pull_request.head.repo.full_name == github.repository && vars.OPBENCH_RUNNER || '<= runner =>' }}
     timeout-minutes: 90
     outputs:
