@@ -54,6 +54,14 @@ def test_one_comment_is_made_and_then_updated_with_its_plot(github, post, monkey
         assert base64.b64decode(github.files(images.BRANCH)[path]) == PNG + repr([ratio]).encode()
 
 
+def test_writes_are_a_second_apart(github, post):
+    seen = []
+    post(sleep=lambda seconds: seen.append((len(github.requests), seconds)))
+    paused = {count for count, seconds in seen if seconds >= 1}
+    writes = [index for index, request in enumerate(github.requests) if not request.startswith("GET")]
+    assert len(writes) > 1 and paused >= set(writes[1:])
+
+
 def plot_folders(github):
     return sorted(path.rpartition("/")[0] for path in github.files(images.BRANCH))
 

@@ -43,20 +43,35 @@ def softsign(x):
     return x / (ONE + x.abs())
 """,
 }
-EXTENSION = "import setuptools as s\ns.setup(name='fast', ext_modules=[s.Extension('fast', ['fast.c'])])"
+EXTENSION = """\
+import setuptools, torch
+setuptools.setup(name="fast", ext_modules=[setuptools.Extension("fast", ["fast.c"])])
+"""
+USES_EXTENSION = """
+import ctypes, importlib.util
+library = ctypes.CDLL(importlib.util.find_spec("fast").origin)
+
+@relu2.register("fast")
+def _(x):
+    return torch.relu(x).square() * library.one()
+"""
 INSTALLED = "venv/lib/*/site-packages/opbench-*"
 PACKAGE = "python/theirs/__init__.py"
 BACKEND = '\n@softsign.register("{}")\ndef _(x):\n    return {}\n'
 RIGHT = "torch.nn.functional.softsign(x)"
 BRIEF = "dtypes: float32\nprobes: quick\nbudget: 0.02\n"
 PARAMS = f"ops: theirs:softsign\n{BRIEF}"
-# python3, but its venvs see the packages of the tests' environment, and borrow its pip.
+# python3, but its venvs see the packages of the tests' environment, and borrow its pip. A step that holds
+# the token does not pause between its writes: test_github.py checks those pauses.
 BORROWING_PYTHON = """\
 #!/bin/bash
 case " $* " in *" -m venv "*) ;; *) exec {python} "$@" ;; esac
 {python} "$@" --without-pip || exit
 venv=${{*: -1}}
-echo {packages} > "$(echo "$venv"/lib/*/site-packages)/tests.pth"
+cat > "$(echo "$venv"/lib/*/site-packages)/tests.pth" << 'END'
+{packages}
+import os, time; time.sleep = (lambda seconds: None) if "GITHUB_TOKEN" in os.environ else time.sleep
+END
 printf '#!/bin/sh\\nexec "%s/bin/python" -I -m pip "$@"\\n' "$venv" > "$venv/bin/pip"
 chmod +x "$venv/bin/pip"
 """
@@ -75,9 +90,7 @@ class Team:
             pins = project.write("pins.txt", f"torch=={torch.__version__.partition('+')[0]}")
             pip = {"PIP_CONSTRAINT": str(pins)}
         else:
-            script = BORROWING_PYTHON.format(
-                python=python, packages=shlex.quote(sysconfig.get_path("purelib"))
-            )
+            script = BORROWING_PYTHON.format(python=python, packages=sysconfig.get_path("purelib"))
             pip = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}  # pip reads the latter as "isolation"
         (tools / "python3").write_text(script)
         (tools / "python3").chmod(0o755)
@@ -213,11 +226,10 @@ def test_an_enterprise_server_gets_its_comment_and_its_runner_the_newest_opbench
     [
         ({"pyproject.toml": "[tool.ruff]"}, INSTALLED),
         ({"pyproject.toml": "[project]\nname = 'app'\nversion = '1'", "a/a.py": "", "b/b.py": ""}, INSTALLED),
-        ({"setup.py": EXTENSION, "fast.c": "int one = 1;"}, "clone/fast*.so"),
     ],
-    ids=["no package", "an application", "an extension"],
+    ids=["no package", "an application"],
 )
-@pytest.mark.special("installs three times, for which CI lacks the time")
+@pytest.mark.special("installs twice, for which CI lacks the time")
 def test_each_kind_of_repository_is_installed(project, github, installed_site, files, made):
     team = Team(project, github, installed_site)
     team.init()
@@ -226,6 +238,39 @@ def test_each_kind_of_repository_is_installed(project, github, installed_site, f
     command = ["python3", ".github/opbench/install.py", project.folder / "venv"]
     subprocess.run(command, cwd=team.clone, env=env, check=True)
     assert list(project.folder.glob(made))
+
+
+@pytest.mark.special("builds three times and runs a night, for which CI lacks the time")
+def test_an_extension_is_built_for_each_side_and_for_the_night(project, github, installed_site):
+    team = Team(project, github, installed_site)
+    clone, actions = team.clone, team.actions
+    team.init()
+    # install.py asks for these, which this build does not use and the tests' environment may lack.
+    actions.env["PIP_FIND_LINKS"] = str(project.folder)
+    for name in ("wheel", "ninja"):
+        with zipfile.ZipFile(project.folder / f"{name}-1-py3-none-any.whl", "w") as archive:
+            archive.writestr(
+                f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1"
+            )
+            archive.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            archive.writestr(f"{name}-1.dist-info/RECORD", "")
+    params = f"ops: ../kernels/relu2.py\n{BRIEF}"
+    nightly = clone / ".github/workflows/opbench-nightly.yml"
+    team.commit({nightly: re.sub("python -c .*", "'true'", nightly.read_text())})  # any machine will do
+    team.commit({"setup.py": EXTENSION, "fast.c": "int one(void) { return 1; }", "params/pr.yaml": params})
+    team.commit({"params/nightly.yaml": params})
+    team.commit({"kernels/relu2.py": USES_EXTENSION}, "a")
+    git(clone, "push", actions.origin, "main")
+    git(clone, "switch", "--create", "topic")
+    team.commit({"fast.c": "int one(void) { return 2; }"})
+    comment = team.push(1, {"compare": "failure", "post": "success"})
+    assert "Building the base" in team.jobs["compare"].log, team.jobs["compare"].log
+    assert "Failed: 1 new failure" in comment and "relu2 / fast" in comment and "lacks" not in comment
+
+    actions.variables["OPBENCH_RUNNER"] = "any"
+    job = actions.night()["nightly"]
+    assert job.result == "success", job.log
+    assert {"summary.md", "report.html"} <= github.artifacts[job.github["run_id"]]["opbench-nightly"].keys()
 
 
 @pytest.mark.special("needs actionlint")
