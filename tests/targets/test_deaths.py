@@ -91,11 +91,16 @@ def test_and_one_while_gpu_code_is_placed(hang):
 
 
 def test_a_factory_that_exhausts_memory_is_tried_once(monkeypatch, tmp_path):
+    limit = host.resident_bytes(os.getpid()) + (200 << 20)
+
     def hoard(n):
         (tmp_path / str(os.getpid())).touch()
-        return [torch.ones(1 << 24) for _ in range(8)], time.sleep(600)
+        kept = []
+        while host.resident_bytes(os.getpid()) < 1.05 * limit:  # a fork starts with less than its parent
+            kept.append(torch.ones(1 << 24))
+        time.sleep(600)
 
-    monkeypatch.setenv("OPBENCH_MEMORY_GIB", str(host.resident_bytes(os.getpid()) / 2**30 + 0.2))
+    monkeypatch.setenv("OPBENCH_MEMORY_GIB", str(limit / 2**30))
     assert check(make(hoard)).headline().startswith("FAILED: the input factory of double ran out of memory")
     assert len(list(tmp_path.iterdir())) == 1
 
