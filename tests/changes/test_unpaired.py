@@ -1,4 +1,4 @@
-"""`diff`'s verdicts on recorded and simulated timings of unchanged code."""
+"""`diff`'s verdicts, and steps, on recorded and simulated timings of unchanged code."""
 
 import runpy
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opbench.changes import unpaired
+from opbench.changes import trends, unpaired
+from opbench.store.series import Series
 from opbench.workbench import simulation
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/history_accuracy.py"))
@@ -74,3 +75,10 @@ def test_a_small_suite_shows_a_large_slowdown(backends, cases, earlier):
     rows = rows.assign(before_us=times[-2], after_us=times[-1] * np.where(slowed, 1.6, 1), error=0.005)
     verdicts = unpaired.judge(rows, times[:-1], 0.05).rows["verdict"]
     assert list(verdicts == "slower") == list(slowed)
+
+
+@pytest.mark.slow
+def test_noise_that_carries_over_from_night_to_night_is_seldom_taken_for_a_step():
+    histories = (simulated("wander", seed) for seed in range(1000, 1200))
+    steps = [len(trends.timeline_of(Series(each.keys, each.medians)).steps) for each in histories]
+    assert np.count_nonzero(steps) / len(steps) < 0.05

@@ -122,10 +122,10 @@ def _pruned(series: Matrix, edges: list[int], smallest: float, searched: int) ->
         lengths = np.diff(edges)
         levels = np.array([robust.median(series[start:end]) for start, end in pairwise(edges)])
         sizes = np.abs(np.diff(levels))
-        errors = _deviations(series - np.repeat(levels, lengths), sizes)
-        errors *= np.sqrt(1 / lengths[:-1] + 1 / lengths[1:])
+        deviations, worth = _noise(series - np.repeat(levels, lengths), sizes)
+        errors = deviations * np.sqrt((1 / lengths[:-1] + 1 / lengths[1:]) / worth)
         chance = FALSE_ALARMS / 2 / (searched * len(series))
-        needed = -special.stdtrit(max(len(series) - 2 * len(levels) + 1, 1), chance)
+        needed = -special.stdtrit(np.maximum((len(series) - 2 * len(levels) + 1) * worth, 1), chance)
         strengths = sizes / np.maximum(needed * errors, smallest)
         strengths[np.minimum(lengths[:-1], lengths[1:]) < FEWEST_RUNS] = 0
         if strengths.min() >= 1:
@@ -145,16 +145,16 @@ def _chance_of_a_streak(series: Matrix, start: int, at: int, end: int) -> float:
     return float(special.bdtrc(is_near.sum() - 1, len(short), strays.mean()))
 
 
-def _deviations(residuals: Matrix, sizes: Matrix) -> Matrix:
-    """The noise that each step has to beat.
+def _noise(residuals: Matrix, sizes: Matrix) -> tuple[Matrix, Matrix]:
+    """The deviation that each step has to beat, and how many independent runs one run is worth.
 
     Outliers count up to the step's own size, so that they neither hide it nor are ignored.
-    Noise that carries over from run to run averages out more slowly, and counts for more.
+    Noise that carries over from run to run averages out more slowly, and is itself less well known.
     """
     clipped = np.clip(residuals[:, None], -sizes, sizes)
     variance = np.maximum((clipped**2).mean(axis=0), 1e-12)
     carried = np.clip((clipped[1:] * clipped[:-1]).mean(axis=0) / variance, 0, 0.8)
-    return np.sqrt(variance * (1 + carried) / (1 - carried))
+    return np.sqrt(variance), (1 - carried) / (1 + carried)
 
 
 def _placed(column: int, rows: np.ndarray, series: Matrix, start: int, at: int, end: int) -> Step:
