@@ -1,9 +1,7 @@
 """What a run found, as small tables and sentences. The page, the summary and the terminal all say this."""
 
 import functools
-import math
 import shlex
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +10,16 @@ import pandas as pd
 
 from opbench.changes.statuses import StatusChange
 from opbench.plots.baselines import (
-    PYTORCHS_OWN,
-    baselines_in_words,
     has_disturbed_speedup,
     without_disturbed_speedups,
 )
 from opbench.report import profiles
+from opbench.report.overview import OVER_REFERENCE
+
+# Notebooks, and users' copies of them, find these three here.
+from opbench.report.overview import baselines as baselines
+from opbench.report.overview import not_installed as not_installed
+from opbench.report.overview import overview as overview
 from opbench.report.pr import comment
 from opbench.report.pr.outcome import Outcome
 from opbench.statuses import (
@@ -28,17 +30,13 @@ from opbench.statuses import (
     WARNED,
     Cause,
     Level,
-    unavailable_backends,
 )
 from opbench.store import Run, ranking
 from opbench.store.series import KEYS
 from opbench.text import first_few, listed, plural, printable
 from opbench.validation import coverage, results, wording
 from opbench.validation.grouping import CauseGroup, blame, by_cause, grouped, records
-from opbench.validation.plan import PROPERTIES
 
-_OUTCOMES = (*FAILURES, REFERENCE_CRASHED, WARNED, REFUSED)
-_OVER_REFERENCE = f"over {ranking.REFERENCE}"
 _CASE_COLUMNS = ("probe", "dtype", "shape", "variant", "direction", "clock")
 
 
@@ -184,75 +182,6 @@ def counts(run: Run) -> dict[str, dict[str, int]]:
     return tables
 
 
-def overview(
-    checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
-) -> pd.DataFrame:
-    """A line for each op and backend, failures first. Speed-ups are a geometric mean and a range.
-
-    `speed-up` is over the fastest of PyTorch's own in each case, and `against` names those.
-    Backends that are not installed have no line: `not_installed` names them.
-    """
-    barred = ranking.unranked(checks, timings, missing)
-    ranked = ranking.compared(checks, timings, missing)
-    best = ranking.winners(ranked)
-    ranked = without_disturbed_speedups(ranked).assign(spoilt=has_disturbed_speedup(ranked))
-    lost = checks.iloc[:0] if missing is None else missing[missing["table"] == "checks"]
-    pairs = pd.concat([rows[["op", "backend"]] for rows in (checks, lost, timings)]).drop_duplicates()
-    failed_ops = {op for rows in (checks, timings) for op in rows.loc[rows["cause"].isin(OF_THE_OP), "op"]}
-    unchecked = ranking.unchecked_ops(checks)
-    absent = set(_not_installed(checks, timings)) - set(_pairs(lost))
-    lines = []
-    for op, backend in (pair for pair in _pairs(pairs) if pair not in absent):
-        own_checks, own_timings, own_lost, own_ranked, own_wins = (
-            rows[(rows["op"] == op) & (rows["backend"] == backend)]
-            for rows in (checks, timings, lost, ranked, best)
-        )
-        was_timed = (own_timings["status"] != "skipped").any()
-        speed = "not ranked" if was_timed and (op, backend) in barred else _speed(own_ranked)
-        entered = (~own_ranked["disturbed"]).sum()
-        wins = f"{(own_wins['tied_with'] == '').sum()} of {entered}" if entered else ""
-        emulated = ((own_checks["mode"] == "emulated") & (own_checks["status"] != "skipped")).any()
-        name = f"{backend} (emulated)" if emulated else backend
-        if backend in (ranking.REFERENCE, "") and op in failed_ops:
-            outcome = "FAILED"
-        else:
-            outcome = _result(own_checks, own_timings, len(own_lost))
-        if backend == ranking.REFERENCE and op in unchecked and outcome == "passed":
-            outcome = "not checked"  # it was only compared with itself
-        against = ", ".join(each for each in PYTORCHS_OWN if each in set(own_ranked["torch_baseline"]))
-        speeds = (speed, "" if speed.startswith("baseline") else against, _mean(own_ranked["speedup"]))
-        lines.append(
-            (
-                op,
-                name,
-                outcome,
-                *speeds,
-                wins,
-                _tally(own_checks),
-                *results.properties(records(own_checks)).values(),
-            )
-        )
-    ops = list(dict.fromkeys(pairs["op"]))
-    lines.sort(key=lambda line: (line[2] != "FAILED", ops.index(line[0])))
-    columns = ["op", "backend", "result", "speed-up", "against", _OVER_REFERENCE, "fastest in", "checks"]
-    frame = pd.DataFrame(lines, columns=[*columns, *PROPERTIES])
-    return frame.drop(columns=[name for name in PROPERTIES if (frame[name] == "").all()])
-
-
-def _not_installed(checks: pd.DataFrame, timings: pd.DataFrame) -> list[tuple[str, str]]:
-    rows = pd.concat([table[["op", "backend", "status", "cause"]] for table in (checks, timings)])
-    return unavailable_backends(rows.itertuples(index=False))
-
-
-def not_installed(run: Run) -> str:
-    """A sentence on the backends that `overview` leaves out, or nothing."""
-    ops: dict[str, list[str]] = {}
-    for op, backend in _not_installed(run.checks, run.timings):
-        ops.setdefault(backend, []).append(op)
-    named = [f"{backend} ({listed(own, 3)})" for backend, own in ops.items()]
-    return f"Not available here, so not checked: {'; '.join(named)}." if named else ""
-
-
 def leaders(run: Run) -> dict[str, str]:
     """For each op with ranked timings, which backends are fastest in how many of its cases."""
     ranked = ranking.ranked(run.checks, run.timings, run.missing)
@@ -266,45 +195,6 @@ def leaders(run: Run) -> dict[str, str]:
         parts += [f"no clear winner in {ties:,}"] if (ties := len(cases) - wins.sum()) else []
         found[str(op)] = f"{', '.join(parts)} of {plural(len(cases), 'case')}"
     return found
-
-
-def baselines(run: Run) -> str:
-    """What the speed-ups of the run's `overview` are over."""
-    return baselines_in_words(ranking.compared(run.checks, run.timings, run.missing))
-
-
-def _result(checks: pd.DataFrame, timings: pd.DataFrame, missing: int) -> str:
-    if len(ranking.own_failures(checks)) or len(ranking.own_failures(timings)):
-        return "FAILED"
-    if missing or len(ranking.failures(checks)):
-        return "unfinished"
-    return "passed" if (checks["status"] == "ok").any() else "not checked"
-
-
-def _tally(checks: pd.DataFrame) -> str:
-    found = results.tally(records(checks))
-    return ", ".join(f"{found[word]} {word}" for word in (*_OUTCOMES, "ok", "skipped") if found[word])
-
-
-def _speed(timings: pd.DataFrame) -> str:
-    if timings.empty:
-        return "not timed"
-    if spoilt := timings["spoilt"].sum():
-        rest = timings[~timings["spoilt"]]
-        return f"{_speed(rest)}, {spoilt} disturbed" if len(rest) else "disturbed"
-    if (timings["backend"] == timings["torch_baseline"]).all():
-        return "baseline"
-    if not (ratios := _finite(timings["torch_speedup"])):
-        return "no baseline"
-    return _mean(ratios) + (f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else "")
-
-
-def _finite(speedups: Iterable[float]) -> list[float]:
-    return [ratio for ratio in speedups if 0 < ratio < math.inf]
-
-
-def _mean(speedups: Iterable[float]) -> str:
-    return f"{statistics.geometric_mean(ratios):.2f}x" if (ratios := _finite(speedups)) else ""
 
 
 def skips(rows: pd.DataFrame) -> pd.DataFrame:
@@ -340,7 +230,7 @@ def timings_for_reading(timings: pd.DataFrame) -> pd.DataFrame:
                 "time, µs": [_interval(row["median_us"], row["low_us"], row["high_us"]) for row in rows],
                 "speed-up": ["disturbed" if no else text for no, text in zip(spoilt, speedups, strict=True)],
                 "against": timings.get("torch_baseline", ""),
-                _OVER_REFERENCE: [_speedup(row, ranking.REFERENCE) for row in rows],
+                OVER_REFERENCE: [_speedup(row, ranking.REFERENCE) for row in rows],
                 "flags": timings["flags"],
                 "note": timings["note"],
                 "reason": timings["reason"],
@@ -368,7 +258,7 @@ def warnings(run: Run) -> list[str]:
     """The run's own notes, those of its checks, and timings that were recorded with a doubt."""
     flagged = run.timings[(run.timings["status"] == "ok") & (run.timings["flags"] != "")]
     doubts = [
-        f"{plural(len(rows), 'timing')} flagged {flags}, of {first_of(_pairs(rows))}"
+        f"{plural(len(rows), 'timing')} flagged {flags}, of {first_of(ranking.backends_in(rows))}"
         + (f": {first_line(note)}" if (note := rows["note"].iloc[0]) else "")
         for flags, rows in flagged.groupby("flags", sort=False)
     ]
@@ -378,14 +268,10 @@ def warnings(run: Run) -> list[str]:
         )
     noted = run.checks[run.checks["note"] != ""]
     placed = [
-        f"{first_of(_pairs(rows))}: {note}"
+        f"{first_of(ranking.backends_in(rows))}: {note}"
         for note, rows in (noted.groupby("note", sort=False) if len(noted) else ())
     ]
     return [*run.meta["notes"], *placed, *doubts]
-
-
-def _pairs(rows: pd.DataFrame) -> list[tuple[str, str]]:
-    return list(zip(rows["op"], rows["backend"], strict=True))
 
 
 def resume_command(run: Run) -> str:

@@ -31,15 +31,15 @@ def unranked(
     checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None
 ) -> dict[tuple[str, str], str]:
     """(op, backend) -> why it is kept out of rankings and plots. One failure bars it from the whole op."""
-    passed = _pairs(checks[checks["status"] == "ok"])
-    untested = [pair for pair in _pairs(timings) if pair not in passed and pair[1] != REFERENCE]
+    passed = backends_in(checks[checks["status"] == "ok"])
+    untested = [pair for pair in backends_in(timings) if pair not in passed and pair[1] != REFERENCE]
     reasons = dict.fromkeys(untested, "none of its checks ran")
     if missing is not None:
-        unfinished = _pairs(missing[missing["table"] == "checks"])
+        unfinished = backends_in(missing[missing["table"] == "checks"])
         reasons |= dict.fromkeys(unfinished, "its checks did not finish")
-    reasons |= dict.fromkeys(_pairs(own_failures(timings)), "it failed while being timed")
-    reasons |= dict.fromkeys(_pairs(failures(checks)), "the op itself failed in its checks")
-    return reasons | dict.fromkeys(_pairs(own_failures(checks)), "it failed validation")
+    reasons |= dict.fromkeys(backends_in(own_failures(timings)), "it failed while being timed")
+    reasons |= dict.fromkeys(backends_in(failures(checks)), "the op itself failed in its checks")
+    return reasons | dict.fromkeys(backends_in(own_failures(checks)), "it failed validation")
 
 
 def passing(checks: pd.DataFrame, timings: pd.DataFrame, missing: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -85,5 +85,6 @@ def winners(timings: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(best_rows, columns=[*timings.columns, "tied_with"])
 
 
-def _pairs(rows: pd.DataFrame) -> dict[tuple[str, str], None]:
+def backends_in(rows: pd.DataFrame) -> dict[tuple[str, str], None]:
+    """Each op and backend of these rows, once and in order."""
     return dict.fromkeys(zip(rows["op"], rows["backend"], strict=True))
