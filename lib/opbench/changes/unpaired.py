@@ -78,8 +78,8 @@ def judge(
         return TimingComparison(judged, math.nan, math.nan, math.nan, False, {}, False)
     moves = np.vstack([_moves(np.log(earlier[-EARLIER_RUNS:])), move])
     shared = _shared(moves, rows)
-    machine = _by_machine(shared)
-    past, net = (moves - machine)[:-1], move - machine[-1]
+    unshared = moves - _by_machine(shared)
+    past, net = unshared[:-1], unshared[-1]
     is_measured = np.isfinite(past).sum(axis=0) >= _FEWEST
     noise = np.maximum(_noise(past, is_measured, net, rows), threshold / 10)
     deviation = np.fmax(noise, rows["error"].to_numpy(float))
@@ -88,7 +88,7 @@ def judge(
     is_broad = _is_broad(own / deviation, rows)
     is_unchanged = (rows["backend"] == REFERENCE).to_numpy() & ~is_broad
     is_unchanged &= is_unchanged.sum() >= _FEWEST
-    undone = _undone(moves - machine)[:-1] * ~_is_broad(past / deviation, rows)  # a broad one was reverted
+    undone = _undone(unshared)[:-1] * ~_is_broad(past / deviation, rows)  # a broad one was reverted
     unchanged = np.vstack([undone, np.where(is_unchanged, _by_machine(net), np.nan)])
     outlier = _largest_outlier(unchanged, noise)
     by_noise = deviation * -special.stdtrit(_TAIL, FALSE_ALARMS / 2 / len(rows))

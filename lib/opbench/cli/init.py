@@ -42,7 +42,7 @@ def init(given: Namespace) -> int:
     folder = given.folder.expanduser()
     if given.requirement and not given.requirement.isprintable():
         raise UsageError(f"--requirement must be one line, not {given.requirement!r}")
-    github_files, advice = workflows.plan(folder, given.requirement, getattr(given, "host", None))
+    github_files, advice = workflows.plan(folder, given.requirement, given.host)
     files = _starter_files() | {f"notebooks/{name}.ipynb": _notebook(name).encode() for name in _NOTEBOOKS}
     written = [name for name, data in (files | github_files).items() if _create(folder, name, data)]
     print(f"\nNext, in {shlex.quote(str(folder.resolve()))}:")

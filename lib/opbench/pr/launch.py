@@ -15,13 +15,12 @@ from opbench.params import bundled
 from opbench.pr import git
 from opbench.process import child
 from opbench.process.signals import Interrupted, signals_raise
-from opbench.report.github.destination import TOKEN_VARIABLES
+from opbench.report.github.hosts import ENTERPRISE_TOKEN_VARIABLES, TOKEN_VARIABLES
 
 _USUAL_PARAMS = ("params/pr.yaml", "pr.yaml", "params.yaml")
 _SECRETS = (
     *TOKEN_VARIABLES,
-    "GH_ENTERPRISE_TOKEN",
-    "GITHUB_ENTERPRISE_TOKEN",
+    *ENTERPRISE_TOKEN_VARIABLES,
     "ACTIONS_RUNTIME_TOKEN",
     "ACTIONS_ID_TOKEN_REQUEST_TOKEN",
 )

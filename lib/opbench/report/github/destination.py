@@ -11,7 +11,6 @@ from urllib.parse import urlencode
 from opbench.errors import UsageError
 from opbench.report.github import hosts
 from opbench.report.github.client import Client, PostError
-from opbench.report.github.hosts import TOKEN_VARIABLES as TOKEN_VARIABLES
 
 
 @dataclass(frozen=True)

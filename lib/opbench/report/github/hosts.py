@@ -12,7 +12,7 @@ from opbench.errors import UsageError
 GITHUB = "github.com"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 TOKEN_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")
-_ENTERPRISE_TOKEN_VARIABLES = ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
+ENTERPRISE_TOKEN_VARIABLES = ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
 _SERVER_URL, _API_URL = "GITHUB_SERVER_URL", "GITHUB_API_URL"
 _NAME = r"(?!\.\.?(?:/|$))[\w.-]+/(?!\.\.?$)[\w.-]+"
 
@@ -115,7 +115,7 @@ def _on_one_host(given: str | None, remote: Remote | None, variables: Mapping[st
 def find_token(server: str, variables: Mapping[str, str]) -> str:
     """The token for this server. As with `gh`, an Enterprise Server has variables of its own."""
     host = host_of(server)
-    names: tuple[str, ...] = TOKEN_VARIABLES if is_cloud(host) else _ENTERPRISE_TOKEN_VARIABLES
+    names: tuple[str, ...] = TOKEN_VARIABLES if is_cloud(host) else ENTERPRISE_TOKEN_VARIABLES
     if not is_cloud(host) and any(variables.get(name, "").strip() for name in (_SERVER_URL, _API_URL)):
         names += ("GITHUB_TOKEN", "GH_TOKEN")  # as in a job of that server's Actions
     for name in names:
@@ -123,7 +123,7 @@ def find_token(server: str, variables: Mapping[str, str]) -> str:
             if not re.fullmatch(r"[!-~]+", token):
                 raise UsageError(f"{name} holds characters that no token has")
             return token
-    others = [name for name in TOKEN_VARIABLES + _ENTERPRISE_TOKEN_VARIABLES if name not in names]
+    others = [name for name in TOKEN_VARIABLES + ENTERPRISE_TOKEN_VARIABLES if name not in names]
     unused = "".join(f"; {name} is for other hosts" for name in others if variables.get(name))
     raise UsageError(
         f"posting to {host} needs a token in {' or '.join(names)}, such as that of `gh auth token`{unused}"
